@@ -1,0 +1,1 @@
+"""The coordinator, the launcher and the command line."""

@@ -1,0 +1,42 @@
+"""The one exception that a request can end with."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+from grpc import StatusCode
+
+
+class MeshError(Exception):
+    """A failed request. A stage raises it to choose the status; the mesh fills in `stage`."""
+
+    def __init__(self, code: StatusCode, message: str, stage: str = "") -> None:
+        if not isinstance(code, StatusCode) or code is StatusCode.OK:
+            raise TypeError(f"MeshError takes a failing grpc.StatusCode first, not {code!r}")
+        super().__init__(code, message, stage)
+        self.code = code
+        self.message = message
+        self.stage = stage
+
+    def __str__(self) -> str:
+        where = f" in stage '{self.stage}'" if self.stage else ""
+        return f"{self.code.name}{where}: {self.message}"
+
+
+def invalid(message: str) -> MeshError:
+    return MeshError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def exhausted(message: str) -> MeshError:
+    return MeshError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """Says that `name` is not a known `kind`, and what the writer may have meant."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return f"unknown {kind} '{name}'; did you mean '{nearest[0]}'?"
+    return f"unknown {kind} '{name}'; " + (
+        f"choose from: {', '.join(known)}" if known else "there are none"
+    )

@@ -1,0 +1,11 @@
+"""The fixed limits. Each is far above real use, and its refusal names it."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+MAX_CHUNK_BYTES = 1024 * MIB
+MAX_TENSOR_RANK = 32
+# Protobuf parsers stop at 100 levels, and one level of a map takes three.
+MAX_NESTING = 24
+MAX_PARAMS_BYTES = 1 * MIB
+MAX_REQUEST_ID_LENGTH = 128

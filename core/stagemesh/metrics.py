@@ -1,0 +1,76 @@
+"""Every metric name. The coordinator serves one registry, and each worker the other."""
+
+from __future__ import annotations
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+COORDINATOR = CollectorRegistry()
+WORKER = CollectorRegistry()
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+def prepare_to_serve(registry: CollectorRegistry) -> None:
+    """Not done on import: a program that only uses the client keeps its own Prometheus settings."""
+    disable_created_metrics()
+    ProcessCollector(registry=registry)
+
+
+def _counter(name: str, text: str, *labels: str) -> Counter:
+    return Counter(name, text, labels, registry=COORDINATOR)
+
+
+def _gauge(name: str, text: str, *labels: str) -> Gauge:
+    return Gauge(name, text, labels, registry=COORDINATOR)
+
+
+def _seconds(name: str, text: str, *labels: str) -> Histogram:
+    return Histogram(name, text, labels, registry=COORDINATOR, buckets=_SECONDS)
+
+
+REQUESTS = _counter("stagemesh_requests_total", "Requests, by gRPC status.", "code")
+IN_FLIGHT = _gauge("stagemesh_requests_in_flight", "Requests admitted and not yet over.")
+DURATION = _seconds("stagemesh_request_duration_seconds", "From admission to the end.")
+
+STAGE_REQUESTS = _counter(
+    "stagemesh_stage_requests_total", "Requests routed through a stage.", "stage", "outcome"
+)
+STAGE_RUNNING = _gauge("stagemesh_stage_requests_running", "Requests being served.", "stage")
+STAGE_WAITING = _gauge("stagemesh_stage_requests_waiting", "Requests queued for compute.", "stage")
+STAGE_REPLICAS = _gauge("stagemesh_stage_replicas", "Replicas, by state.", "stage", "state")
+STAGE_QUEUE = _seconds("stagemesh_stage_queue_seconds", "Time queued for compute.", "stage")
+STAGE_FIRST_CHUNK = _seconds(
+    "stagemesh_stage_first_chunk_seconds", "From a stage's first input to its first chunk.", "stage"
+)
+STAGE_DURATION = _seconds(
+    "stagemesh_stage_duration_seconds", "From a stage's first input to its end.", "stage"
+)
+STAGE_TOKENS = _counter(
+    "stagemesh_stage_tokens_total", "Tokens read and written.", "stage", "direction"
+)
+EDGE_BYTES = _counter(
+    "stagemesh_edge_bytes_total", "Bytes sent along an edge.", "stage", "to", "transport"
+)
+
+ENGINE_BATCH_SIZE = Histogram(
+    "stagemesh_engine_batch_size",
+    "Requests in one step of an engine.",
+    ["engine"],
+    registry=WORKER,
+    buckets=(1, 2, 4, 8, 16, 32, 64, 128, 256),
+)
+ENGINE_STEP_SECONDS = Histogram(
+    "stagemesh_engine_step_seconds",
+    "The time that one step of an engine takes.",
+    ["engine"],
+    registry=WORKER,
+    buckets=_SECONDS,
+)
+WORKER_REQUESTS = Gauge("stagemesh_worker_requests", "Requests in this replica.", registry=WORKER)

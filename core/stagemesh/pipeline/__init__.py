@@ -1,0 +1,1 @@
+"""The pipeline file: reading it, checking it, and placing its stages."""

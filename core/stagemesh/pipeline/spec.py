@@ -1,0 +1,70 @@
+"""A pipeline as plain, validated data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+OUTPUT_TYPES = ("text", "audio", "image", "data")
+
+
+@dataclass(frozen=True)
+class Transform:
+    uses: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    only: tuple[str, ...] | None = None
+    send: Transform | None = None
+    receive: Transform | None = None
+    stream: bool = True
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    uses: str
+    model: str | None = None
+    engine: str = "auto"
+    # One entry per replica: "auto", "cpu", or GPU indices such as "0,1".
+    devices: tuple[str, ...] = ("auto",)
+    args: dict[str, Any] = field(default_factory=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    output: str | None = None
+    # Where the stage runs, when it is not started here.
+    addresses: tuple[str, ...] = ()
+
+    @property
+    def replicas(self) -> int:
+        return len(self.devices)
+
+
+@dataclass(frozen=True)
+class Limits:
+    # Requests that one coordinator admits at a time.
+    max_requests: int = 1024
+    # What a stage may hold for one request where its producer cannot be paused.
+    max_buffer_mb: int = 1024
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    name: str
+    # In topological order.
+    stages: dict[str, Stage]
+    # In the file's order, then an edge from `input` to each stage that the file gives none.
+    edges: tuple[Edge, ...]
+    limits: Limits = Limits()
+    # The folder of the pipeline file, where `module:name` is looked for first.
+    folder: Path | None = None
+
+    def edges_into(self, name: str) -> list[Edge]:
+        return [edge for edge in self.edges if edge.target == name]
+
+    def edges_from(self, name: str) -> list[Edge]:
+        return [edge for edge in self.edges if edge.source == name]

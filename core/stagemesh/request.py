@@ -1,0 +1,34 @@
+"""What a stage sees of a request."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+from stagemesh.chunk import Chunk
+
+
+class Request(Protocol):
+    """The argument of a stage or a transform. The worker makes it."""
+
+    @property
+    def id(self) -> str:
+        """The request's id, the same in every stage."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The caller's parameters for this stage, over the pipeline's, over the declared ones."""
+
+    @property
+    def inputs(self) -> AsyncIterator[Chunk]:
+        """Every inbound edge, merged in order of arrival, one turn after another."""
+
+    @property
+    def targets(self) -> frozenset[str]:
+        """Who still wants the output: names of stages, and "client"."""
+
+    def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
+        """One inbound edge. The client's is "input"."""
+
+    async def gather(self) -> dict[str, list[Chunk]]:
+        """Waits for all input and returns it by source, in the order of the edges."""

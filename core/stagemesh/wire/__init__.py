@@ -1,0 +1,1 @@
+"""How chunks travel: the codec, links, flow control and shared memory."""

@@ -1,0 +1,1 @@
+"""The stage worker, its engines and the built-in models."""

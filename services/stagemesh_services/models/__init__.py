@@ -1,0 +1,1 @@
+"""The built-in stages, one module or folder per model family."""

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stagemesh.pipeline.errors import Origin
+
+ENGINES = ("auto", "torch", "vllm")
 OUTPUT_TYPES = ("text", "audio", "image", "data")
 
 
@@ -62,6 +65,8 @@ class Pipeline:
     limits: Limits = Limits()
     # The folder of the pipeline file, where `module:name` is looked for first.
     folder: Path | None = None
+    # Where each `uses` was first written, for errors that are found after loading.
+    mentions: dict[str, Origin] = field(default_factory=dict, compare=False, repr=False)
 
     def edges_into(self, name: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == name]

@@ -1,0 +1,74 @@
+"""A checkpoint in place of a pipeline: its config.json says which one serves it."""
+
+from __future__ import annotations
+
+import json
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from stagemesh.pipeline import catalog
+from stagemesh.pipeline.document import Document
+from stagemesh.pipeline.errors import Origin, PipelineError
+
+
+def pipeline_for(config_file: Path, checkpoint: str) -> Path:
+    kinds = _kinds(config_file)
+    builtin, registered = catalog.builtin("checkpoints"), catalog.registered("checkpoints")
+    known = [*builtin, *registered]
+    exact = [kind for kind in kinds if kind in known]
+    patterns = [key for key in known if any(fnmatchcase(kind, key) for kind in kinds)]
+    for key in exact + patterns:
+        if key in builtin:
+            return catalog.builtin_pipelines()[builtin[key]]
+        return catalog.registered_file(registered[key])
+    raise PipelineError(
+        f"no pipeline serves this checkpoint ({', '.join(kinds) or 'it has no model_type'});"
+        f" supported model types and architectures: {', '.join(known)}",
+        Origin(checkpoint),
+    )
+
+
+def use_checkpoint(document: Document, checkpoint: str) -> None:
+    """Replaces the file's first `model` wherever it appears, so a codec keeps its own.
+
+    Where no stage names a model, they all get the checkpoint.
+    """
+    stages = document.data["stages"]
+    default = next((stage["model"] for stage in stages.values() if stage.get("model")), None)
+    for name, stage in stages.items():
+        if stage.get("model") == default:
+            document.set(("stages", name, "model"), checkpoint, Origin(checkpoint))
+
+
+def hub_config(hub_id: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise PipelineError(
+            "no such file, and reading it as a Hub id needs: pip install 'stagemesh[models]'",
+            Origin(hub_id),
+        ) from None
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(hub_id, "config.json")
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(hub_id, "config.json"))
+    except Exception as error:  # the Hub client lets its HTTP library's errors through
+        cause = " ".join(str(error).split())
+        raise PipelineError(
+            f"no such file, and the Hub gave no config.json for it: {cause}", Origin(hub_id)
+        ) from error
+
+
+def _kinds(config_file: Path) -> list[str]:
+    """The architectures, which are more specific, then the model type."""
+    origin = Origin(str(config_file))
+    try:
+        config = json.loads(config_file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise PipelineError(f"cannot read the checkpoint's config: {error}", origin) from None
+    if not isinstance(config, dict):
+        raise PipelineError("a checkpoint's config must be a JSON object", origin)
+    architectures = config.get("architectures")
+    kinds = architectures if isinstance(architectures, list) else [architectures]
+    return [kind for kind in (*kinds, config.get("model_type")) if isinstance(kind, str)]

@@ -81,7 +81,7 @@ def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
     given = top.get("stages")
     if not isinstance(given, dict) or not given:
         raise top.wrong("stages", "a map of stages by name")
-    stages = {}
+    stages: dict[str, Stage] = {}
     lowered: dict[str, str] = {}
     for name in given:
         if name in (INPUT, CLIENT):

@@ -17,7 +17,7 @@ def pipeline_for(config_file: Path, checkpoint: str) -> Path:
     known = [*builtin, *registered]
     exact = [kind for kind in kinds if kind in known]
     patterns = [key for key in known if any(fnmatchcase(kind, key) for kind in kinds)]
-    for key in exact + patterns:
+    for key in exact + sorted(patterns, key=len, reverse=True):
         if key in builtin:
             return catalog.builtin_pipelines()[builtin[key]]
         return catalog.registered_file(registered[key])

@@ -33,7 +33,7 @@ class Document:
         for depth, key in enumerate(keys):
             above = ".".join(map(str, keys[:depth])) or "the pipeline"
             if isinstance(holder, list):
-                if key not in map(str, range(len(holder) + 1)):
+                if str(key) not in map(str, range(len(holder) + 1)):
                     raise PipelineError(
                         f"{above} is a list of {len(holder)}, counted from 0; it has no '{key}'",
                         origin,

@@ -57,6 +57,8 @@ class Fields:
             raise self.wrong(key, "text (put it in quotes)")
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise self.wrong(key, "text")
+        if value is not None and not value.strip().isprintable():
+            raise self.wrong(key, "one line of visible characters")
         return value and value.strip()
 
     def required_text(self, key: str) -> str:

@@ -32,7 +32,7 @@ def load_pipeline(reference: str | os.PathLike[str], overrides: Sequence[str] = 
     document = _read_file(path)
     # A built-in's folder is not the user's: nothing of theirs lies beside it.
     folder = None if path.parent == catalog.CONFIGS else path.parent.resolve()
-    name = path.stem.strip() or "pipeline"
+    name = "".join(filter(str.isprintable, path.stem)).strip() or "pipeline"
     if model:
         build_pipeline(document, folder)  # use_checkpoint relies on a valid document
         checkpoint.use_checkpoint(document, model)
@@ -88,7 +88,7 @@ def _not_found(text: str, path: Path, is_path: bool) -> PipelineError:
         names += difflib.get_close_matches(f"{text}.yaml", beside, n=1, cutoff=0.8)
         return PipelineError(unknown_name("pipeline", text, names))
     message = "no such file or folder"
-    if nearest := difflib.get_close_matches(path.name, beside, n=1, cutoff=0.75):
+    if nearest := difflib.get_close_matches(f"{path.stem}.yaml", beside, n=1, cutoff=0.8):
         message += f"; did you mean '{path.with_name(nearest[0])}'?"
     elif path.stem in names:
         message += f"; did you mean the pipeline named '{path.stem}'?"

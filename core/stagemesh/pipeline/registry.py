@@ -21,7 +21,9 @@ def import_target(uses: str, folder: Path | None) -> Any:
     """The stage or transform. `folder` joins the import path, as a script's own folder does."""
     module_name, attributes = _resolve(uses)
     if ":" in uses:
-        _find_module(uses, module_name.partition(".")[0], folder)
+        # Only the top name, since a package may make its submodules when it is imported.
+        top = module_name if module_name.endswith(".py") else module_name.partition(".")[0]
+        _find_module(uses, top, folder)
         if folder and str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
     try:

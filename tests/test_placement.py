@@ -1,0 +1,124 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from stagemesh.pipeline import machine
+from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.load import parse_pipeline
+from stagemesh.pipeline.machine import usable_cores
+from stagemesh.pipeline.placement import Placement, place, place_replica
+
+THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@pytest.fixture
+def host(monkeypatch):
+    def pretend(gpus=0, cores=8, **env):
+        monkeypatch.setattr(machine, "gpu_count", lambda: gpus)
+        monkeypatch.setattr(machine, "usable_cores", lambda: cores)
+        for name in (*THREADS, "CUDA_VISIBLE_DEVICES"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+
+    return pretend
+
+
+def pipeline(**devices):
+    lines = [f"  {name}: {{uses: x, output: text, devices: {on}}}" for name, on in devices.items()]
+    return parse_pipeline("\n".join(["stages:", *lines]), None)
+
+
+def placed(variable, **devices):
+    result = place(pipeline(**devices), devices)
+    return [each.env[variable] for replicas in result.values() for each in replicas]
+
+
+@pytest.mark.parametrize(("cores", "shares"), [(8, ["3", "3", "2"]), (2, ["1", "1", "1"])])
+def test_cpu_replicas_share_the_cores(host, cores, shares):
+    host(cores=cores)
+    for variable in THREADS:
+        assert placed(variable, a="[auto, cpu]", b="auto") == shares
+
+
+def test_only_the_stages_started_here_count(host):
+    host()
+    env = {"CUDA_VISIBLE_DEVICES": "", **dict.fromkeys(THREADS, "8")}
+    assert place(pipeline(a="auto", b=3), ["a"]) == {"a": [Placement("cpu", env)]}
+
+
+def test_gpu_replicas_take_no_cores_from_cpu_replicas(host):
+    host(gpus=1)
+    assert placed("OMP_NUM_THREADS", a=0, b="cpu") == ["4", "8"]
+
+
+def test_the_users_thread_counts_stand(host):
+    host(OMP_NUM_THREADS="5", OPENBLAS_NUM_THREADS="2")
+    assert [placed(variable, a="cpu") for variable in THREADS] == [["5"], ["5"], ["2"]]
+
+
+def test_auto_goes_to_the_least_used_gpu(host):
+    host(gpus=3)
+    assert placed("CUDA_VISIBLE_DEVICES", a="[auto, auto, auto]", b=0, c="cpu") == [*"1200", ""]
+
+
+def test_indices_are_into_the_visible_gpus(host):
+    host(gpus=2, CUDA_VISIBLE_DEVICES="GPU-aa, 5,-1,2")
+    assert placed("CUDA_VISIBLE_DEVICES", a=1, b="'1,0'") == ["5", "5,GPU-aa"]
+    with pytest.raises(PipelineError, match="stage 'a' asks for GPU 2, but only 2 GPUs"):
+        placed("CUDA_VISIBLE_DEVICES", a=2)
+
+
+@pytest.mark.parametrize(("gpus", "listed"), [(2, ""), (0, "0,1")])
+def test_hidden_or_absent_gpus(host, gpus, listed):
+    host(gpus=gpus, CUDA_VISIBLE_DEVICES=listed)
+    assert place_replica(pipeline(a="auto"), "a").device == "cpu"
+    with pytest.raises(PipelineError, match="no GPU is visible"):
+        place_replica(pipeline(a=0), "a")
+
+
+def test_a_replica_alone_gets_every_core(host):
+    host(gpus=2)
+    two = pipeline(talk="[7, 1]", other="cpu")
+    env = {"CUDA_VISIBLE_DEVICES": "1", **dict.fromkeys(THREADS, "8")}
+    assert place_replica(two, "talk", 1) == Placement("cuda", env)
+    with pytest.raises(PipelineError, match="no replica 2"):
+        place_replica(two, "talk", 2)
+    with pytest.raises(PipelineError, match="did you mean 'talk'"):
+        place_replica(two, "tal")
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("", {}, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "350000 100000"}, 3),
+        ("4:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 16),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs cc on Linux")
+@pytest.mark.parametrize(("status", "expected"), [(0, "['0', '1', '2']"), (100, "[]")])
+def test_gpus_are_counted_by_the_driver(tmp_path, status, expected):
+    source = f"int cuInit(int f) {{return {status};}} int cuDeviceGetCount(int *n) {{*n = 3; "
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=source + "return 0;}", text=True, check=True)
+    env = os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    env.pop("CUDA_VISIBLE_DEVICES", None)
+    code = "from stagemesh.pipeline.machine import visible_gpus; print(visible_gpus())"
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert output.strip() == expected

@@ -1,0 +1,51 @@
+"""Loads checkpoints with transformers, from a folder or the Hub, and never runs their code."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+
+from stagemesh.errors import invalid
+
+
+def load_causal_model(checkpoint: str, dtype: torch.dtype) -> Any:
+    _check_model_type(checkpoint)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint,
+        dtype=dtype,
+        trust_remote_code=False,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers.
+        raise invalid(f"{checkpoint} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+def load_tokenizer(checkpoint: str) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+    except ValueError as error:
+        raise invalid(f"cannot load the tokenizer of {checkpoint}: {error}") from error
+    # Without its files, a tokenizer may load all the same, with an empty vocabulary.
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise invalid(f"{checkpoint} has no tokenizer files")
+    return tokenizer
+
+
+def _check_model_type(checkpoint: str) -> None:
+    """transformers' own errors here speak of Hub ids, or advise trusting the checkpoint's code."""
+    if checkpoint.startswith(("/", ".", "~")) and not Path(checkpoint).is_dir():
+        raise invalid(f"there is no folder {checkpoint}")
+    config, _ = PreTrainedConfig.get_config_dict(checkpoint)
+    if "model_type" not in config:
+        raise invalid(f"{checkpoint} has no config.json with a model_type")
+    if config["model_type"] not in CONFIG_MAPPING:
+        raise invalid(
+            f"transformers does not know the model type '{config['model_type']}' of {checkpoint}, "
+            "and code in a checkpoint is never run"
+        )

@@ -1,0 +1,197 @@
+"""Attention for a packed batch: the new tokens of many sequences, as the rows of one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+
+IMPLEMENTATION = "stagemesh_packed"
+_SHORTEST_SPAN = 64
+
+
+class Piece(NamedTuple):
+    """The tokens that one sequence adds in a step. `start` is the position of the first."""
+
+    token_ids: list[int]
+    start: int
+    blocks: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class _Group(NamedTuple):
+    """Pieces that attend in one call: a piece of a prompt, or single tokens with one span."""
+
+    rows: torch.Tensor  # [pieces * queries]
+    cells: torch.Tensor  # [pieces * span]
+    mask: torch.Tensor  # [pieces, 1, queries, span], added to the scores
+
+
+class PackedBatch:
+    """One forward pass: its inputs, and where each row reads and writes the cache."""
+
+    def __init__(
+        self, pieces: list[Piece], cache: KVCache, windows: list[int | None], device: torch.device
+    ) -> None:
+        self._pieces = pieces
+        self._cache = cache
+        self._windows = windows
+        self._device = device
+        self._first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
+        self._groups: dict[int | None, list[_Group]] = {}
+        self.attention_calls = 0
+
+        rows = [(piece, at) for piece in pieces for at in range(piece.start, piece.end)]
+        self.token_ids = self._tensor([token for piece in pieces for token in piece.token_ids])
+        self.positions = self._tensor([at for _, at in rows])
+        self.last_rows = self._tensor([row - 1 for row in self._first_rows[1:]])
+        self._cells = self._tensor(
+            [p.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for p, at in rows]
+        )
+
+    def attend(
+        self,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float | None,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        """Stores the new keys and values, then attends. All are [rows, heads, width]."""
+        keys, values = self._cache.layer(self.attention_calls, key, value)
+        self.attention_calls += 1
+        keys.index_copy_(0, self._cells, key)
+        values.index_copy_(0, self._cells, value)
+
+        window = self._windows[layer]
+        if window not in self._groups:
+            self._groups[window] = self._plan(window, query.dtype)
+        output = query.new_empty(*query.shape[:2], value.shape[2])
+        for rows, cells, mask in self._groups[window]:
+            attended = _attend_group(
+                query.index_select(0, rows),
+                keys.index_select(0, cells),
+                values.index_select(0, cells),
+                mask,
+                scale,
+                softcap,
+            )
+            output.index_copy_(0, rows, attended)
+        return output
+
+    def _plan(self, window: int | None, dtype: torch.dtype) -> list[_Group]:
+        groups = []
+        by_span = defaultdict(list)
+        for index, piece in enumerate(self._pieces):
+            visible = piece.end - _first_visible(piece, window)
+            if len(piece.token_ids) > 1:
+                groups.append(self._group([index], visible, window, dtype))
+            else:
+                # Padding depends on a sequence's own length alone, so a long neighbour changes
+                # neither its cost nor its rounding.
+                by_span[max(_SHORTEST_SPAN, 1 << (visible - 1).bit_length())].append(index)
+        return groups + [self._group(each, span, window, dtype) for span, each in by_span.items()]
+
+    def _group(
+        self, members: list[int], span: int, window: int | None, dtype: torch.dtype
+    ) -> _Group:
+        pieces = [self._pieces[index] for index in members]
+        rows = self._tensor([list(range(*self._first_rows[i : i + 2])) for i in members])
+        query_at = self.positions[rows]
+        key_at = self._tensor([[_first_visible(piece, window)] for piece in pieces])
+        key_at = key_at + torch.arange(span, device=self._device)
+
+        behind = query_at[:, None, :, None] - key_at[:, None, None, :]
+        hidden = (behind < 0) | (behind >= window) if window else behind < 0
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+        # Padding repeats the sequence's own last cell: any other may hold a NaN, which no mask
+        # can hide.
+        key_at = key_at.minimum(query_at[:, -1:])
+        width = blocks_for(max(piece.end for piece in pieces))
+        table = self._tensor([(piece.blocks + [0] * width)[:width] for piece in pieces])
+        cells = table.gather(1, key_at // BLOCK_TOKENS) * BLOCK_TOKENS + key_at % BLOCK_TOKENS
+        return _Group(rows.flatten(), cells.flatten(), mask)
+
+    def _tensor(self, values: list[Any]) -> torch.Tensor:
+        return torch.tensor(values).to(self._device, non_blocking=True)
+
+
+def _first_visible(piece: Piece, window: int | None) -> int:
+    return max(0, piece.start + 1 - window) if window else 0
+
+
+def _attend_group(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    """Query heads that share a key head are laid out so that no key is copied for each."""
+    pieces, _, queries, span = mask.shape
+    rows, heads, width = query.shape
+    key_heads = key.shape[1]
+    if queries == 1:
+        query = query.reshape(pieces, key_heads, -1, width)
+        key, value = (each.unflatten(0, (pieces, span)).transpose(1, 2) for each in (key, value))
+        return _softmax_attention(query, key, value, mask, scale, softcap).reshape(rows, heads, -1)
+    query = query.transpose(0, 1).unflatten(0, (key_heads, -1))
+    key, value = (
+        each.transpose(0, 1)[:, None].expand(-1, heads // key_heads, -1, -1)
+        for each in (key, value)
+    )
+    return _softmax_attention(query, key, value, mask, scale, softcap).flatten(0, 1).transpose(0, 1)
+
+
+def _softmax_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float | None,
+    softcap: float | None,
+) -> torch.Tensor:
+    if not softcap:
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    scores = torch.tanh(scores / softcap) * softcap + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _packed_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    packed_batch: PackedBatch | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """What transformers calls in every layer, with tensors of [1, heads, rows, width]."""
+    if packed_batch is None:
+        raise NotImplementedError("its layers do not pass arguments on to their attention")
+    if attention_mask is not None:
+        raise NotImplementedError("it builds an attention mask of its own")
+    if others.get("s_aux") is not None:
+        raise NotImplementedError("it uses attention sinks")
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    layer = getattr(module, "layer_idx", packed_batch.attention_calls)
+    return packed_batch.attend(layer, query, key, value, scaling, softcap)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _packed_attention)

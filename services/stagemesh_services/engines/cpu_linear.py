@@ -1,0 +1,40 @@
+"""Linear layers whose weights are laid out for oneDNN once, instead of in every call.
+
+With the few rows of a decode step, that is most of what a matrix product costs on a CPU.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+_TYPICAL_ROWS = 8
+
+
+def has_native_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def prepack_linears(model: nn.Module, dtype: torch.dtype) -> None:
+    """Replaces the model's linear layers, where this CPU has kernels for `dtype`."""
+    usable = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+    if usable and (dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bfloat16())):
+        _replace_children(model)
+
+
+def _replace_children(parent: nn.Module) -> None:
+    for name, child in parent.named_children():
+        if type(child) is nn.Linear:
+            setattr(parent, name, _PrepackedLinear(child))
+        else:
+            _replace_children(child)
+
+
+class _PrepackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_ROWS)
+        self.bias = linear.bias
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")

@@ -1,0 +1,129 @@
+"""Runs one of transformers' causal models on packed batches, or says why it cannot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from stagemesh.errors import invalid
+from stagemesh.limits import MIB
+from stagemesh_services.checkpoints import load_causal_model
+from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece
+from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
+from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+
+# Not cuDNN's, which compiles a plan for every new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_CPU_CACHE_BYTES = 2048 * MIB
+_PROBE_TOKENS = 12
+
+
+def load_model(checkpoint: str, device: str, dtype: str) -> Any:
+    if dtype == "auto":
+        dtype = _fastest_dtype(torch.device(device))
+    return load_causal_model(checkpoint, getattr(torch, dtype)).to(device)
+
+
+def _fastest_dtype(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "bfloat16" if has_native_bfloat16() else "float32"
+
+
+class Runner:
+    """Takes `model` over: afterwards it runs only through `forward`."""
+
+    def __init__(
+        self, model: Any, max_batch_size: int, context_length: int | None, cache_mib: int | None
+    ) -> None:
+        self._model = model.eval().requires_grad_(False)
+        self.device: torch.device = model.device
+        self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
+        config = model.config.get_text_config()
+        self.cache = KVCache(blocks=2)
+        try:
+            self._windows = _windows(config)
+            self._adopt()
+            longest = _longest_context(config)
+        except Exception as error:
+            name = type(model).__name__
+            raise invalid(f"the torch engine cannot run {name}: {error}") from error
+
+        if context_length and context_length > longest:
+            raise invalid(f"context_length is {context_length}, but the model's is {longest}")
+        budget = cache_mib * MIB if cache_mib else self._default_cache_bytes()
+        wanted = max_batch_size * blocks_for(context_length or longest)
+        blocks = min(wanted, budget // self.cache.block_bytes)
+        if blocks < blocks_for(context_length or 1):
+            needed = -(-blocks_for(context_length or 1) * self.cache.block_bytes // MIB)
+            raise invalid(f"one full context needs a kv_cache_mib of {needed}, not {budget // MIB}")
+        # Any one sequence fits, so a full cache can always be waited out.
+        self.context_length = context_length or min(longest, blocks * BLOCK_TOKENS)
+        self.cache = KVCache(blocks)
+        self.forward([Piece([0], 0, [0])])  # allocates the cache, so a lack of memory shows now
+
+    @torch.inference_mode()
+    def forward(self, pieces: list[Piece]) -> torch.Tensor:
+        """Adds the pieces to the cache. Returns the logits after each: [pieces, vocabulary]."""
+        batch = PackedBatch(pieces, self.cache, self._windows, self.device)
+        with sdpa_kernel(_KERNELS):
+            output = self._model(
+                input_ids=batch.token_ids[None],
+                position_ids=batch.positions[None],
+                logits_to_keep=batch.last_rows,
+                use_cache=False,
+                packed_batch=batch,
+            )
+        if batch.attention_calls < len(self._windows):
+            raise NotImplementedError("not all of its layers use transformers' attention interface")
+        return output.logits[0].float()
+
+    def _adopt(self) -> None:
+        """Switches the model to packed attention, and checks that its logits stay the same."""
+        model = self._model
+        if not model.is_backend_compatible():
+            raise NotImplementedError("it does not use transformers' attention interface")
+        random = torch.Generator().manual_seed(0)
+        tokens = torch.randint(self.vocab_size, (2, _PROBE_TOKENS), generator=random)
+        model.set_attn_implementation("eager")
+        with torch.inference_mode():
+            expected = model(input_ids=tokens.to(self.device), use_cache=False).logits.float()
+
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
+        model.set_attn_implementation(IMPLEMENTATION)
+        if self.device.type == "cpu":
+            prepack_linears(model, model.dtype)
+        errors = []
+        for start, end in ((0, 5), (5, 9), (9, 10), (10, 11), (11, _PROBE_TOKENS)):
+            pieces = [Piece(row[start:end], start, [i]) for i, row in enumerate(tokens.tolist())]
+            wanted = expected[:, end - 1]
+            errors.append((self.forward(pieces) - wanted).norm(dim=1) / wanted.norm(dim=1))
+        # The median, since rounding alone can send a token to another expert.
+        if not (error := float(torch.cat(errors).median())) < tolerance:
+            raise NotImplementedError(f"batching changes its logits by {error:.1%}")
+
+    def _default_cache_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0] // 4
+        return _CPU_CACHE_BYTES
+
+
+def _windows(config: Any) -> list[int | None]:
+    """How far back each layer sees; None is all the way."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return [window] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _longest_context(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, transformers changes the frequencies of every row in the batch.
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings

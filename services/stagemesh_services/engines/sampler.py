@@ -1,0 +1,56 @@
+"""Picks each sequence's next token. No pick depends on the rest of the batch."""
+
+from __future__ import annotations
+
+import torch
+
+from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.scheduler import Job
+
+NOT_FINITE = -1
+_GREEDY_BELOW = 1e-5
+
+
+@torch.inference_mode()
+def sample(logits: torch.Tensor, jobs: list[Job], generator: torch.Generator) -> list[int]:
+    """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
+    finite = logits.amax(dim=1).isfinite()
+    for row, job in zip(logits, jobs, strict=True):
+        tokens = job.sequence.tokens
+        if job.sampling.repetition_penalty != 1:
+            _penalise(row, tokens, job.sampling.repetition_penalty)
+        if job.sampling.temperature >= _GREEDY_BELOW:
+            # Seeding each draw keeps no state that a retried step could disturb.
+            generator.manual_seed(hash((job.seed, len(tokens))))
+            # The largest weight over exponential noise is a fair draw. Unlike a walk along the
+            # cumulative sum, it hardly ever moves when the logits are rounded differently.
+            noise = torch.rand(row.shape, generator=generator, device=row.device).log_().neg_()
+            torch.div(_weights(row, job.sampling), noise, out=row)
+    return torch.where(finite, logits.argmax(dim=1), NOT_FINITE).tolist()
+
+
+def _penalise(logits: torch.Tensor, tokens: list[int], penalty: float) -> None:
+    # Some models read more ids than they can write.
+    ids = [token for token in set(tokens) if token < len(logits)]
+    seen = torch.tensor(ids, dtype=torch.long).to(logits.device, non_blocking=True)
+    scores = logits[seen]
+    logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def _weights(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """Probabilities after temperature, with 0 for what top_k and then top_p leave out."""
+    weights = (logits / sampling.temperature).softmax(dim=0)
+    count = min(sampling.top_k or len(weights), len(weights))
+    if count == len(weights):
+        if sampling.top_p == 1:
+            return weights
+        total = weights.sum()
+        if weights.is_cpu:
+            # Sorting is slow here. Tokens this unlikely sum to less than top_p leaves out.
+            count = max(1, int((weights >= (1 - sampling.top_p) / count).sum()))
+        best, ids = weights.topk(count)
+    else:
+        best, ids = weights.topk(count)
+        total = best.sum()
+    best[1:] *= best.cumsum(dim=0)[:-1] < sampling.top_p * total
+    return torch.zeros_like(weights).scatter_(0, ids, best)

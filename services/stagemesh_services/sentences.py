@@ -1,0 +1,104 @@
+"""Regroups streamed text into pieces that a voice can speak."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterator, Iterator
+
+from stagemesh import Chunk, Param, Request
+
+# Text without punctuation is cut here, so that no piece holds a voice for long.
+MAX_PIECE_CHARS = 400
+
+_CLOSERS = "\"')\\]*_`\u2019\u201d\u00bb\u300d\u300f\uff09"
+_WIDE_STOPS = "\u3002\uff01\uff1f\u0964\u061f"  # CJK, Devanagari, Arabic: no space need follow
+_WIDE_PAUSES = "\u3001\uff0c\uff1b\uff1a\u060c"
+# Each looks only as far ahead as it must, since the next character costs a step of the model.
+_BREAK = re.compile(
+    rf"""(?P<stop>[.!?\u2026]+)[{_CLOSERS}]*(?=\s)
+       | [{_WIDE_STOPS}]+[{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])
+       | \n
+       | (?P<pause>(?<!\d)[,{_WIDE_PAUSES}] | [,;:{_WIDE_PAUSES}][{_CLOSERS}]*(?=\s)
+                  | (?<=\d)[{_WIDE_PAUSES}](?=\D) | (?<!\d)\u2014)
+       | (?P<word>(?<=\w)(?=[^\S\n]))""",
+    re.VERBOSE,
+)
+# What a full stop can follow without ending the sentence.
+_NOT_AN_END = re.compile(
+    r"""(?: \b(?i:mrs?|ms|dr|prof|sr|jr|st|mt|vs|etc|inc|ltd|corp|dept|approx|cf|vol|al)
+          | \b(?:Jan|Feb|Aug|Sept?|Oct|Nov|Dec|Fig|Gen|Gov|Sen|Rev|Capt|Lt|Col|Sgt|Ave)
+          | (?<![\w\u00b0])[A-HJ-Z]          # an initial
+          | \b[A-Za-z]{1,2}\.[A-Za-z]        # e.g., U.S., Ph.D.
+          | (?:^|[\n:])[\s*#]*\d{1,3}        # the number of a list item
+        )\Z""",
+    re.VERBOSE,
+)
+_SPEAKABLE = re.compile(r"[^\W_]")
+
+
+class Splitter:
+    """Cuts one turn's text. The pieces join up to the input, however that was chunked.
+
+    With `first_words`, the first piece ends at the first clause, or after that many words.
+    """
+
+    def __init__(self, first_words: int = 0) -> None:
+        self._first_words = first_words
+        self._text = ""
+        self._start = 0
+
+    def feed(self, text: str) -> Iterator[str]:
+        """The pieces that `text` completes."""
+        self._text, self._start = self._text[self._start :] + text, 0
+        while length := self._piece_length(self._text[self._start : self._start + MAX_PIECE_CHARS]):
+            self._first_words = 0
+            self._start += length
+            yield self._text[self._start - length : self._start]
+
+    def flush(self) -> str:
+        """Whatever is left."""
+        rest, self._text, self._start = self._text[self._start :], "", 0
+        return rest
+
+    def _piece_length(self, text: str) -> int:
+        """The length of the piece that `text` begins with, or 0 if that is not complete."""
+        if speakable := _SPEAKABLE.search(text):
+            for found in _BREAK.finditer(text, speakable.end()):
+                if self._ends_piece(text[: found.start()], found):
+                    return found.end()
+        return forced_cut(text) if len(text) == MAX_PIECE_CHARS else 0
+
+    def _ends_piece(self, before: str, found: re.Match[str]) -> bool:
+        if found["word"] is not None:
+            return 0 < self._first_words <= len(before.split())
+        if found["pause"]:
+            return self._first_words > 0
+        return found["stop"] != "." or not _NOT_AN_END.search(before)
+
+
+def forced_cut(text: str) -> int:
+    """Where to cut text that is too long: its last pause, else its last space, else its end."""
+    for pattern in (rf"[,;:](?=\s)|[{_WIDE_PAUSES}]", r"\S(?=\s)"):
+        if ends := [found.end() for found in re.compile(pattern).finditer(text, len(text) // 2)]:
+            return ends[-1]
+    return len(text)
+
+
+async def sentences(request: Request) -> AsyncIterator[Chunk]:
+    """Passes on each turn's first clause as soon as it is written, then whole sentences."""
+    splitter = Splitter(request.params["first_words"])
+    async for chunk in request.inputs:
+        for piece in splitter.feed(chunk.text):
+            yield Chunk(text=piece)
+        if chunk.segment_end:
+            yield Chunk(text=splitter.flush(), segment_end=True)
+            splitter = Splitter(request.params["first_words"])
+    if rest := splitter.flush():
+        yield Chunk(text=rest, segment_end=True)
+
+
+sentences.params = {  # type: ignore[attr-defined]
+    "first_words": Param(
+        int, 8, "The most words in a turn's first piece; 0 waits for a whole sentence.", minimum=0
+    ),
+}

@@ -1,0 +1,194 @@
+"""The whisper and piper stages on real models, called in this process."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+import soxr
+import torch
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from stagemesh import Audio, Chunk, MeshError
+from stagemesh_services.models import whisper
+from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, speakable, voice_files
+from voice_kit import RATE, call, collect, encode, likeness, run, steady_voice
+
+pytestmark = pytest.mark.models
+
+TINY = "openai/whisper-tiny"
+STORY = (
+    "The old farmer opened the gate early in the morning. His daughter carried water to the "
+    "horses. A cold wind came down from the mountains. They worked together until the middle of "
+    "the day. After lunch the children walked to the village. The teacher was waiting outside the "
+    "school. She told them a story about a golden river. Nobody wanted to go home that afternoon. "
+    "Later the rain began to fall on the fields. The family sat around the kitchen table. Their "
+    "mother brought bread and warm soup. At last the moon appeared above the forest."
+)
+
+
+@pytest.fixture(scope="module")
+def speak(tmp_path_factory):
+    return Piper(steady_voice(tmp_path_factory.mktemp("voice")), "cpu", {})
+
+
+@pytest.fixture(scope="module")
+def listen():
+    return whisper.Whisper(TINY, "cpu", {"dtype": "float32"})
+
+
+@pytest.fixture(scope="module")
+def story(speak):
+    return run(speak, [Chunk(text=STORY)])
+
+
+@pytest.fixture(scope="module")
+def clips(story):
+    return [soxr.resample(chunk.audio.samples(), chunk.audio.sample_rate, RATE) for chunk in story]
+
+
+def spoken(samples):
+    return [Chunk(audio=Audio(file=encode(samples, subtype="FLOAT")))]
+
+
+def text_of(chunks):
+    return "".join(chunk.text for chunk in chunks)
+
+
+def test_a_long_text_is_spoken_sentence_by_sentence(story):
+    assert text_of(story) == STORY
+    assert len(story) == STORY.count(".")
+    assert all(chunk.text.endswith(".") and chunk.audio.pcm for chunk in story)
+
+
+def test_long_speech_is_transcribed_window_by_window(listen, clips):
+    samples = np.concatenate(clips + clips[:3])
+    assert len(samples) > 35 * RATE
+    chunks = run(listen, spoken(samples))
+    assert [chunk.segment_end for chunk in chunks] == [False, True]
+    assert likeness(text_of(chunks), STORY + STORY[: STORY.index(" They")]) > 0.93
+    assert chunks[1].text.startswith(" ")
+
+
+def test_a_batch_equals_transformers_generate(listen, clips):
+    batch = [clips[0], np.concatenate(clips[1:3]), clips[5]]
+    processor = WhisperProcessor.from_pretrained(TINY)
+    features = processor(batch, sampling_rate=RATE, return_tensors="pt").input_features
+    model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
+    expected = processor.batch_decode(model.generate(features), skip_special_tokens=True)
+    sizes = []
+    hook = listen._model.model.encoder.register_forward_pre_hook(
+        lambda _, args: sizes.append(len(args[0]))
+    )
+
+    async def together():
+        return await asyncio.gather(*(collect(call(listen, spoken(clip))) for clip in batch))
+
+    with hook:
+        assert list(map(text_of, asyncio.run(together()))) == [each.strip() for each in expected]
+    assert sum(sizes) == 3, "each window is encoded once, language detection included"
+    assert max(sizes) > 1
+
+
+def test_a_window_that_overflows_the_decoder_is_split(listen, story, clips, monkeypatch):
+    monkeypatch.setattr(listen._model.config, "max_target_positions", 40)
+    assert (
+        likeness(text_of(run(listen, spoken(np.concatenate(clips[:5])))), text_of(story[:5])) > 0.9
+    )
+
+
+def test_sound_without_speech_gives_no_text(listen):
+    noise = np.random.default_rng(0).normal(0, 0.05, 3 * RATE)
+    burst = np.concatenate([np.zeros(RATE), noise[:RATE], np.zeros(RATE)])
+    for samples in (noise[:0], np.zeros(70 * RATE), noise, burst):
+        assert run(listen, spoken(samples)) == [Chunk(segment_end=True)]
+
+
+def test_language(listen, story, clips):
+    english = text_of(run(listen, spoken(clips[0]), language="en-US"))
+    assert likeness(english, story[0].text) > 0.7
+    assert text_of(run(listen, spoken(clips[0]), language="ru")) != english
+    with pytest.raises(MeshError, match="unknown language 'klingon'"):
+        run(listen, spoken(clips[0]), language="klingon")
+
+
+def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
+    steps, started, cancelled = [], threading.Event(), threading.Event()
+
+    def on_step(*_):
+        steps.append(1)
+        started.set()
+        cancelled.wait(30)
+
+    async def cancel():
+        task = asyncio.create_task(collect(call(listen, spoken(np.concatenate(clips * 3)))))
+        await asyncio.to_thread(started.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+        await listen.warmup()  # Queues behind whatever is still running.
+
+    with listen._model.model.decoder.register_forward_pre_hook(on_step):
+        asyncio.run(cancel())
+    assert 2 < len(steps) < 20
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("## **Bold** and _it_ `x` ~~y~~", "Bold and it x y"),
+        ("- See [the docs](docs/a_b.md) \U0001f600", "See the docs"),
+        ("| a | b |", "a b"),
+        ("```python\n", ""),
+        ("3 * 4 = 12, or 20\u00b0 and -5%", "3 \u00d7 4 = 12, or 20\u00b0 and -5%"),
+        ("a\0b [[c]]", "a b c"),
+        ("*** --- ...", ""),
+    ],
+)
+def test_markup_is_not_read_aloud(text, expected):
+    assert speakable(text) == expected
+
+
+def test_text_that_makes_no_sound_is_kept(speak):
+    turns = [Chunk(text="***\n"), Chunk(text="Yes", segment_end=True), Chunk(text="\U0001f600 \0")]
+    assert [(c.text, c.audio is not None, c.segment_end) for c in run(speak, turns)] == [
+        ("***\nYes", True, False),
+        ("", False, True),
+        ("\U0001f600 \0", False, True),
+    ]
+
+
+def test_a_sentence_of_too_many_phonemes_is_spoken_in_parts(speak):
+    text = "777777 " * 9
+    chunks = run(speak, [Chunk(text=text)], speed=4)
+    assert len(chunks) > 1
+    assert text_of(chunks) == text
+
+
+def test_speed(speak, story):
+    (fast,) = run(speak, [Chunk(text=story[0].text)], speed=2)
+    assert len(fast.audio.pcm) < 0.8 * len(story[0].audio.pcm)
+
+
+def test_a_short_request_does_not_wait_for_a_long_one(speak):
+    order = []
+
+    async def say(name, text):
+        async for _ in call(speak, [Chunk(text=text)]):
+            order.append(name)
+
+    async def both():
+        await asyncio.gather(say("long", "One. Two. Three. Four."), say("short", "Yes."))
+
+    asyncio.run(both())
+    assert order == ["long", "short", "long", "long", "long"]
+
+
+def test_a_voice_is_a_name_or_a_file(tmp_path):
+    files = voice_files(DEFAULT_VOICE)
+    assert voice_files(str(files[0])) == files
+    (tmp_path / "lone.onnx").touch()
+    with pytest.raises(FileNotFoundError, match=r"lone\.onnx\.json"):
+        voice_files(str(tmp_path / "lone.onnx"))
+    with pytest.raises(ValueError, match="such as en_US"):
+        voice_files("ljspeech")

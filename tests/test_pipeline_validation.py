@@ -28,6 +28,8 @@ REFUSED = [
     (ONE + "    uses: y", 5, "duplicate key 'uses'; the first is on line 3"),
     (ONE + "  a: {uses: y}", 5, "duplicate key 'a'"),
     (ONE + "  A: {uses: y}", 5, "differ only in case"),
+    ("name:\xa0x\n" + ONE, 1, "a no-break space"),
+    ("version: '2'", 1, "upgrade stagemesh"),
     (ONE + "\tmodel: m", 5, "a tab"),
     (ONE + "      model: m", 5, "check the indentation"),
     (ONE + "  b: {uses: x}", 5, "'b' feeds nothing"),
@@ -128,6 +130,13 @@ def test_files_that_are_not_pipelines(tmp_path, raw, message):
 )
 def test_spellings_of_devices(written, devices):
     assert parse_pipeline(f"{ONE}    devices: {written}", None).stages["a"].devices == devices
+
+
+def test_spellings_that_can_mean_only_one_thing():
+    name = "a\xa0\U0001f469\u200d\U0001f3a8"
+    pipeline = parse_pipeline(f"{ONE}    replicas: '2'\n    engine: vLLM\nname: {name}", None)
+    stage = pipeline.stages["a"]
+    assert (pipeline.name, stage.replicas, stage.engine) == (name, 2, "vllm")
 
 
 @seeded

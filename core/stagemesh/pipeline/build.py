@@ -13,7 +13,7 @@ from stagemesh.errors import unknown_name
 from stagemesh.pipeline import graph
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin
-from stagemesh.pipeline.fields import Fields, shown
+from stagemesh.pipeline.fields import Fields, as_number, shown
 from stagemesh.pipeline.spec import ENGINES, OUTPUT_TYPES, Edge, Limits, Pipeline, Stage, Transform
 
 VERSION = 1
@@ -60,7 +60,7 @@ def build_pipeline(document: Document, folder: Path | None, name: str = "pipelin
 
 def _check_version(document: Document) -> None:
     # Before anything else, since a newer file has keys that are unknown here.
-    version = document.data.get("version") if isinstance(document.data, dict) else None
+    version = as_number(document.data.get("version")) if isinstance(document.data, dict) else None
     if type(version) is int and version > VERSION:
         raise document.error(
             ("version",),

@@ -24,6 +24,12 @@ def shown(value: Any) -> str:
     return "nothing" if value is None else f"{value!r:.80}"
 
 
+def as_number(value: Any) -> Any:
+    """Templates tend to put numbers in quotes."""
+    digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
+    return int(value) if digits else value
+
+
 class Fields:
     """A key that is null counts as absent."""
 
@@ -57,7 +63,7 @@ class Fields:
             raise self.wrong(key, "text (put it in quotes)")
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise self.wrong(key, "text")
-        if value is not None and not value.strip().isprintable():
+        if value is not None and any(character < " " for character in value.strip()):
             raise self.wrong(key, "one line of visible characters")
         return value and value.strip()
 
@@ -85,12 +91,12 @@ class Fields:
         value = self.get(key)
         if value is not None and not isinstance(value, str):
             raise self.wrong(key, f"one of {', '.join(choices)}")
-        if value is not None and value not in choices:
+        if value is not None and value.lower() not in choices:
             raise self.error(key, unknown_name(key, value, choices))
-        return value
+        return value and value.lower()
 
     def count(self, key: str, default: int, most: int = 2**31 - 1) -> int:
-        value = self.get(key)
+        value = as_number(self.get(key))
         if value is None:
             return default
         if type(value) is not int or not 1 <= value <= most:

@@ -27,6 +27,7 @@ _INT = re.compile(rf"[-+]?{_DIGITS}")
 _PREFIXED_INT = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(rf"[-+]?(?:\.[0-9]+|{_DIGITS}(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE | re.ASCII)
+_NO_BREAK_SPACE = re.compile(r"[ -]*(?:\w[\w-]*:)?\xa0")
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -121,11 +122,18 @@ class _Reader:
         message = f"not valid YAML: {error.problem}"
         if self.text[mark.index : mark.index + 1] == "\t":
             message = "a tab; YAML takes only spaces here"
+        elif line := self.no_break_space(mark.line + 1):
+            return self.error("a no-break space (U+00A0); YAML takes only plain spaces here", line)
         elif "mapping values are not allowed" in message:
             message += "; check the indentation, and quote text that holds ': '"
         elif began and began.line != mark.line:
             message += f" ({error.context} that starts on line {began.line + 1})"
         return self.error(message, mark.line + 1)
+
+    def no_break_space(self, last_line: int) -> int | None:
+        """Text pasted from a web page has these, and the parser trips only some lines later."""
+        lines = enumerate(self.text.splitlines()[:last_line], 1)
+        return next((number for number, line in lines if _NO_BREAK_SPACE.match(line)), None)
 
     def root(self) -> _Node:
         found = _Node(None, 1)

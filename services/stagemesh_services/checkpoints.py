@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from stagemesh.errors import invalid
 
 
 def load_causal_model(checkpoint: str, dtype: torch.dtype) -> Any:
+    _locate(checkpoint)
     _check_model_type(checkpoint)
     model, report = AutoModelForCausalLM.from_pretrained(
         checkpoint,
@@ -37,10 +40,18 @@ def load_tokenizer(checkpoint: str) -> Any:
     return tokenizer
 
 
-def _check_model_type(checkpoint: str) -> None:
-    """transformers' own errors here speak of Hub ids, or advise trusting the checkpoint's code."""
-    if checkpoint.startswith(("/", ".", "~")) and not Path(checkpoint).is_dir():
+def _locate(checkpoint: str) -> None:
+    if Path(checkpoint).is_dir():
+        return
+    if checkpoint.startswith(("/", ".", "~")) or checkpoint.count("/") > 1:
         raise invalid(f"there is no folder {checkpoint}")
+    if not try_to_load_from_cache(checkpoint, "config.json"):
+        # The Hub's progress bars show only on a terminal, and a log should not fall silent.
+        print(f"downloading {checkpoint}", file=sys.stderr, flush=True)
+
+
+def _check_model_type(checkpoint: str) -> None:
+    """transformers' own error here advises trusting the checkpoint's code."""
     config, _ = PreTrainedConfig.get_config_dict(checkpoint)
     if "model_type" not in config:
         raise invalid(f"{checkpoint} has no config.json with a model_type")

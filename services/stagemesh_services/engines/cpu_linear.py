@@ -37,4 +37,11 @@ class _PrepackedLinear(nn.Module):
         self.bias = linear.bias
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.numel() == rows.shape[-1] and rows.dim() > 1:
+            # oneDNN adds up a lone row in another order. As one of two it rounds as in any batch,
+            # which keeps a request's tokens the same whoever else is running.
+            return self._multiply(torch.cat((rows, rows)))[:1]
+        return self._multiply(rows)
+
+    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.ops.mkldnn._linear_pointwise(rows, self.weight, self.bias, "none", [], "")

@@ -15,8 +15,8 @@ _WIDE_STOPS = "\u3002\uff01\uff1f\u0964\u061f"  # CJK, Devanagari, Arabic: no sp
 _WIDE_PAUSES = "\u3001\uff0c\uff1b\uff1a\u060c"
 # Each looks only as far ahead as it must, since the next character costs a step of the model.
 _BREAK = re.compile(
-    rf"""(?P<stop>[.!?\u2026]+)[{_CLOSERS}]*(?=\s)
-       | [{_WIDE_STOPS}]+[{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])
+    rf"""(?<![.!?\u2026])(?P<stop>[.!?\u2026]++)[{_CLOSERS}]*(?=\s)
+       | (?<![{_WIDE_STOPS}])[{_WIDE_STOPS}]++[{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])
        | \n
        | (?P<pause>(?<!\d)[,{_WIDE_PAUSES}] | [,;:{_WIDE_PAUSES}][{_CLOSERS}]*(?=\s)
                   | (?<=\d)[{_WIDE_PAUSES}](?=\D) | (?<!\d)\u2014)

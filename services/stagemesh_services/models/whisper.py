@@ -16,6 +16,7 @@ from stagemesh import Batcher, Chunk, Param, Request
 from stagemesh.errors import invalid, unknown_name
 from stagemesh.params import resolve
 from stagemesh_services.audio import Samples, Windows, may_hold_speech, quietest_point
+from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
 
 DEFAULT_MODEL = "openai/whisper-base"
 ARGS = {
@@ -70,15 +71,10 @@ class Whisper:
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         args = resolve(ARGS, args, "argument")
         model = model or DEFAULT_MODEL
-        if (kind := AutoConfig.from_pretrained(model).model_type) != "whisper":
-            raise ValueError(f"'{model}' is a {kind} checkpoint, not a Whisper one")
-        processor = WhisperProcessor.from_pretrained(model)
+        self._model = _load(model, device, args["dtype"])
+        processor = WhisperProcessor.from_pretrained(model, trust_remote_code=False)
         self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
         self._rate = self._features.sampling_rate
-        dtype = _fastest_dtype(device) if args["dtype"] == "auto" else getattr(torch, args["dtype"])
-        self._model = WhisperForConditionalGeneration.from_pretrained(model, dtype=dtype).to(device)
-        if device == "cpu":
-            _use_eager_attention(self._model.model.decoder)
         self._config = config = self._model.generation_config
         # An English-only checkpoint has no language tokens.
         tokens = getattr(config, "lang_to_id", None) or {}
@@ -212,6 +208,24 @@ class _Decoder:
         self._cache.batch_select_indices(indices)
 
 
+def _load(checkpoint: str, device: str, dtype: str) -> Any:
+    kind = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).model_type
+    if kind != "whisper":
+        raise ValueError(f"'{checkpoint}' is a {kind} checkpoint, not a Whisper one")
+    model, report = WhisperForConditionalGeneration.from_pretrained(
+        checkpoint,
+        dtype=_fastest_dtype(device) if dtype == "auto" else getattr(torch, dtype),
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"'{checkpoint}' lacks {len(missing)} weights, such as {missing[0]}")
+    if device == "cpu":
+        _use_eager_attention(model.model.decoder)
+        prepack_linears(model, model.dtype)
+    return model.to(device)
+
+
 def _use_eager_attention(decoder: Any) -> None:
     # For one bfloat16 query on a CPU, the fused kernel takes seven times as long as two matmuls.
     config = copy.deepcopy(decoder.config)
@@ -225,4 +239,4 @@ def _fastest_dtype(device: str) -> torch.dtype:
     if device != "cpu":
         return torch.float16
     # Twice as fast as float32 with these instructions, and many times slower without.
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if has_native_bfloat16() else torch.float32

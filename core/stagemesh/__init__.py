@@ -1,10 +1,26 @@
 """stagemesh: a gRPC mesh that serves multi-stage models."""
 
+from stagemesh.async_client import AsyncClient
 from stagemesh.batcher import Batcher
 from stagemesh.chunk import Chunk
+from stagemesh.client import Client
 from stagemesh.errors import MeshError
+from stagemesh.launcher import launch
 from stagemesh.media import Audio, Image
 from stagemesh.params import Param
+from stagemesh.pipeline.errors import PipelineError
 from stagemesh.request import Request
 
-__all__ = ["Audio", "Batcher", "Chunk", "Image", "MeshError", "Param", "Request"]
+__all__ = [
+    "AsyncClient",
+    "Audio",
+    "Batcher",
+    "Chunk",
+    "Client",
+    "Image",
+    "MeshError",
+    "Param",
+    "PipelineError",
+    "Request",
+    "launch",
+]

@@ -4,6 +4,8 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 MAX_CHUNK_BYTES = 1024 * MIB
+# What a server accepts in one message. A larger chunk comes in fragments.
+MAX_MESSAGE_BYTES = 128 * MIB
 MAX_TENSOR_RANK = 32
 # Protobuf parsers stop at 100 levels, and one level of a map takes three.
 MAX_NESTING = 24

@@ -1,0 +1,141 @@
+"""One admitted request in the coordinator: its input in, its output out, and its one status."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from grpc import StatusCode
+
+from stagemesh import metrics
+from stagemesh.chunk import CONTENT_FIELDS, INPUT
+from stagemesh.errors import MeshError, invalid, unknown_name
+from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
+from stagemesh.v1.mesh_pb2 import StageSummary, Summary
+from stagemesh.v1.stage_pb2 import Frame, Open
+from stagemesh.wire import codec
+from stagemesh.wire.flow import Inbound, Outbound
+from stagemesh.wire.replies import Replies
+from stagemesh.wire.status import from_failure
+from stagemesh_coordinator import recording
+from stagemesh_coordinator.planning import Plan
+from stagemesh_coordinator.replica import Replica
+
+
+class Call:
+    def __init__(self, key: int, request_id: str, plan: Plan, route: dict[str, Replica]) -> None:
+        self.id = request_id
+        self.replies = Replies(request_id, self._return_credit)
+        self._key = key
+        self._plan = plan
+        self._route = route
+        self._admitted_at = time.monotonic()
+        self._over = False
+        self._inputs: dict[str, Outbound] = {}
+        self._outputs = {name: Inbound(route[name].link, key) for name in plan.outputs}
+        self._unpaid = dict.fromkeys(plan.outputs, 0)
+        self._summaries: dict[str, StageSummary] = {}
+
+    def open(self, params: Mapping[str, ValueMap]) -> None:
+        """Tells the first stages the route. They tell the next."""
+        opening = Open(request_id=self.id)
+        for name, replica in self._route.items():
+            replica.requests[self._key] = self
+            opening.route.add(
+                stage=name,
+                address=replica.address,
+                session=replica.session,
+                sources=self._plan.sources[name],
+                output=name in self._plan.outputs,
+                params=params.get(name),
+            )
+        for name, replica in self._route.items():
+            if INPUT in self._plan.sources[name]:
+                self._inputs[name] = Outbound(replica.link, self._key)
+                self._inputs[name].open(opening, self._admitted_at)
+
+    def put_input(self, chunk: Chunk) -> None:
+        codec.check(chunk)
+        edges = self._plan.input_edges
+        to = chunk.to[:]
+        for name in to:
+            if all(edge.target != name for edge in edges):
+                raise invalid(unknown_name("input stage", name, [edge.target for edge in edges]))
+        if all(edge.only is not None for edge in edges):
+            _check_taken(chunk, {field for edge in edges for field in edge.only or ()})
+        for edge in edges:
+            if (outbound := self._inputs.get(edge.target)) is not None:
+                only = edge.only if not to or edge.target in to else ()
+                part = chunk if only is None else codec.select(chunk, only)
+                if part is not None:
+                    outbound.put(part.SerializeToString())
+
+    async def wait_for_credit(self) -> None:
+        for outbound in self._inputs.values():
+            await outbound.wait_for_credit()
+
+    def end_input(self) -> None:
+        for outbound in self._inputs.values():
+            if not outbound.closed:
+                outbound.finish(Frame(end=True))
+
+    def receive(self, replica: Replica, frame: Frame) -> None:
+        name = replica.stage
+        if (outbound := self._inputs.get(name)) is not None:
+            if frame.credit:
+                outbound.grant(frame.credit)
+            if frame.stop:
+                ended = outbound.closed
+                outbound.discard()
+                if not ended:
+                    outbound.finish(Frame(end=True))
+        if (inbound := self._outputs.get(name)) is not None:
+            parcels = inbound.unpack(frame)
+            self._unpaid[name] += sum([parcel[2] for parcel in parcels])
+            self.replies.put([parcel[0] for parcel in parcels])
+        for report in frame.reports:
+            self._summaries[report.summary.stage] = report.summary
+        if frame.HasField("failure"):
+            self.finish(from_failure(frame.failure))
+        elif frame.end:
+            del self._outputs[name]
+            if not self._outputs:
+                self.finish(None)
+
+    def _return_credit(self) -> None:
+        for name, inbound in self._outputs.items():
+            inbound.grant(self._unpaid[name])
+            self._unpaid[name] = 0
+
+    def replica_lost(self, replica: Replica) -> None:
+        message = f"lost the replica at {replica.address}: {replica.detail}"
+        self.finish(MeshError(StatusCode.UNAVAILABLE, message, replica.stage))
+
+    def finish(self, error: MeshError | None) -> None:
+        """The first call decides the status. After an error, every stage is told to stop."""
+        if self._over:
+            return
+        self._over = True
+        self._outputs.clear()
+        for name, outbound in self._inputs.items():
+            outbound.discard()
+            for transport, size in outbound.traffic.items():
+                recording.record_traffic(INPUT, name, transport, size)
+        for replica in self._route.values():
+            if error is not None:
+                replica.link.send(Frame(key=self._key, cancel=True))
+            replica.release(self._key)
+        duration = time.monotonic() - self._admitted_at
+        stages = [self._summaries[name] for name in self._route if name in self._summaries]
+        self.replies.finish(error or Summary(stages=stages, duration_seconds=duration))
+        recording.record_end(self._route, error)
+        metrics.DURATION.observe(duration)
+
+
+def _check_taken(chunk: Chunk, taken: set[str]) -> None:
+    """Input that no stage takes would vanish without a word."""
+    given = [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
+    if given and taken.isdisjoint(given):
+        raise invalid(
+            f"this pipeline takes no {' or '.join(given)}; it takes {', '.join(sorted(taken))}"
+        )

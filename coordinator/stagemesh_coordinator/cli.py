@@ -1,0 +1,77 @@
+"""The `stagemesh` command. Exit status 2 is a mistake in its input, and 1 a failure."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+
+from stagemesh.errors import MeshError
+from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.load import load_pipeline
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh_coordinator.commands import check, coordinator, run, serve, stage, status
+from stagemesh_coordinator.commands.options import UsageError
+
+# With how many PIPELINE arguments each takes, as argparse spells it.
+_COMMANDS: dict[ModuleType, str | int | None] = {
+    run: "?",
+    serve: None,
+    stage: None,
+    coordinator: None,
+    check: None,
+    status: 0,
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "stagemesh", description="Serve a multi-stage model as a mesh of gRPC services."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command, pipelines in _COMMANDS.items():
+        name = command.__name__.rpartition(".")[2]
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(command=command)
+        if pipelines != 0:
+            subparser.add_argument(
+                "pipeline",
+                nargs=pipelines,
+                metavar="PIPELINE",
+                help="a pipeline file, a built-in name, or a checkpoint's folder or Hub id",
+            )
+            subparser.add_argument(
+                "--set",
+                action="append",
+                default=[],
+                metavar="KEY=VALUE",
+                help="override a key of the pipeline, as in stages.think.replicas=2",
+            )
+        command.add_arguments(subparser)
+    return parser
+
+
+def _load(args: argparse.Namespace) -> Pipeline:
+    return load_pipeline(args.pipeline, args.set)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may say anything.
+    args = _parser().parse_args(argv)
+    args.load = partial(_load, args)
+    try:
+        return args.command.run(args)
+    except (PipelineError, UsageError, MeshError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, MeshError) else 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,21 @@
+"""Run only the coordinator, for stages that run elsewhere."""
+
+from __future__ import annotations
+
+import argparse
+
+from stagemesh_coordinator.commands import serve
+from stagemesh_coordinator.commands.options import UsageError
+
+add_arguments = serve.add_arguments
+
+
+def run(args: argparse.Namespace) -> int:
+    pipeline = args.load()
+    for name, stage in pipeline.stages.items():
+        if not stage.addresses:
+            raise UsageError(
+                f"stage '{name}' has no address; give it one in the file or with "
+                f"--set stages.{name}.address=HOST:PORT, or use `stagemesh serve`"
+            )
+    return serve.serve(pipeline, args)

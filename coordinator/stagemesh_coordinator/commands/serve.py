@@ -1,0 +1,43 @@
+"""Run the coordinator and its workers on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh_coordinator.commands.options import DEFAULT_ADDRESS, add_server_arguments
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_arguments(parser, DEFAULT_ADDRESS, "127.0.0.1:8000")
+
+
+def run(args: argparse.Namespace) -> int:
+    return serve(args.load(), args)
+
+
+def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
+    # Here, so that the commands which serve nothing start sooner.
+    import uvloop
+
+    from stagemesh.serving import ListenError, Server, start_logging
+    from stagemesh_coordinator.process import coordinate
+
+    def on_ready(server: Server) -> None:
+        log.info(
+            "%s is ready: gRPC on %s, HTTP on %s",
+            pipeline.name,
+            server.address,
+            server.http_address,
+        )
+
+    start_logging("coordinator")
+    try:
+        uvloop.run(coordinate(pipeline, args.listen, args.http, args.grace, on_ready))
+    except ListenError as error:
+        log.error("%s", error)
+        return 1
+    return 0

@@ -1,0 +1,35 @@
+"""Run one replica of one stage, for a coordinator that runs elsewhere."""
+
+from __future__ import annotations
+
+import argparse
+
+from stagemesh.children import WORKER_MODULE, become
+from stagemesh.pipeline.placement import place_replica
+from stagemesh_coordinator.commands.options import add_server_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the stage to run")
+    parser.add_argument(
+        "--replica",
+        type=int,
+        default=0,
+        metavar="N",
+        help="which entry of the stage's `devices` list to use (default: %(default)s)",
+    )
+    add_server_arguments(parser, "127.0.0.1:50052", None)
+
+
+def run(args: argparse.Namespace) -> int:
+    pipeline = args.load()
+    placement = place_replica(pipeline, args.name, args.replica)
+    settings = {
+        "stage": args.name,
+        "device": placement.device,
+        "listen": args.listen,
+        "http": args.http,
+        "grace": args.grace,
+    }
+    # A fresh interpreter, because libraries read the placement's variables when they are imported.
+    become(WORKER_MODULE, args.name, pipeline, settings, placement.env)

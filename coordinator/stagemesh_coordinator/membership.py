@@ -1,0 +1,122 @@
+"""Which replicas each stage has, and which of them gets the next request."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterable, Sequence
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError
+from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.wire.channels import join_address, split_address
+from stagemesh_coordinator.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_DNS_SECONDS = 2
+_REMIND_SECONDS = 10
+
+
+class Membership:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
+        self._pipeline = pipeline
+        self._changed = asyncio.Event()
+        self._unresolved: dict[str, str] = {}
+
+    def add(self, stage: str, address: str) -> Replica:
+        replica = Replica(stage, fingerprint(self._pipeline, stage), address, self._changed.set)
+        self.replicas[stage].append(replica)
+
+        def forget(_: object) -> None:
+            self.replicas[stage].remove(replica)
+            self._changed.set()
+
+        replica.task.add_done_callback(forget)
+        return replica
+
+    def pick(self, stage: str) -> Replica:
+        """The ready replica with the fewest requests in flight. Ties take turns."""
+        replicas = self.replicas[stage]
+        ready = [replica for replica in replicas if replica.state == "ready"]
+        if not ready:
+            message = f"no replica is ready ({self._why_not_ready(stage)})"
+            raise MeshError(StatusCode.UNAVAILABLE, message, stage)
+        chosen = min(ready, key=lambda replica: len(replica.requests))
+        replicas.remove(chosen)
+        replicas.append(chosen)
+        return chosen
+
+    def missing(self, at_least: dict[str, int] | None = None) -> list[str]:
+        """The stages with no ready replica, or with fewer than `at_least` asks for."""
+        return [
+            name
+            for name, replicas in self.replicas.items()
+            if sum(replica.state == "ready" for replica in replicas) < (at_least or {}).get(name, 1)
+        ]
+
+    async def changed(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    async def wait_until_ready(self, at_least: dict[str, int]) -> None:
+        """Says whom it is waiting for, from time to time."""
+        reminder = asyncio.create_task(self._remind(at_least))
+        try:
+            while self.missing(at_least):
+                await self.changed()
+        finally:
+            reminder.cancel()
+
+    async def _remind(self, at_least: dict[str, int]) -> None:
+        await asyncio.sleep(2)
+        while True:
+            names = (f"{name} ({self._why_not_ready(name)})" for name in self.missing(at_least))
+            log.info("waiting for %s", ", ".join(names))
+            await asyncio.sleep(_REMIND_SECONDS)
+
+    def _why_not_ready(self, stage: str) -> str:
+        reasons = [
+            f"{each.address} is {each.state}" + (f": {each.detail}" if each.detail else "")
+            for each in self.replicas[stage]
+        ]
+        return "; ".join(reasons[:3]) or self._unresolved.get(stage, "starting")
+
+    async def follow(self, stage: str, names: Sequence[str]) -> None:
+        """Keeps a replica for every address that the names resolve to."""
+        members: dict[str, Replica] = {}
+        known: dict[str, set[str]] = {}
+        while True:
+            for name in names:
+                try:
+                    known[name] = await _resolve(name)
+                except (OSError, UnicodeError) as error:
+                    # The last answer stands: DNS that is down is no reason to drop a replica.
+                    self._unresolved[stage] = f"{name} does not resolve: {error}"
+            addresses = set().union(*known.values())
+            for address in members.keys() - addresses:
+                members.pop(address).retire()
+            for address in sorted(addresses - members.keys()):
+                members[address] = self.add(stage, address)
+            await asyncio.sleep(_DNS_SECONDS)
+
+    def all(self) -> Iterable[Replica]:
+        return [replica for replicas in self.replicas.values() for replica in replicas]
+
+    async def close(self) -> None:
+        tasks = [replica.task for replica in self.all()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _resolve(name: str) -> set[str]:
+    host, port = split_address(name)
+    found = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    # One family only, or a host that has both would count as two replicas.
+    found = [each for each in found if each[0] == socket.AF_INET] or found
+    return {join_address(str(each[4][0]), port) for each in found}

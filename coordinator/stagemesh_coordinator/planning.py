@@ -1,0 +1,65 @@
+"""Prunes the graph to the stages that a request needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stagemesh.chunk import INPUT
+from stagemesh.errors import invalid, unknown_name
+from stagemesh.pipeline.spec import Edge, Pipeline
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Who feeds each stage. Producers come before their consumers.
+    sources: dict[str, tuple[str, ...]]
+    outputs: frozenset[str]
+    # Where the client's input may go, to a pruned stage too.
+    input_edges: tuple[Edge, ...]
+
+
+def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> Plan:
+    edges = _edges_from(pipeline, entry) if entry else list(pipeline.edges)
+    reachable = {edge.target for edge in edges}
+    wanted = _resolve_outputs(pipeline, outputs, reachable, entry)
+    needed = set(wanted)
+    for name in reversed(pipeline.stages):
+        if name in needed:
+            needed.update(edge.source for edge in edges if edge.target == name)
+    sources = {
+        name: tuple(edge.source for edge in edges if edge.target == name)
+        for name in pipeline.stages
+        if name in needed
+    }
+    return Plan(sources, wanted, tuple(edge for edge in edges if edge.source == INPUT))
+
+
+def _edges_from(pipeline: Pipeline, entry: str) -> list[Edge]:
+    if entry not in pipeline.stages:
+        raise invalid(unknown_name("entry stage", entry, pipeline.stages))
+    reached = {entry}
+    for name in pipeline.stages:
+        if name in reached:
+            reached.update(edge.target for edge in pipeline.edges_from(name))
+    return [Edge(INPUT, entry), *(edge for edge in pipeline.edges if edge.source in reached)]
+
+
+def _resolve_outputs(
+    pipeline: Pipeline, outputs: Sequence[str], reachable: set[str], entry: str
+) -> frozenset[str]:
+    types = {name: stage.output for name, stage in pipeline.stages.items() if stage.output}
+    if not outputs:
+        return frozenset(types.keys() & reachable)
+    wanted: set[str] = set()
+    for output in outputs:
+        # A stage's name wins over a type that is spelled the same.
+        named = {output} if output in types else {n for n, kind in types.items() if kind == output}
+        if not named and output in pipeline.stages:
+            raise invalid(f"stage '{output}' has no `output` in the pipeline")
+        if not named:
+            raise invalid(unknown_name("output", output, dict.fromkeys([*types, *types.values()])))
+        if not named & reachable:
+            raise invalid(f"output '{output}' does not come after the entry stage '{entry}'")
+        wanted |= named & reachable
+    return frozenset(wanted)

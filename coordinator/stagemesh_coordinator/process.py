@@ -1,0 +1,61 @@
+"""The coordinator process: listen, wait for the stages, serve, drain."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+
+from stagemesh import metrics
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.serving import Server, first_of, stop_signal
+from stagemesh.v1 import mesh_pb2
+from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.service import MeshService
+from stagemesh_coordinator.supervisor import Supervisor
+
+
+async def coordinate(
+    pipeline: Pipeline,
+    listen: str,
+    http: str | None,
+    grace: float,
+    on_ready: Callable[[Server], None],
+) -> None:
+    """Serves until a signal. Stages that have no `address` are started on this machine."""
+    stopping = stop_signal()
+    membership = Membership(pipeline)
+    supervisor = Supervisor(pipeline, membership, grace)
+    service = MeshService(pipeline, membership)
+    metrics.prepare_to_serve(metrics.COORDINATOR)
+    descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
+    server = Server(descriptor, service, service.render_metrics)
+    await server.start(listen, http)
+    service.http_address = server.http_address
+
+    async def track_readiness() -> None:
+        started = {name: len(placed) for name, placed in supervisor.placements.items()}
+        await membership.wait_until_ready(started)
+        supervisor.launched = True
+        gc.freeze()
+        await server.set_ready(True)
+        on_ready(server)
+        while True:
+            await membership.changed()
+            await server.set_ready(not membership.missing())
+
+    async def serve() -> None:
+        await first_of(track_readiness(), stopping.wait())
+        await server.set_ready(False)
+        await service.drain(grace)
+
+    remote = (stage for stage in pipeline.stages.values() if stage.addresses)
+    try:
+        await first_of(
+            serve(),
+            supervisor.run(),
+            *(membership.follow(stage.name, stage.addresses) for stage in remote),
+        )
+    finally:
+        await server.stop()
+        await membership.close()
+        await supervisor.stop()

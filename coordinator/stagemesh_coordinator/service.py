@@ -1,0 +1,186 @@
+"""MeshService: admits requests and serves them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import logging
+import secrets
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+from prometheus_client import generate_latest
+
+from stagemesh import metrics
+from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
+from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.v1 import mesh_pb2
+from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
+from stagemesh.wire import codec
+from stagemesh.wire.fragments import Assembler
+from stagemesh.wire.values import check_values
+from stagemesh_coordinator import recording
+from stagemesh_coordinator.call import Call
+from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.planning import make_plan
+
+log = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext
+
+# A client's clock runs out a little before ours, since ours starts when the request arrives.
+_DEADLINE_SLACK_SECONDS = 0.05
+
+
+class MeshService:
+    def __init__(self, pipeline: Pipeline, membership: Membership) -> None:
+        self.http_address = ""
+        self._pipeline = pipeline
+        self._membership = membership
+        self._calls: dict[str, Call] = {}
+        self._draining = False
+        # From a random start, so that coordinators which share a worker do not collide.
+        self._keys = itertools.count(secrets.randbits(63) + 1)
+        self._plan = functools.lru_cache(256)(functools.partial(make_plan, pipeline))
+        recording.declare(pipeline.stages)
+        metrics.IN_FLIGHT.set_function(lambda: len(self._calls))
+
+    async def generate(self, request: GenerateRequest, context: Context) -> None:
+        with self._admitted(request, context) as call:
+            for chunk in request.inputs:
+                call.put_input(chunk)
+            call.end_input()
+            await call.replies.write_to(context)
+
+    async def converse(self, requests: Any, context: Context) -> None:
+        first = await context.read()
+        if first is grpc.aio.EOF:
+            raise invalid("the stream ended before its first message")
+        with self._admitted(first, context) as call:
+            feeding = asyncio.create_task(_feed(call, first, context))
+            try:
+                await call.replies.write_to(context)
+            finally:
+                feeding.cancel()
+
+    async def cancel(
+        self, request: mesh_pb2.CancelRequest, context: Context
+    ) -> mesh_pb2.CancelResponse:
+        call = self._calls.get(request.request_id)
+        if call is not None:
+            call.finish(MeshError(StatusCode.CANCELLED, "the request was cancelled by its id"))
+        return mesh_pb2.CancelResponse(cancelled=call is not None)
+
+    async def describe(self, request: Any = None, context: Any = None) -> mesh_pb2.DescribeResponse:
+        pipeline = self._pipeline
+        response = mesh_pb2.DescribeResponse(name=pipeline.name, http_address=self.http_address)
+        stages = {
+            name: response.stages.add(name=name, output=stage.output)
+            for name, stage in pipeline.stages.items()
+        }
+        replicas = sorted(self._membership.all(), key=lambda replica: replica.address)
+        descriptions = await asyncio.gather(*(replica.describe() for replica in replicas))
+        for replica, described in zip(replicas, descriptions, strict=True):
+            stage = stages[replica.stage]
+            stage.replicas.append(described)
+            if replica.state == "ready" and not stage.params:
+                stage.params.extend(replica.status.params)
+        for edge in pipeline.edges:
+            response.edges.add(source=edge.source, target=edge.target)
+        return response
+
+    async def render_metrics(self) -> bytes:
+        for stage in (await self.describe()).stages:
+            recording.record_load(stage)
+        return generate_latest(metrics.COORDINATOR)
+
+    async def drain(self, grace: float) -> None:
+        """Refuses new requests, and gives the running ones `grace` seconds."""
+        self._draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while self._calls:
+                    await asyncio.sleep(0.02)
+        for call in self._calls.values():
+            call.finish(MeshError(StatusCode.UNAVAILABLE, "the coordinator shut down"))
+
+    @contextlib.contextmanager
+    def _admitted(
+        self, request: GenerateRequest | ConverseRequest, context: Context
+    ) -> Iterator[Call]:
+        try:
+            call = self._admit(request)
+        except MeshError as error:
+            recording.record_end((), error)
+            raise
+        try:
+            call.open(request.params)
+            if not request.request_id:
+                call.replies.announce()
+            yield call
+        except MeshError as error:
+            call.finish(error)
+            raise
+        finally:
+            # gRPC cancels the handler when the client leaves and when its deadline passes.
+            remaining = context.time_remaining()
+            late = remaining is not None and remaining < _DEADLINE_SLACK_SECONDS
+            code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
+            call.finish(MeshError(code, "the client is gone"))
+            del self._calls[call.id]
+
+    def _admit(self, request: GenerateRequest | ConverseRequest) -> Call:
+        if self._draining:
+            raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
+        if len(self._calls) >= self._pipeline.limits.max_requests:
+            raise exhausted(f"{len(self._calls)} requests are in flight (limits.max_requests)")
+        request_id = request.request_id or uuid.uuid4().hex
+        if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
+            raise invalid(f"a request_id is at most {MAX_REQUEST_ID_LENGTH} printable characters")
+        if request_id in self._calls:
+            raise MeshError(StatusCode.ALREADY_EXISTS, f"request '{request_id}' is running")
+        self._check_params(request)
+        plan = self._plan(tuple(sorted(set(request.outputs))), request.entry)
+        route = {name: self._membership.pick(name) for name in plan.sources}
+        call = self._calls[request_id] = Call(next(self._keys), request_id, plan, route)
+        return call
+
+    def _check_params(self, request: GenerateRequest | ConverseRequest) -> None:
+        size = 0
+        for name, params in request.params.items():
+            if name not in self._pipeline.stages:
+                raise invalid(unknown_name("stage in params", name, self._pipeline.stages))
+            size += params.ByteSize()
+            if size > MAX_PARAMS_BYTES:
+                raise exhausted(f"params are over the limit of {MAX_PARAMS_BYTES} bytes")
+            check_values(params.fields.values())
+
+
+async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
+    """Reads the client only as fast as the stages read, so gRPC holds the client back."""
+    assembler = Assembler()
+    try:
+        while True:
+            for chunk in message.inputs:
+                assembler.check_complete()
+                call.put_input(chunk)
+            if message.HasField("fragment") and (whole := assembler.add(message.fragment)):
+                call.put_input(codec.parse(whole))
+            await call.wait_for_credit()
+            message = await context.read()
+            if message is grpc.aio.EOF:
+                break
+            if message.outputs or message.params or message.request_id or message.entry:
+                raise invalid("only the first message may set outputs, params, request_id or entry")
+        assembler.check_complete()
+        call.end_input()
+    except MeshError as error:
+        call.finish(error)
+    except Exception as error:
+        call.finish(invalid(f"the input stream broke: {error}"))

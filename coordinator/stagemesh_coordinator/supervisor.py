@@ -1,0 +1,117 @@
+"""Starts this machine's workers, and starts them again when they die."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from grpc import StatusCode
+
+from stagemesh.children import WORKER_MODULE, Child
+from stagemesh.errors import MeshError
+from stagemesh.pipeline.placement import Placement, place
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.serving import first_of
+from stagemesh_coordinator.membership import Membership
+
+log = logging.getLogger(__name__)
+
+_MAX_BACKOFF_SECONDS = 30
+_EXIT_SECONDS = 12
+
+
+class Supervisor:
+    def __init__(self, pipeline: Pipeline, membership: Membership, grace: float) -> None:
+        local = [name for name, stage in pipeline.stages.items() if not stage.addresses]
+        self.placements = place(pipeline, local)
+        # Until then a worker's death stops the launch; afterwards it is restarted.
+        self.launched = False
+        self._pipeline = pipeline
+        self._membership = membership
+        self._grace = grace
+        self._children: set[Child] = set()
+
+    async def run(self) -> None:
+        """Never returns. Raises MeshError when a stage fails during the launch."""
+        keepers = (
+            self._keep_running(name, placement)
+            for name, placements in self.placements.items()
+            for placement in placements
+        )
+        await first_of(asyncio.Event().wait(), *keepers)
+
+    async def _keep_running(self, name: str, placement: Placement) -> None:
+        delay = 0.25
+        while True:
+            started = time.monotonic()
+            why = await self._run_worker(name, placement)
+            if not self.launched:
+                raise MeshError(StatusCode.FAILED_PRECONDITION, f"it failed to load: {why}", name)
+            steady = time.monotonic() - started > 2 * _MAX_BACKOFF_SECONDS
+            delay = 0.25 if steady or why is None else min(delay * 2, _MAX_BACKOFF_SECONDS)
+            log.warning("restarting %s in %.1f s: %s", name, delay, why or "it was stopped")
+            await asyncio.sleep(delay)
+
+    async def _run_worker(self, name: str, placement: Placement) -> str | None:
+        """Returns what went wrong, or None after a clean exit."""
+        settings = {
+            "stage": name,
+            "device": placement.device,
+            "listen": "127.0.0.1:0",
+            "http": "127.0.0.1:0",
+            "grace": self._grace,
+        }
+        child = Child(WORKER_MODULE, name, self._pipeline, settings, placement.env)
+        self._children.add(child)
+        replica = error = None
+
+        def on_event(event: dict[str, str]) -> None:
+            nonlocal replica, error
+            if "address" in event:
+                replica = self._membership.add(name, event["address"])
+            error = event.get("error")
+
+        await _watch(child, on_event)
+        self._children.remove(child)
+        status = child.reap()
+        if replica is not None:
+            replica.retire()
+        if status < 0:
+            return f"its process was killed by {signal.Signals(-status).name}"
+        return error or (f"its process exited with status {status}" if status else None)
+
+    async def stop(self) -> None:
+        """Call it after cancelling `run`."""
+        for child in self._children:
+            child.process.terminate()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while time.monotonic() < deadline and any(c.process.poll() is None for c in self._children):
+            await asyncio.sleep(0.01)
+        while self._children:
+            self._children.pop().reap()
+
+
+async def _watch(child: Child, on_event: Callable[[dict[str, str]], None]) -> None:
+    """Passes on the child's events until it exits.
+
+    The pipe's end would not tell that: processes that the child forked hold it open too.
+    """
+    pipe, pending = child.events.fileno(), b""
+    os.set_blocking(pipe, False)
+    interval = 0.01
+    while True:
+        exited = child.process.poll() is not None
+        with contextlib.suppress(BlockingIOError):
+            *lines, pending = (pending + os.read(pipe, 1 << 20)).split(b"\n")
+            for line in lines:
+                on_event(json.loads(line))
+                interval = 0.1
+        if exited:
+            return
+        await asyncio.sleep(interval)

@@ -1,0 +1,100 @@
+"""What the two clients share: building a request's messages and reading its responses."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from stagemesh.chunk import Chunk
+from stagemesh.errors import invalid
+from stagemesh.v1 import chunk_pb2
+from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Summary
+from stagemesh.wire import codec
+from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
+from stagemesh.wire.values import Encoder
+
+Params = Mapping[str, Mapping[str, Any]]
+
+
+def opening(
+    outputs: Iterable[str] | str | None, params: Params | None, entry: str, request_id: str
+) -> GenerateRequest:
+    """A request that still lacks its input."""
+    request = GenerateRequest(
+        outputs=[outputs] if isinstance(outputs, str) else outputs,
+        entry=entry,
+        request_id=request_id or uuid.uuid4().hex,
+    )
+    for stage, values in (params or {}).items():
+        if not isinstance(values, Mapping):
+            raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}")
+        try:
+            Encoder().fields(values, request.params[stage].fields)
+        except (TypeError, ValueError) as error:
+            raise invalid(f"params of '{stage}': {error}") from error
+    return request
+
+
+def encode_input(item: str | Chunk) -> chunk_pb2.Chunk:
+    chunk = Chunk(text=item) if isinstance(item, str) else item
+    if not isinstance(chunk, Chunk):
+        raise invalid(f"an input is a string or a Chunk, got {type(item).__name__}")
+    try:
+        message = codec.encode(chunk)
+        message.to.extend([chunk.to] if isinstance(chunk.to, str) else chunk.to or ())
+    except (TypeError, ValueError) as error:
+        raise invalid(str(error)) from error
+    return message
+
+
+def add_whole_input(request: GenerateRequest, inputs: Any) -> Iterable[Any] | None:
+    """Puts input that is all here and small into `request`. Else returns what to stream."""
+    if isinstance(inputs, str | Chunk):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple):
+        if isinstance(inputs, bytes | Mapping) or not (
+            hasattr(inputs, "__iter__") or hasattr(inputs, "__aiter__")
+        ):
+            raise invalid(f"input is a string, a Chunk or several, got {type(inputs).__name__}")
+        return inputs
+    messages = [encode_input(item) for item in inputs]
+    if sum(message.ByteSize() + 4 for message in messages) > FRAGMENT_BYTES:
+        return messages
+    request.inputs.extend(messages)
+    return None
+
+
+def converse_opening(request: GenerateRequest) -> ConverseRequest:
+    return ConverseRequest.FromString(request.SerializeToString())
+
+
+def converse_messages(item: str | Chunk | chunk_pb2.Chunk) -> Iterator[ConverseRequest]:
+    message = item if isinstance(item, chunk_pb2.Chunk) else encode_input(item)
+    payload = message.SerializeToString()
+    if len(payload) <= FRAGMENT_BYTES:
+        yield ConverseRequest(inputs=[message])
+        return
+    check_chunk_size(len(payload))
+    packer = Packer()
+    packer.queue.append(payload)
+    while packer.queue:
+        yield ConverseRequest(fragment=packer.take()[1])
+
+
+class Responses:
+    """One request's output. `summary` has its usage and timings once it has been read whole."""
+
+    def __init__(self, request_id: str) -> None:
+        self.request_id = request_id
+        self.summary: Summary | None = None
+        self._assembler = Assembler()
+        self._cancelled = False
+
+    def _read(self, response: Any) -> list[Chunk]:
+        chunks = [codec.decode(message) for message in response.chunks]
+        if response.HasField("fragment") and (whole := self._assembler.add(response.fragment)):
+            chunks.append(codec.decode(codec.parse(whole)))
+        if response.HasField("summary"):
+            self.summary = response.summary
+        return chunks

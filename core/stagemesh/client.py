@@ -1,0 +1,141 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import grpc
+
+from stagemesh import calls
+from stagemesh.chunk import Chunk
+from stagemesh.v1 import mesh_pb2
+from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
+from stagemesh.wire.channels import CHANNEL_OPTIONS
+from stagemesh.wire.status import from_rpc_error
+
+
+class Stream(calls.Responses):
+    """The chunks of one request. Leaving a `with` block, or dropping the stream, cancels it."""
+
+    def __init__(
+        self,
+        stub: MeshServiceStub,
+        request: mesh_pb2.GenerateRequest,
+        inputs: Any,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(request.request_id)
+        self._chunks: deque[Chunk] = deque()
+        self._sender: _Sender | None = None
+        streamed = calls.add_whole_input(request, inputs)
+        if streamed is None:
+            self._call = stub.Generate(request, timeout=timeout)
+        else:
+            self._sender = _Sender(request, iter(streamed))
+            self._call = self._sender.start(stub, timeout)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        while not self._chunks:
+            try:
+                self._chunks.extend(self._read(next(self._call)))
+            except grpc.RpcError as error:
+                if self._sender is not None and self._sender.error is not None:
+                    raise self._sender.error from None
+                if self._cancelled:
+                    raise StopIteration from None
+                raise from_rpc_error(error) from None
+        return self._chunks.popleft()
+
+    def cancel(self) -> None:
+        """Stops the request in every stage. Iteration ends after the chunks already received."""
+        self._cancelled = True
+        self._call.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_call"):
+            self._call.cancel()
+
+
+class _Sender:
+    """Feeds a Converse call from gRPC's thread. Apart from Stream, so as not to keep that alive."""
+
+    def __init__(self, request: mesh_pb2.GenerateRequest, inputs: Iterator[Any]) -> None:
+        self.error: Exception | None = None
+        self._request = request
+        self._inputs = inputs
+        self._started = threading.Event()
+
+    def start(self, stub: MeshServiceStub, timeout: float | None) -> Any:
+        self._call = stub.Converse(self._messages(), timeout=timeout)
+        self._started.set()
+        return self._call
+
+    def _messages(self) -> Iterator[mesh_pb2.ConverseRequest]:
+        yield calls.converse_opening(self._request)
+        try:
+            for item in self._inputs:
+                yield from calls.converse_messages(item)
+        except Exception as error:
+            # Cancelled, not closed: half an input must not pass for a whole one.
+            self.error = error
+            self._started.wait()
+            self._call.cancel()
+
+
+class Client:
+    """A connection to a coordinator. Threads may share it."""
+
+    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = MeshServiceStub(self._channel)
+
+    def generate(
+        self,
+        inputs: str | Chunk | Iterable[str | Chunk],
+        *,
+        outputs: Iterable[str] | None = None,
+        params: calls.Params | None = None,
+        timeout: float | None = None,
+        entry: str = "",
+        request_id: str = "",
+    ) -> Stream:
+        """Starts a request. An iterable of inputs is sent while outputs arrive."""
+        request = calls.opening(outputs, params, entry, request_id)
+        return Stream(self._stub, request, inputs, timeout)
+
+    def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
+        """Cancels any client's request by its id. False when it was not running."""
+        request = mesh_pb2.CancelRequest(request_id=request_id)
+        return _unary(self._stub.Cancel, request, timeout).cancelled
+
+    def describe(self, *, timeout: float | None = 10) -> mesh_pb2.DescribeResponse:
+        return _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), timeout)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _unary(method: Any, request: Any, timeout: float | None) -> Any:
+    try:
+        return method(request, timeout=timeout)
+    except grpc.RpcError as error:
+        raise from_rpc_error(error) from None

@@ -1,0 +1,200 @@
+from stagemesh.v1 import chunk_pb2 as _chunk_pb2
+from stagemesh.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class CallRequest(_message.Message):
+    __slots__ = ("inputs", "params")
+    class ParamsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _chunk_pb2.Value
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_chunk_pb2.Value, _Mapping]] = ...) -> None: ...
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
+    params: _containers.MessageMap[str, _chunk_pb2.Value]
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.Value]] = ...) -> None: ...
+
+class CallResponse(_message.Message):
+    __slots__ = ("request_id", "chunks", "fragment", "summary")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    chunks: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
+    fragment: _chunk_pb2.Fragment
+    summary: _mesh_pb2.Summary
+    def __init__(self, request_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., summary: _Optional[_Union[_mesh_pb2.Summary, _Mapping]] = ...) -> None: ...
+
+class EncodedResponse(_message.Message):
+    __slots__ = ("request_id", "chunks", "fragment", "summary")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    chunks: _containers.RepeatedScalarFieldContainer[bytes]
+    fragment: _chunk_pb2.Fragment
+    summary: _mesh_pb2.Summary
+    def __init__(self, request_id: _Optional[str] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., summary: _Optional[_Union[_mesh_pb2.Summary, _Mapping]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("stage", "fingerprint", "replica", "params")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    fingerprint: str
+    replica: _mesh_pb2.ReplicaDescription
+    params: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.ParamDescription]
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ...) -> None: ...
+
+class LinkRequest(_message.Message):
+    __slots__ = ("frames", "hello")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    hello: Hello
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+
+class LinkResponse(_message.Message):
+    __slots__ = ("frames", "welcome")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    welcome: Welcome
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("source", "session", "pool")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    session: int
+    pool: PoolOffer
+    def __init__(self, source: _Optional[str] = ..., session: _Optional[int] = ..., pool: _Optional[_Union[PoolOffer, _Mapping]] = ...) -> None: ...
+
+class PoolOffer(_message.Message):
+    __slots__ = ("pid", "fd", "nonce")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    FD_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    fd: int
+    nonce: bytes
+    def __init__(self, pid: _Optional[int] = ..., fd: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("pool_accepted",)
+    POOL_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    pool_accepted: bool
+    def __init__(self, pool_accepted: _Optional[bool] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    open: Open
+    elapsed_seconds: float
+    blocks: _containers.RepeatedCompositeFieldContainer[Block]
+    chunks: _containers.RepeatedScalarFieldContainer[bytes]
+    fragment: _chunk_pb2.Fragment
+    credit: int
+    stop: bool
+    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    end: bool
+    failure: Failure
+    cancel: bool
+    released: _containers.RepeatedScalarFieldContainer[int]
+    status: StatusResponse
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("request_id", "route")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    route: _containers.RepeatedCompositeFieldContainer[Hop]
+    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ...) -> None: ...
+
+class Hop(_message.Message):
+    __slots__ = ("stage", "address", "session", "sources", "output", "params")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    address: str
+    session: int
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    output: bool
+    params: _chunk_pb2.ValueMap
+    def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[bool] = ..., params: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ...) -> None: ...
+
+class Block(_message.Message):
+    __slots__ = ("chunk", "offset", "size")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    chunk: int
+    offset: int
+    size: int
+    def __init__(self, chunk: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("summary", "traffic")
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    summary: _mesh_pb2.StageSummary
+    traffic: _containers.RepeatedCompositeFieldContainer[Traffic]
+    def __init__(self, summary: _Optional[_Union[_mesh_pb2.StageSummary, _Mapping]] = ..., traffic: _Optional[_Iterable[_Union[Traffic, _Mapping]]] = ...) -> None: ...
+
+class Traffic(_message.Message):
+    __slots__ = ("target", "transport", "size")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    target: str
+    transport: str
+    size: int
+    def __init__(self, target: _Optional[str] = ..., transport: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "stage")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    stage: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., stage: _Optional[str] = ...) -> None: ...

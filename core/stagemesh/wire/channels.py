@@ -1,0 +1,51 @@
+"""Addresses, and the gRPC settings that every process uses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stagemesh.limits import MAX_MESSAGE_BYTES
+
+# Pings are answered by gRPC's own threads, so these find a frozen or cut-off peer within seven
+# seconds and spare one that is only busy.
+_KEEPALIVE = {
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 5000,
+    "grpc.http2.ping_timeout_ms": 5000,
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.max_ping_strikes": 0,
+}
+
+CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    *_KEEPALIVE.items(),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # Otherwise a new channel inherits the back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, this is how long an attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 5000),
+]
+
+SERVER_OPTIONS: list[tuple[str, Any]] = [
+    *_KEEPALIVE.items(),
+    # Otherwise two servers share one port without a word.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Admission decides what is too many; gRPC would cancel a burst at random.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+]
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"an address is HOST:PORT, such as 127.0.0.1:50051; got '{address}'")
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

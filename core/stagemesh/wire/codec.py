@@ -1,0 +1,167 @@
+"""Chunks to and from their messages."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from stagemesh.chunk import CONTENT_FIELDS, Chunk
+from stagemesh.errors import invalid
+from stagemesh.media import Audio, Image
+from stagemesh.v1 import chunk_pb2
+from stagemesh.wire import tensors
+from stagemesh.wire.values import Decoder, Encoder, checked_data, tensors_in
+
+
+def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
+    """The chunk's content. Raises TypeError or ValueError for what cannot be sent."""
+    message = chunk_pb2.Chunk()
+    field = "text"
+    try:
+        if chunk.text:
+            message.text = chunk.text
+        field, ids = "token_ids", chunk.token_ids
+        if ids is not None and len(ids):
+            message.token_ids.extend(ids.tolist() if hasattr(ids, "tolist") else ids)
+        if chunk.embeds is not None:
+            field = "embeds"
+            Encoder(detached).tensor(chunk.embeds, message.embeds)
+        if chunk.audio is not None:
+            field = "audio"
+            _encode_audio(chunk.audio, message.audio)
+        if chunk.image is not None:
+            field = "image"
+            _encode_image(chunk.image, message.image)
+        if chunk.messages:
+            field = "messages"
+            for each in chunk.messages:
+                _encode_message(each, message.messages.add())
+        if chunk.data:
+            field = "data"
+            Encoder(detached).fields(chunk.data, message.data)
+        if chunk.finish_reason:
+            field = "finish_reason"
+            message.finish_reason = chunk.finish_reason
+    except TypeError as error:
+        raise TypeError(f"Chunk.{field}: {error}") from error
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"Chunk.{field}: {error}") from error
+    if chunk.segment_end:
+        message.segment_end = True
+    return message
+
+
+def _encode_audio(audio: Audio | bytes, message: chunk_pb2.Audio) -> None:
+    if isinstance(audio, bytes):
+        message.file = audio
+    elif not isinstance(audio, Audio):
+        raise TypeError(f"expected an Audio or a file's bytes, got {type(audio).__name__}")
+    elif audio.file and audio.pcm:
+        raise ValueError("audio is either a file or PCM, not both")
+    elif audio.file or not (audio.pcm or audio.sample_rate):
+        message.file = audio.file
+    else:
+        message.pcm = audio.pcm
+        message.sample_rate = audio.sample_rate
+        message.channels = audio.channels
+
+
+def _encode_image(image: Image | bytes, message: chunk_pb2.Image) -> None:
+    if isinstance(image, bytes):
+        image = Image(image)
+    if not isinstance(image, Image):
+        raise TypeError(f"expected an Image or a file's bytes, got {type(image).__name__}")
+    message.data = image.data
+    message.mime_type = image.mime_type
+
+
+def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        raise TypeError("a message is a dict with a 'role' and a 'content'")
+    extra = dict(value)
+    message.role = extra.pop("role")
+    content = extra.pop("content", None) or ""
+    if not isinstance(content, str):
+        raise TypeError(f"a message's content is a string, got {type(content).__name__}")
+    message.content = content
+    Encoder().fields(extra, message.extra)
+
+
+def decode(
+    message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False
+) -> Chunk:
+    chunk = Chunk()
+    for field, value in message.ListFields():
+        name = field.name
+        if name == "token_ids" or name == "to":
+            value = value[:]
+        elif name in _NESTED:
+            value = _NESTED[name](Decoder(attached, as_torch), value)
+        setattr(chunk, name, value)
+    return chunk
+
+
+def _decode_audio(_: Decoder, audio: chunk_pb2.Audio) -> Audio:
+    return Audio(
+        file=audio.file, pcm=audio.pcm, sample_rate=audio.sample_rate, channels=audio.channels or 1
+    )
+
+
+def _decode_messages(decoder: Decoder, messages: Sequence[chunk_pb2.Message]) -> list[Any]:
+    return [
+        {**decoder.fields(each.extra), "role": each.role, "content": each.content}
+        for each in messages
+    ]
+
+
+_NESTED: dict[str, Any] = {
+    "embeds": Decoder.tensor,
+    "audio": _decode_audio,
+    "image": lambda _, image: Image(image.data, image.mime_type),
+    "messages": _decode_messages,
+    "data": Decoder.fields,
+}
+
+
+def parse(payload: bytes | bytearray) -> chunk_pb2.Chunk:
+    try:
+        return chunk_pb2.Chunk.FromString(payload)  # type: ignore[arg-type]
+    except DecodeError as error:
+        raise invalid(f"the bytes are not a Chunk: {error}") from None
+
+
+def check(message: chunk_pb2.Chunk) -> None:
+    """Refuses a chunk from outside the mesh that no stage could use."""
+    for tensor in _tensors(message):
+        checked_data(tensor)
+    if message.audio.WhichOneof("content") == "pcm" and not message.audio.sample_rate:
+        raise invalid("PCM audio needs its sample_rate")
+
+
+def select(message: chunk_pb2.Chunk, only: Collection[str]) -> chunk_pb2.Chunk | None:
+    """A copy with just those content fields, or None when that leaves nothing to send."""
+    present = {field.name: value for field, value in message.ListFields()}
+    kept = {name: present[name] for name in CONTENT_FIELDS if name in only and name in present}
+    if not kept and not message.segment_end:
+        return None
+    return chunk_pb2.Chunk(segment_end=message.segment_end, **kept)
+
+
+def inline(payload: bytes, detached: Sequence[Any]) -> bytes:
+    """Puts detached tensors back into their serialized chunk."""
+    message = parse(payload)
+    for tensor in _tensors(message):
+        if tensor.attachment:
+            tensor.data = tensors.to_bytes(detached[tensor.attachment - 1]).tobytes()
+            tensor.attachment = 0
+    return message.SerializeToString()
+
+
+def _tensors(message: chunk_pb2.Chunk) -> Iterator[chunk_pb2.Tensor]:
+    if message.HasField("embeds"):
+        yield message.embeds
+    yield from tensors_in(message.data.values())
+    for each in message.messages:
+        yield from tensors_in(each.extra.values())

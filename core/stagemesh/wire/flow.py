@@ -1,0 +1,212 @@
+"""One request's edge over a link, with flow control by credits in bytes.
+
+Credit is checked when a chunk starts, so a started chunk always finishes, and control frames need
+none. A slow consumer therefore pauses its own producer and nothing else on the link.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from stagemesh.limits import MIB
+from stagemesh.v1.stage_pb2 import Block, Frame, Open
+from stagemesh.wire import codec, tensors
+from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
+from stagemesh.wire.link import Link
+from stagemesh.wire.pool import Pool
+
+WINDOW_BYTES = 1 * MIB
+# What holding a chunk costs besides its bytes; without it, empty chunks would be free.
+CHUNK_OVERHEAD = 128
+
+# A serialized chunk, its attachments, and the credit that it took.
+Parcel = tuple[Any, Sequence[tensors.Bytes], int]
+Result = TypeVar("Result")
+
+
+async def off_loop(size: int, function: Callable[..., Result], *args: Any) -> Result:
+    """Copies `size` bytes: here while that is cheaper than a thread's hand-off, else on one."""
+    return function(*args) if size < MIB else await asyncio.to_thread(function, *args)
+
+
+class Credit:
+    """How much a producer may still send."""
+
+    def __init__(self) -> None:
+        self.credit = WINDOW_BYTES
+        self.closed = False
+        self._changed = asyncio.Event()
+
+    def grant(self, size: int) -> None:
+        self.credit += size
+        self._changed.set()
+
+    async def wait_for_credit(self) -> None:
+        while self.credit <= 0 and not self.closed:
+            self._changed.clear()
+            await self._changed.wait()
+
+    def close(self) -> None:
+        self.closed = True
+        self._changed.set()
+
+
+class Outbound(Credit):
+    """The producer's end."""
+
+    def __init__(self, link: Link, key: int) -> None:
+        super().__init__()
+        self.link = link
+        self.traffic = {"inline": 0, "fragments": 0, "shm": 0}
+        self._key = key
+        self._opening: tuple[Open, float] | None = None
+        self._packer = Packer()
+        self._blocks: list[Block] = []
+        self._count = 0
+        self._last: Frame | None = None
+        self._scheduled = False
+
+    def open(self, opening: Open, admitted_at: float) -> None:
+        self._opening = (opening, admitted_at)
+        self._schedule()
+
+    def put(self, payload: bytes) -> None:
+        """Queues a serialized chunk, whatever the credit."""
+        if self.closed:
+            return
+        size = len(payload)
+        if size > FRAGMENT_BYTES:
+            check_chunk_size(size)
+            self.traffic["fragments"] += size
+        else:
+            self.traffic["inline"] += size
+        self.credit -= size + CHUNK_OVERHEAD
+        self._count += 1
+        self._packer.queue.append(payload)
+        if not self._scheduled:
+            self._schedule()
+
+    async def send(self, payload: bytes, detached: Sequence[Any] = ()) -> None:
+        """Queues a chunk once there is credit. Its tensors are copied before this returns."""
+        await self.wait_for_credit()
+        if detached and not self.closed:
+            sizes = [tensor.nbytes for tensor in detached]
+            check_chunk_size(sum(sizes))
+            await self.link.greeted.wait()
+            pool = self.link.pool
+            if pool is not None and (offsets := pool.allocate(sizes)):
+                await _fill(pool, offsets, detached)
+                self._announce(offsets, sizes)
+            else:
+                payload = await off_loop(sum(sizes), codec.inline, payload, detached)
+        self.put(payload)
+
+    def _announce(self, offsets: list[int], sizes: list[int]) -> None:
+        # Also on an edge that closed meanwhile: the consumer is the one that frees blocks.
+        for offset, size in zip(offsets, sizes, strict=True):
+            self._blocks.append(Block(chunk=self._count, offset=offset, size=size))
+        self.credit -= sum(sizes)
+        self.traffic["shm"] += sum(sizes)
+        self._schedule()
+
+    def finish(self, last: Frame) -> None:
+        """Sends the edge's end, or a failure, after what has been queued."""
+        self.close()
+        self._last = last
+        self._schedule()
+
+    def discard(self) -> None:
+        """Drops what has been queued, and anything that is sent later."""
+        self.close()
+        self._packer.clear()
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self.link.send(self)
+
+    def write_frame(self, frame: Frame) -> int:
+        self._scheduled = False
+        frame.key = self._key
+        size = 16
+        if self._opening is not None:
+            (opening, admitted_at), self._opening = self._opening, None
+            frame.open.CopyFrom(opening)
+            frame.elapsed_seconds = time.monotonic() - admitted_at
+            size += opening.ByteSize()
+        if self._blocks:
+            frame.blocks.extend(self._blocks)
+            size += 32 * len(self._blocks)
+            self._blocks = []
+        chunks, fragment = self._packer.take()
+        frame.chunks.extend(chunks)
+        size += sum(map(len, chunks)) + 4 * len(chunks)
+        if fragment is not None:
+            frame.fragment.CopyFrom(fragment)
+            size += FRAGMENT_BYTES
+        if self._packer.queue:
+            self._schedule()  # At the back of the line, so other requests get their turn.
+        elif self._last is not None:
+            last, self._last = self._last, None
+            frame.MergeFrom(last)
+            size += last.ByteSize()
+        return size
+
+
+async def _fill(pool: Pool, offsets: list[int], detached: Sequence[Any]) -> None:
+    def copy() -> None:
+        for offset, tensor in zip(offsets, detached, strict=True):
+            pool.write(offset, tensors.to_bytes(tensor))
+
+    copying = asyncio.ensure_future(off_loop(sum(each.nbytes for each in detached), copy))
+    try:
+        await asyncio.shield(copying)
+    except BaseException:
+        # A cancelled copy runs on in its thread, so its blocks are not free until it is over.
+        copying.add_done_callback(lambda _: pool.free(offsets))
+        raise
+
+
+class Inbound:
+    """The consumer's end."""
+
+    def __init__(self, link: Link, key: int) -> None:
+        self.link = link
+        self._key = key
+        self._assembler = Assembler()
+        self._attached: dict[int, list[tensors.Bytes]] = {}
+        self._count = 0
+        self._owed = 0
+
+    def unpack(self, frame: Frame, blocks: Sequence[tensors.Bytes] = ()) -> list[Parcel]:
+        """The chunks that this frame completes."""
+        payloads: list[Any] = frame.chunks[:]
+        if frame.HasField("fragment") and (whole := self._assembler.add(frame.fragment)):
+            payloads.append(whole)
+        if blocks:
+            for block, view in zip(frame.blocks, blocks, strict=True):
+                self._attached.setdefault(block.chunk, []).append(view)
+        first, self._count = self._count, self._count + len(payloads)
+        if not self._attached:
+            return [(payload, (), len(payload) + CHUNK_OVERHEAD) for payload in payloads]
+        return [
+            parcel(payload, self._attached.pop(number, ()))
+            for number, payload in enumerate(payloads, first)
+        ]
+
+    def grant(self, size: int) -> None:
+        """Returns credit in bulk. Half a window owed is never enough to leave a producer stuck."""
+        self._owed += size
+        if self._owed >= WINDOW_BYTES // 2:
+            self.link.send(Frame(key=self._key, credit=self._owed))
+            self._owed = 0
+
+    def stop(self) -> None:
+        self.link.send(Frame(key=self._key, stop=True))
+
+
+def parcel(payload: bytes, attached: Sequence[tensors.Bytes] = ()) -> Parcel:
+    return payload, attached, len(payload) + CHUNK_OVERHEAD + sum(map(len, attached))

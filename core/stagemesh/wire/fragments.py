@@ -1,0 +1,77 @@
+"""Packs serialized chunks into messages: small ones together, large ones in slices."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from stagemesh.errors import exhausted, invalid
+from stagemesh.limits import KIB, MAX_CHUNK_BYTES
+from stagemesh.v1.chunk_pb2 import Fragment
+
+# Larger slices move no more data, and tokens on the same stream wait behind each one.
+FRAGMENT_BYTES = 256 * KIB
+
+
+def check_chunk_size(size: int) -> None:
+    if size > MAX_CHUNK_BYTES:
+        raise exhausted(f"a chunk has {size} bytes; the limit is {MAX_CHUNK_BYTES}")
+
+
+class Packer:
+    """A queue of serialized chunks that leave a message at a time."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Any] = deque()
+        self._offset = 0
+
+    def take(self) -> tuple[list[bytes], Fragment | None]:
+        """What fits in one message: whole chunks, then at most one slice of a large one."""
+        queue = self.queue
+        chunks: list[bytes] = []
+        size = 0
+        while queue and size < FRAGMENT_BYTES:
+            if len(queue[0]) > FRAGMENT_BYTES:
+                return chunks, self._slice()
+            chunks.append(bytes(queue.popleft()))
+            size += len(chunks[-1]) + 4
+        return chunks, None
+
+    def _slice(self) -> Fragment:
+        payload, start = self.queue[0], self._offset
+        self._offset += FRAGMENT_BYTES
+        fragment = Fragment(total_size=len(payload), data=bytes(payload[start : self._offset]))
+        if self._offset >= len(payload):
+            self.queue.popleft()
+            self._offset = 0
+        return fragment
+
+    def clear(self) -> None:
+        self.queue.clear()
+        self._offset = 0
+
+
+class Assembler:
+    """Joins fragments. It grows with what arrives, never by what a fragment claims."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._total = 0
+
+    def add(self, fragment: Fragment) -> bytearray | None:
+        """The serialized chunk, once this fragment completes it."""
+        check_chunk_size(fragment.total_size)
+        if self._total and fragment.total_size != self._total:
+            raise invalid("the fragments of one chunk disagree on its total_size")
+        self._total = fragment.total_size
+        self._data += fragment.data
+        if len(self._data) < self._total:
+            return None
+        if len(self._data) > self._total:
+            raise invalid("the fragments of a chunk hold more than its total_size")
+        whole, self._data, self._total = self._data, bytearray(), 0
+        return whole
+
+    def check_complete(self) -> None:
+        if self._total:
+            raise invalid(f"a chunk stopped after {len(self._data)} of its {self._total} bytes")

@@ -1,0 +1,86 @@
+"""Tensors, NumPy or torch, to and from their bytes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - teaches NumPy the names of bf16 and fp8
+import numpy as np
+from numpy.typing import NDArray
+
+from stagemesh.errors import invalid
+from stagemesh.limits import MAX_CHUNK_BYTES, MAX_TENSOR_RANK
+from stagemesh.v1 import chunk_pb2
+
+Bytes = NDArray[np.uint8]
+
+# The protos, NumPy and torch all spell the element types alike.
+_CODES = {
+    name.removeprefix("D_TYPE_").lower(): code for name, code in chunk_pb2.DType.items() if code
+}
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+
+
+def is_tensor(value: Any) -> bool:
+    # Nobody can hold a torch tensor without having imported torch.
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def write_header(tensor: Any, message: chunk_pb2.Tensor) -> None:
+    if not is_tensor(tensor):
+        raise TypeError(f"expected a NumPy or torch tensor, got {type(tensor).__name__}")
+    name = tensor.dtype.name if isinstance(tensor, np.ndarray) else str(tensor.dtype)
+    code = _CODES.get(name.removeprefix("torch."))
+    if code is None:
+        raise TypeError(f"a tensor of {name} cannot be sent")
+    if tensor.ndim > MAX_TENSOR_RANK:
+        raise ValueError(f"a tensor has rank {tensor.ndim}; the limit is {MAX_TENSOR_RANK}")
+    message.dtype = code  # type: ignore[assignment]
+    message.shape.extend(tensor.shape)
+
+
+def to_bytes(tensor: Any) -> Bytes:
+    """The elements in row-major order: a view where the layout allows, else a copy."""
+    if not tensor.nbytes:
+        return np.empty(0, np.uint8)
+    if isinstance(tensor, np.ndarray):
+        little_endian = tensor.dtype.newbyteorder("<") if tensor.dtype.byteorder == ">" else None
+        return np.ascontiguousarray(tensor, little_endian).reshape(-1).view(np.uint8)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not reshape(-1): that keeps the odd stride of a one-element slice, which view() refuses.
+    flat = dense.as_strided((dense.numel(),), (1,))
+    return flat.view(sys.modules["torch"].uint8).cpu().numpy()
+
+
+def check_size(message: chunk_pb2.Tensor, size: int) -> None:
+    """Refuses a tensor that `size` bytes do not fill exactly. Allocates nothing."""
+    dtype = _DTYPES.get(message.dtype)
+    if dtype is None:
+        raise invalid(f"a tensor has no valid dtype (got {message.dtype})")
+    if len(message.shape) > MAX_TENSOR_RANK:
+        raise invalid(f"a tensor has rank {len(message.shape)}; the limit is {MAX_TENSOR_RANK}")
+    shape = list(message.shape)
+    if any(length < 0 for length in shape):
+        raise invalid(f"a tensor has the negative shape {shape}")
+    needed = math.prod(shape) * dtype.itemsize
+    if needed != size:
+        raise invalid(f"a {dtype} tensor of shape {shape} needs {needed} bytes but has {size}")
+    # An empty tensor can still name dimensions that no array can have.
+    if math.prod(filter(None, shape)) * dtype.itemsize > MAX_CHUNK_BYTES:
+        raise invalid(f"a tensor of shape {shape} is over the limit of {MAX_CHUNK_BYTES} bytes")
+
+
+def from_bytes(message: chunk_pb2.Tensor, data: Bytes, as_torch: bool) -> Any:
+    """A view of `data` as the tensor that `message` describes."""
+    dtype, shape = _DTYPES[message.dtype], tuple(message.shape)
+    if not as_torch:
+        return data.view(dtype).reshape(shape)
+    import torch
+
+    torch_dtype = getattr(torch, dtype.name)
+    if not data.size:
+        return torch.empty(shape, dtype=torch_dtype)
+    return torch.from_numpy(data).view(torch_dtype).reshape(shape)

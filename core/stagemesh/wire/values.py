@@ -1,0 +1,127 @@
+"""Python values to and from `Value` messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stagemesh.errors import invalid
+from stagemesh.limits import KIB, MAX_NESTING
+from stagemesh.v1.chunk_pb2 import Tensor, Value
+from stagemesh.wire import tensors
+
+# From this size on, shared memory beats copying a tensor into a message.
+DETACH_BYTES = 64 * KIB
+
+_TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
+
+
+class Encoder:
+    """With a `detached` list, large tensors go there untouched and the message refers to them."""
+
+    def __init__(self, detached: list[Any] | None = None) -> None:
+        self._detached = detached
+
+    def tensor(self, tensor: Any, message: Tensor) -> None:
+        tensors.write_header(tensor, message)
+        if self._detached is not None and tensor.nbytes >= DETACH_BYTES:
+            self._detached.append(tensor)
+            message.attachment = len(self._detached)
+        else:
+            message.data = tensors.to_bytes(tensor).tobytes()
+
+    def fields(self, values: Mapping[str, Any], fields: Any, depth: int = 0) -> None:
+        if not isinstance(values, Mapping):
+            raise TypeError(f"expected a dict, got {type(values).__name__}")
+        for name, value in values.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a key must be a string, got {name!r}")
+            self.value(value, fields[name], depth)
+
+    def value(self, value: Any, message: Value, depth: int = 0) -> None:
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None:
+            message.SetInParent()
+        elif isinstance(value, bool):
+            message.bool_value = value
+        elif isinstance(value, int):
+            if not -(2**63) <= value < 2**63:
+                raise ValueError(f"an integer of {value.bit_length()} bits does not fit in int64")
+            message.int_value = value
+        elif isinstance(value, float):
+            message.double_value = value
+        elif isinstance(value, str):
+            message.string_value = value
+        elif isinstance(value, bytes | bytearray | memoryview):
+            message.bytes_value = bytes(value)
+        elif isinstance(value, list | tuple):
+            message.list_value.SetInParent()
+            for item in value:
+                self.value(item, message.list_value.values.add(), depth + 1)
+        elif isinstance(value, Mapping):
+            message.map_value.SetInParent()
+            self.fields(value, message.map_value.fields, depth + 1)
+        elif tensors.is_tensor(value):
+            self.tensor(value, message.tensor_value)
+        else:
+            raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
+
+
+class Decoder:
+    """`attached` holds the bytes of the tensors that an Encoder detached."""
+
+    def __init__(self, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False) -> None:
+        self._attached = attached
+        self._as_torch = as_torch
+
+    def tensor(self, message: Tensor) -> Any:
+        data = checked_data(message, self._attached)
+        # A copy, because a view of bytes would be read-only.
+        array = np.frombuffer(data, np.uint8).copy() if isinstance(data, bytes) else data
+        return tensors.from_bytes(message, array, self._as_torch)
+
+    def fields(self, fields: Mapping[str, Value]) -> dict[str, Any]:
+        # Sorted, because protobuf's own order differs from one process to the next.
+        return {name: self.value(fields[name]) for name in sorted(fields)}
+
+    def value(self, message: Value) -> Any:
+        kind = message.WhichOneof("kind")
+        if kind == "tensor_value":
+            return self.tensor(message.tensor_value)
+        if kind == "list_value":
+            return [self.value(item) for item in message.list_value.values]
+        if kind == "map_value":
+            return self.fields(message.map_value.fields)
+        return getattr(message, kind) if kind else None
+
+
+def checked_data(message: Tensor, attached: Sequence[tensors.Bytes] = ()) -> bytes | tensors.Bytes:
+    if message.attachment > len(attached):
+        raise invalid("a tensor names an attachment that did not come with it")
+    data = attached[message.attachment - 1] if message.attachment else message.data
+    tensors.check_size(message, len(data))
+    return data
+
+
+def tensors_in(values: Iterable[Value], depth: int = 0) -> Iterator[Tensor]:
+    """Every tensor among `values`. Refuses values that are nested too deeply."""
+    for value in values:
+        if depth > MAX_NESTING:
+            raise invalid(_TOO_DEEP)
+        kind = value.WhichOneof("kind")
+        if kind == "tensor_value":
+            yield value.tensor_value
+        elif kind == "list_value":
+            yield from tensors_in(value.list_value.values, depth + 1)
+        elif kind == "map_value":
+            yield from tensors_in(value.map_value.fields.values(), depth + 1)
+
+
+def check_values(values: Iterable[Value]) -> None:
+    for tensor in tensors_in(values):
+        checked_data(tensor)

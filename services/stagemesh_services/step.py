@@ -1,0 +1,169 @@
+"""Drives one stage or transform for one request, from its inbox to its outlet."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from typing import Any
+
+from grpc import StatusCode
+
+from stagemesh.chunk import Chunk
+from stagemesh.errors import MeshError, unknown_name
+from stagemesh.meter import METER, Meter
+from stagemesh.v1.mesh_pb2 import StageSummary
+from stagemesh_services.inbox import Inbox
+from stagemesh_services.loading import Code
+from stagemesh_services.outlet import Outlet
+
+log = logging.getLogger(__name__)
+
+# How long a stage that never awaits may keep the event loop from the other requests.
+_TURN_SECONDS = 0.002
+
+
+class StageRequest:
+    """The `stagemesh.Request` that user code is given."""
+
+    def __init__(self, step: Step, request_id: str, params: dict[str, Any]) -> None:
+        self.id = request_id
+        self.params = params
+        self.inputs: AsyncIterator[Chunk] = step.inbox
+        self._inbox = step.inbox
+        self._outlet = step.outlet
+        self._sources = step.sources
+
+    @property
+    def targets(self) -> frozenset[str]:
+        return frozenset(self._outlet.targets)
+
+    def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
+        if stage not in self._sources and stage not in self._inbox.lanes:
+            raise ValueError(unknown_name("source", stage, self._sources))
+        return self._inbox.read(stage)
+
+    async def gather(self) -> dict[str, list[Chunk]]:
+        return await self._inbox.gather()
+
+
+class Step:
+    """`sources` and `consumers` are its neighbours in the pipeline, on this route or not."""
+
+    def __init__(
+        self,
+        stage: str,
+        code: Code,
+        sources: Collection[str],
+        consumers: Collection[str],
+        max_buffer_mb: int,
+    ) -> None:
+        self.sources = sources
+        self.inbox = Inbox(code.as_torch, max_buffer_mb)
+        self.outlet = Outlet(stage, consumers)
+        self.meter = Meter()
+        self.finished = False
+        self._stage = stage
+        self._code = code
+        self._task: asyncio.Task[MeshError | None] | None = None
+        self._cancelled = False
+        self._started_at: float | None = None
+        self._ended_at: float | None = None
+
+    def start(
+        self, request_id: str, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
+    ) -> None:
+        """`on_done` gets the error, if any. Without one, the outlet has been ended."""
+
+        def done(task: asyncio.Task[MeshError | None]) -> None:
+            self._ended_at = time.monotonic()
+            # These refer back to the step, and a cycle would keep its tensors until the next GC.
+            self._task = self.inbox.after_turn = None
+            error = None if task.cancelled() else task.result()
+            if error is None:
+                self.inbox.stop()
+                self.outlet.end()
+            self.finished = True
+            on_done(error)
+
+        self.inbox.after_turn = self._close_turn
+        self._task = asyncio.create_task(self._run(StageRequest(self, request_id, params)))
+        self._task.add_done_callback(done)
+
+    def drop_target(self, name: str) -> None:
+        """A consumer wants no more. When none is left, the work stops."""
+        self.outlet.drop(name)
+        if not self.outlet.targets:
+            self.cancel()
+
+    def cancel(self) -> None:
+        if self._task is not None and not self._cancelled:
+            self._cancelled = True
+            self._task.cancel()
+
+    async def _run(self, request: StageRequest) -> MeshError | None:
+        METER.set(self.meter)
+        try:
+            if await self.inbox.has_input():
+                self._started_at = time.monotonic()
+                await self._pump(self._code.function(request))
+        except BaseException as error:  # Even sys.exit() in a stage ends only its request.
+            if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
+                failure = as_mesh_error(error, self._stage, request.id)
+                return None if self._cancelled else failure
+        return None
+
+    async def _pump(self, chunks: AsyncIterator[Chunk]) -> None:
+        emit, clock = self.outlet.emit, time.monotonic
+        due = clock() + _TURN_SECONDS
+        try:
+            async for chunk in chunks:
+                if self._cancelled:  # The stage swallowed its CancelledError.
+                    break
+                await emit(chunk)
+                del chunk  # Or its tensors would live until the stage yields again.
+                if clock() > due:
+                    await asyncio.sleep(0)
+                    due = clock() + _TURN_SECONDS
+        except asyncio.CancelledError as cancelled:
+            if inspect.isasyncgen(chunks):
+                # A stage that is paused at a yield hears of it in the same way as one that awaits.
+                with contextlib.suppress(StopAsyncIteration):
+                    await chunks.athrow(cancelled)
+            raise
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    async def _close_turn(self, turns: int) -> None:
+        # A stage that reads on is done with the turn. One that reads in another task may not be.
+        if self.outlet.turn < turns and asyncio.current_task() is self._task:
+            await self.outlet.emit(Chunk(segment_end=True))
+
+    def summary(self, admitted_at: float) -> StageSummary:
+        summary = StageSummary(
+            stage=self._stage,
+            input_tokens=self.meter.input_tokens,
+            output_tokens=self.outlet.tokens,
+            chunks=self.outlet.chunks,
+            queue_seconds=self.meter.queue_seconds,
+        )
+        if self._started_at is not None:
+            summary.start_seconds = self._started_at - admitted_at
+            summary.duration_seconds = (self._ended_at or time.monotonic()) - self._started_at
+            if self.outlet.first_chunk_at is not None:
+                summary.first_chunk_seconds = self.outlet.first_chunk_at - self._started_at
+        return summary
+
+
+def as_mesh_error(error: BaseException, stage: str, request_id: str) -> MeshError:
+    """The traceback goes to the log, and never to the client."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, MeshError):
+        return MeshError(error.code, error.message, stage)
+    log.error("request %s failed", request_id, exc_info=error)
+    return MeshError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}", stage)

@@ -1,0 +1,179 @@
+"""StageService: a replica's links, and which request each frame belongs to."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections import OrderedDict
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from stagemesh.chunk import INPUT
+from stagemesh.errors import MeshError, invalid
+from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, Hop, StatusResponse
+from stagemesh.wire.channels import CHANNEL_OPTIONS
+from stagemesh.wire.link import Link
+from stagemesh.wire.pool import Pool
+from stagemesh.wire.status import to_failure
+from stagemesh.wire.tensors import Bytes
+from stagemesh.wire.values import Encoder
+from stagemesh_services.direct import call_stage
+from stagemesh_services.loading import LoadedStage
+from stagemesh_services.run import Host, Run
+from stagemesh_services.step import Step
+
+# A cancel can overtake the frame that opens its request, by far fewer requests than this.
+_REMEMBERED_CANCELS = 16384
+
+
+class Worker:
+    def __init__(self, pipeline: Pipeline, name: str) -> None:
+        self.http_address = ""
+        self._pipeline = pipeline
+        self._name = name
+        self._fingerprint = fingerprint(pipeline, name)
+        self._state = "loading"
+        self._host: Host | None = None
+        self._runs: dict[int, Run] = {}
+        self._calls: set[Step] = set()
+        self._cancelled: OrderedDict[int, None] = OrderedDict()
+        self._coordinators: dict[int, Link] = {}
+        self._consumers: dict[str, Link] = {}
+        self._dialling: set[asyncio.Task[None]] = set()
+
+    def serve(self, stage: LoadedStage) -> None:
+        self._host = Host(self._pipeline, self._name, stage)
+        self._set_state("ready")
+
+    async def drain(self) -> None:
+        """Returns when every coordinator has hung up, which it does once nothing is routed here.
+
+        Being idle would not do: a request that is routed here may still be upstream.
+        """
+        self._set_state("draining")
+        while self._coordinators or self.active_requests:
+            await asyncio.sleep(0.02)
+
+    @property
+    def active_requests(self) -> int:
+        return len(self._runs) + len(self._calls)
+
+    def _set_state(self, state: str) -> None:
+        self._state = state
+        for link in self._coordinators.values():
+            link.send(Frame(status=self._status()))
+
+    def _status(self) -> StatusResponse:
+        status = StatusResponse(stage=self._name, fingerprint=self._fingerprint)
+        steps = (*(run.main for run in self._runs.values()), *self._calls)
+        status.replica.pid = os.getpid()
+        status.replica.state = self._state
+        status.replica.active_requests = len(steps)
+        status.replica.waiting_requests = sum(bool(step.meter.waiting) for step in steps)
+        status.replica.http_address = self.http_address
+        if self._host is not None:
+            code = self._host.stage.main
+            defaults = code.params({})
+            for name, param in (code.declared or {}).items():
+                described = status.params.add(
+                    name=name, type=param.type.__name__, description=param.description
+                )
+                Encoder().value(defaults[name], described.default_value)
+        return status
+
+    async def status(self, request: Any, context: grpc.aio.ServicerContext) -> StatusResponse:
+        return self._status()
+
+    async def call(self, request: CallRequest, context: grpc.aio.ServicerContext) -> None:
+        if self._host is None or self._state != "ready":
+            raise MeshError(StatusCode.UNAVAILABLE, f"the replica is {self._state}", self._name)
+        if len(self._calls) >= self._pipeline.limits.max_requests:
+            message = f"{len(self._calls)} calls are in flight (limits.max_requests)"
+            raise MeshError(StatusCode.RESOURCE_EXHAUSTED, message, self._name)
+        step = self._host.step(self._host.stage.main)
+        self._calls.add(step)
+        try:
+            await call_stage(self._host, step, request, context)
+        finally:
+            self._calls.discard(step)
+
+    async def link(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
+        first = await context.read()
+        if first is grpc.aio.EOF or not first.hello.source:
+            raise invalid("a link starts with a hello")
+        hello: Hello = first.hello
+        link = Link(hello.source, self._receive)
+        if hello.source == INPUT:
+            self._coordinators[hello.session] = link
+            link.send(Frame(status=self._status()))
+        try:
+            await link.accept(context, hello)
+        finally:
+            if self._coordinators.get(hello.session) is link:
+                del self._coordinators[hello.session]
+            self._link_lost(link, "the connection broke")
+
+    def _link_to(self, hop: Hop) -> Link:
+        link = self._consumers.get(hop.address)
+        if link is None or link.closed or link.peer != hop.stage:
+            link = self._consumers[hop.address] = Link(hop.stage, self._receive)
+            task = asyncio.create_task(self._dial(link, hop.address))
+            self._dialling.add(task)
+            task.add_done_callback(self._dialling.discard)
+        return link
+
+    async def _dial(self, link: Link, address: str) -> None:
+        pool = None
+        with contextlib.suppress(OSError):  # Without one, tensors travel in the messages.
+            pool = Pool()
+        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+            hello = Hello(source=self._name, pool=pool and pool.offer)
+            why = await link.dial(channel, hello, pool)
+            if self._consumers.get(address) is link:
+                del self._consumers[address]
+            self._link_lost(link, f"{address}: {why}")
+
+    def _link_lost(self, link: Link, why: str) -> None:
+        for run in tuple(self._runs.values()):
+            run.link_lost(link, why)
+
+    def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
+        key = frame.key
+        run = self._runs.get(key)
+        if frame.cancel:
+            self._remember(key)
+            if run is not None:
+                run.abort()
+            return
+        if run is None and frame.HasField("open") and key not in self._cancelled:
+            run = self._open(link, frame)
+        if run is not None:
+            run.receive(link, frame, blocks)
+
+    def _open(self, link: Link, frame: Frame) -> Run | None:
+        key = frame.key
+        hop = next((hop for hop in frame.open.route if hop.stage == self._name), None)
+        coordinator = hop and self._coordinators.get(hop.session)
+        if hop is None or coordinator is None or self._host is None:
+            message = "the replica that a producer reached has no link to the request's coordinator"
+            error = MeshError(StatusCode.UNAVAILABLE, message, self._name)
+            link.send(Frame(key=key, failure=to_failure(error)))
+            return None
+
+        def forget() -> None:
+            if self._runs.pop(key).aborted:
+                self._remember(key)  # Another producer of a join may open it yet.
+
+        run = self._runs[key] = Run(self._host, frame, coordinator, forget)
+        run.start(frame, hop, self._link_to)
+        return run
+
+    def _remember(self, key: int) -> None:
+        self._cancelled[key] = None
+        if len(self._cancelled) > _REMEMBERED_CANCELS:
+            self._cancelled.popitem(last=False)

@@ -1,0 +1,190 @@
+"""Stages and transforms, as a user would write them."""
+
+import asyncio
+import hashlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import grpc
+import numpy as np
+
+from stagemesh import Audio, Batcher, Chunk, MeshError, Param
+
+
+def note(request, event):
+    """Leaves a trace that a test can read without going through the mesh."""
+    if path := request.params.get("log"):
+        with Path(path).open("a") as file:
+            file.write(f"{event}\n")
+
+
+async def relay(request):
+    async for chunk in request.inputs:
+        yield chunk
+
+
+async def shout(request):
+    async for chunk in request.inputs:
+        yield Chunk(text=chunk.text.upper() + request.params.get("suffix", ""))
+
+
+async def puppet(request):
+    """Relays, or does what its `do` parameter names."""
+    note(request, "start")
+    try:
+        async for chunk in globals()[request.params.get("do", "relay")](request):
+            yield chunk
+    except asyncio.CancelledError:
+        note(request, "cancelled")
+        raise
+
+
+async def count(request):
+    params = request.params
+    for number in range(params.get("n", 10**9)):
+        if number % 1000 == 0:
+            note(request, number)
+        yield Chunk(token_ids=[number], text="x" * params.get("size", 0))
+        if "pause" in params:
+            await asyncio.sleep(params["pause"])
+
+
+async def ones(request):
+    """Numbered tensors, all from one buffer that is overwritten for the next."""
+    buffer = np.empty(request.params["size"], np.uint8)
+    for number in range(request.params.get("n", 1)):
+        buffer[:] = number
+        yield Chunk(data={"x": buffer})
+
+
+async def hoard(request):
+    """Holds a view of every tensor until the input has ended."""
+    held = [chunk.data["x"][1:] async for chunk in request.inputs]
+    yield Chunk(data={"ranges": [[int(view.min()), int(view.max())] for view in held]})
+
+
+async def digest(request):
+    async for chunk in request.inputs:
+        yield Chunk(text=hashlib.sha256(chunk.data["x"]).hexdigest())
+
+
+async def first_only(request):
+    async for chunk in request.inputs:
+        yield chunk
+        return
+
+
+async def sleep(request):
+    await asyncio.sleep(request.params.get("seconds", 3600))
+    async for chunk in request.inputs:
+        yield chunk
+
+
+async def block(request):
+    time.sleep(request.params["seconds"])
+    yield Chunk(text="done")
+
+
+async def fail(request):
+    yield Chunk(text="before")
+    raise {
+        "bug": ValueError("boom"),
+        "chosen": MeshError(grpc.StatusCode.OUT_OF_RANGE, "too far"),
+        "long": ValueError("é\ud800" * 100_000),
+        "exit": SystemExit(3),
+        "cancelled": asyncio.CancelledError(),
+    }[request.params["how"]]
+
+
+async def yield_junk(request):
+    yield {"string": "text", "set": Chunk(data={"a": {1}}), "to": Chunk(to=["nobody"])}[
+        request.params["what"]
+    ]
+
+
+async def gathered(request):
+    inputs = await request.gather()
+    yield Chunk(data={"inputs": [[name, [c.text for c in got]] for name, got in inputs.items()]})
+
+
+async def one_by_one(request):
+    for source in request.params["order"]:
+        total = sum([len(chunk.text) async for chunk in request.inputs_from(source)])
+        yield Chunk(data={source: total})
+
+
+async def narrowed(request):
+    async for chunk in request.inputs:
+        yield Chunk(text=chunk.text, to=request.params["to"], segment_end=chunk.segment_end)
+
+
+async def introspect(request):
+    facts = {"id": request.id, "targets": sorted(request.targets), "pid": os.getpid()}
+    yield Chunk(data={**facts, "params": request.params, "torch": "torch" in sys.modules})
+
+
+async def environment(request):
+    yield Chunk(data={name: os.environ.get(name) for name in request.params["names"]})
+
+
+async def media(request):
+    async for chunk in request.inputs:
+        print("a stage may print")
+        yield Chunk(text=chunk.text, image=chunk.image)
+    for _ in range(2):
+        yield Chunk(audio=Audio.from_samples(np.full(800, 0.5), 8000))
+
+
+async def prefix(request):
+    async for chunk in request.inputs:
+        yield Chunk(text=request.params["with"] + chunk.text, token_ids=[1])
+
+
+class Doubler:
+    params = {  # noqa: RUF012
+        "factor": Param(int, 2, "what to multiply by", minimum=0),
+        "seconds": Param(float, 0.0, "how long the batch takes"),
+    }
+
+    def __init__(self, model, device, args):
+        self.facts = {"model": model, "device": device, "args": args}
+        self.batcher = Batcher(self.multiply, max_batch_size=4)
+
+    def warmup(self):
+        self.facts["warm"] = True
+
+    def close(self):
+        if path := self.facts["args"].get("closed"):
+            Path(path).touch()
+
+    def multiply(self, items):
+        time.sleep(max(params["seconds"] for _, params in items))
+        return [(int(text) * params["factor"], len(items)) for text, params in items]
+
+    async def __call__(self, request):
+        async for chunk in request.inputs:
+            product, size = await self.batcher((chunk.text, request.params))
+            yield Chunk(text=str(product), data={**self.facts, "batch": size})
+
+
+class Broken:
+    def __init__(self, model, device, args):
+        if args.get("crash"):
+            os.abort()
+        raise OSError("the weights are missing")
+
+
+def not_async(request):
+    yield Chunk()
+
+
+async def wants_torch(request):
+    async for chunk in request.inputs:
+        yield Chunk(
+            text=f"{type(chunk.embeds).__name__} {chunk.embeds.dtype}", embeds=-chunk.embeds
+        )
+
+
+wants_torch.tensors = "torch"

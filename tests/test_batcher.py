@@ -1,0 +1,57 @@
+import asyncio
+import threading
+
+import pytest
+
+from stagemesh import Batcher
+
+
+def run_all(batcher, items):
+    async def main():
+        return await asyncio.gather(*map(batcher, items), return_exceptions=True)
+
+    return asyncio.run(main())
+
+
+def test_waiting_calls_share_a_batch_off_the_loop():
+    batches = []
+
+    def double(items):
+        assert threading.current_thread() is not threading.main_thread()
+        batches.append(items)
+        return [item * 2 for item in items]
+
+    assert run_all(Batcher(double, max_batch_size=3), range(5)) == [0, 2, 4, 6, 8]
+    assert batches == [[0, 1, 2], [3, 4]]
+
+
+def test_a_bad_item_fails_alone():
+    good, bad, other = run_all(Batcher(lambda items: [6 // n for n in items]), [2, 0, 3])
+    assert (good, type(bad), other) == (3, ZeroDivisionError, 2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [(lambda _: [], "0 results for 1"), (lambda _: next(iter(())), "StopIteration")],
+)
+def test_a_faulty_function_is_an_error_and_no_hang(fn, words):
+    assert words in str(run_all(Batcher(fn), [1])[0])
+
+
+def test_a_cancelled_item_is_never_computed():
+    seen, go = [], threading.Event()
+
+    def slow(items):
+        go.wait()
+        seen.extend(items)
+        return items
+
+    async def main():
+        batcher = Batcher(slow, max_batch_size=1)
+        tasks = [asyncio.create_task(batcher(name)) for name in "abc"]
+        await asyncio.sleep(0.01)
+        tasks[1].cancel()
+        go.set()
+        return await tasks[2]
+
+    assert asyncio.run(main()) == "c" and seen == ["a", "c"]

@@ -43,7 +43,7 @@ def _check_code(pipeline: Pipeline) -> list[str]:
     """Code that is missing is an error, or a warning for a stage that runs elsewhere."""
     warnings = []
     for name, stage in pipeline.stages.items():
-        transforms = [edge.receive for edge in pipeline.edges_into(name)]
+        transforms = [stage.plugin, *(edge.receive for edge in pipeline.edges_into(name))]
         transforms += [edge.send for edge in pipeline.edges_from(name)]
         for uses in (stage.uses, *(each.uses for each in transforms if each)):
             try:
@@ -62,6 +62,7 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
             "uses": stage.uses,
             "model": stage.model,
             "engine": stage.engine,
+            "plugin": stage.plugin and dataclasses.asdict(stage.plugin),
             "devices": stage.devices,
             "replicas": stage.replicas,
             "args": stage.args,
@@ -113,6 +114,7 @@ def _stage_notes(stage: Stage) -> str:
         f"uses {stage.uses}",
         stage.model and f"model {stage.model}",
         stage.engine != "auto" and f"engine {stage.engine}",
+        stage.plugin and f"plugin {stage.plugin.uses}",
         stage.replicas > 1 and f"{stage.replicas} replicas",
         set(stage.devices) != {"auto"} and f"devices {' | '.join(stage.devices)}",
         stage.addresses and f"at {' | '.join(stage.addresses)}",

@@ -24,6 +24,7 @@ _STAGE_KEYS = (
     "uses",
     "model",
     "engine",
+    "plugin",
     "devices",
     "replicas",
     "args",
@@ -74,7 +75,11 @@ def _limits(top: Fields) -> Limits:
         return Limits()
     defaults = dataclasses.asdict(Limits())
     fields = Fields(top.document, ("limits",), "limits", list(defaults))
-    return Limits(**{key: fields.count(key, default) for key, default in defaults.items()})
+    limits: dict[str, Any] = {
+        key: fields.seconds(key, value) if isinstance(value, float) else fields.count(key, value)
+        for key, value in defaults.items()
+    }
+    return Limits(**limits)
 
 
 def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
@@ -106,6 +111,7 @@ def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
             params=fields.values("params"),
             output=fields.choice("output", OUTPUT_TYPES),
             addresses=_addresses(fields),
+            plugin=_transform(fields, "plugin", mentions),
         )
     return stages
 
@@ -202,11 +208,11 @@ def _edge(fields: Fields, stages: dict[str, Stage], mentions: dict[str, Origin])
     )
 
 
-def _transform(edge: Fields, key: str, mentions: dict[str, Origin]) -> Transform | None:
-    if edge.get(key) is None:
+def _transform(owner: Fields, key: str, mentions: dict[str, Origin]) -> Transform | None:
+    if owner.get(key) is None:
         return None
-    if isinstance(edge.get(key), str):
-        return Transform(_uses(edge, key, mentions))
-    keys: Keys = (*edge.keys, key)
-    fields = Fields(edge.document, keys, f"`{key}` of {edge.what}", ("uses", "args"))
+    if isinstance(owner.get(key), str):
+        return Transform(_uses(owner, key, mentions))
+    keys: Keys = (*owner.keys, key)
+    fields = Fields(owner.document, keys, f"`{key}` of {owner.what}", ("uses", "args"))
     return Transform(_uses(fields, "uses", mentions), fields.values("args"))

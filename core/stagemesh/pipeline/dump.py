@@ -42,6 +42,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "uses": stage.uses,
         "model": stage.model,
         "engine": stage.engine,
+        "plugin": _transform(stage.plugin),
         "devices": stage.devices[0] if alike else list(stage.devices),
         "replicas": stage.replicas if alike else 1,
         "args": stage.args,

@@ -103,6 +103,14 @@ class Fields:
             raise self.wrong(key, f"a whole number from 1 to {most}")
         return value
 
+    def seconds(self, key: str, default: float) -> float:
+        value = as_number(self.get(key))
+        if value is None:
+            return default
+        if type(value) not in (int, float) or not 0 < value < 2**31:
+            raise self.wrong(key, "a number of seconds above 0 and below 2147483648")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key)
         if value is None:

@@ -15,7 +15,7 @@ def fingerprint(pipeline: Pipeline, stage_name: str) -> str:
     Processes of different releases compare this, so a new key may count only when it is set.
     """
     stage = pipeline.stages[stage_name]
-    meaning = {
+    meaning: dict[str, Any] = {
         "name": stage.name,
         "uses": stage.uses,
         "model": stage.model,
@@ -26,6 +26,8 @@ def fingerprint(pipeline: Pipeline, stage_name: str) -> str:
         "into": [_edge(edge) for edge in pipeline.edges_into(stage_name)],
         "from": {edge.target: _edge(edge) for edge in pipeline.edges_from(stage_name)},
     }
+    if stage.plugin:
+        meaning["plugin"] = _transform(stage.plugin)
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
 
 

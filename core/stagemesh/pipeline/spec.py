@@ -41,6 +41,8 @@ class Stage:
     output: str | None = None
     # Where the stage runs, when it is not started here.
     addresses: tuple[str, ...] = ()
+    # A ModelPlugin for the stage's engine.
+    plugin: Transform | None = None
 
     @property
     def replicas(self) -> int:
@@ -53,6 +55,10 @@ class Limits:
     max_requests: int = 1024
     # What a stage may hold for one request where its producer cannot be paused.
     max_buffer_mb: int = 1024
+    # Seconds after which a request that makes no progress in a stage fails.
+    stall_timeout: float = 300.0
+    # The most input that one request may send.
+    max_request_mb: int = 4096
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def test_the_checkpoint_sets_the_defaults_and_the_end_token(tmp_path):
     [
         (Chunk(text="hi", audio=b"RIFF"), {}, "got audio"),
         (Chunk(image=b"PNG"), {}, "got image"),
-        (Chunk(embeds=np.zeros((1, 64))), {}, "got embeds"),
+        (Chunk(embeds=np.zeros((1, 63))), {}, "63 wide, but the model's are 64"),
         (Chunk(messages=[message("user", [{"type": "image"}])]), {}, "only text in messages"),
         (Chunk(messages=[{"content": "hi"}]), {}, "needs a role"),
         (Chunk(messages=[message("user", 5)]), {}, "content must be text"),

@@ -8,25 +8,47 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 
 from stagemesh.errors import invalid
 
 
-def load_causal_model(checkpoint: str, dtype: torch.dtype) -> Any:
+def check_checkpoint(checkpoint: str) -> None:
     _locate(checkpoint)
     _check_model_type(checkpoint)
-    model, report = AutoModelForCausalLM.from_pretrained(
+
+
+def load_model(
+    checkpoint: str, dtype: torch.dtype, model_class: Any = AutoModelForCausalLM, **options: Any
+) -> Any:
+    """`options`, such as `config` and `key_mapping`, go to `from_pretrained`."""
+    check_checkpoint(checkpoint)
+    model, report = model_class.from_pretrained(
         checkpoint,
         dtype=dtype,
         trust_remote_code=False,
         use_safetensors=True,
         output_loading_info=True,
+        **options,
     )
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers.
         raise invalid(f"{checkpoint} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
+
+
+def load_generation_config(checkpoint: str) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(checkpoint)
+    except OSError:
+        config, _ = PreTrainedConfig.get_config_dict(checkpoint)
+        return GenerationConfig.from_model_config(config)
 
 
 def load_tokenizer(checkpoint: str) -> Any:

@@ -22,6 +22,8 @@ class Piece(NamedTuple):
     token_ids: list[int]
     start: int
     blocks: list[int]
+    # The rows for those of `token_ids` that are EMBEDDED.
+    embeds: torch.Tensor | None = None
 
     @property
     def end(self) -> int:

@@ -9,9 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
-from stagemesh_services.checkpoints import load_causal_model
 from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece
 from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
+from stagemesh_services.engines.interface import EMBEDDED
 from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 
 # Not cuDNN's, which compiles a plan for every new shape.
@@ -20,10 +20,8 @@ _CPU_CACHE_BYTES = 2048 * MIB
 _PROBE_TOKENS = 12
 
 
-def load_model(checkpoint: str, device: str, dtype: str) -> Any:
-    if dtype == "auto":
-        dtype = _fastest_dtype(torch.device(device))
-    return load_causal_model(checkpoint, getattr(torch, dtype)).to(device)
+def choose_dtype(name: str, device: str) -> torch.dtype:
+    return getattr(torch, _fastest_dtype(torch.device(device)) if name == "auto" else name)
 
 
 def _fastest_dtype(device: torch.device) -> str:
@@ -40,7 +38,7 @@ class Runner:
     ) -> None:
         self._model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
-        self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
+        self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         config = model.config.get_text_config()
         self.cache = KVCache(blocks=2)
         try:
@@ -68,9 +66,15 @@ class Runner:
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
         """Adds the pieces to the cache. Returns the logits after each: [pieces, vocabulary]."""
         batch = PackedBatch(pieces, self.cache, self._windows, self.device)
+        if given := [piece.embeds for piece in pieces if piece.embeds is not None]:
+            embeds = self._model.get_input_embeddings()(batch.token_ids.clamp(min=0))
+            embeds[batch.token_ids == EMBEDDED] = torch.cat([rows.to(embeds) for rows in given])
+            inputs = {"inputs_embeds": embeds[None]}
+        else:
+            inputs = {"input_ids": batch.token_ids[None]}
         with sdpa_kernel(_KERNELS):
             output = self._model(
-                input_ids=batch.token_ids[None],
+                **inputs,
                 position_ids=batch.positions[None],
                 logits_to_keep=batch.last_rows,
                 use_cache=False,

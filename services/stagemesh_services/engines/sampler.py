@@ -30,8 +30,8 @@ def sample(logits: torch.Tensor, jobs: list[Job], generator: torch.Generator) ->
 
 
 def _penalise(logits: torch.Tensor, tokens: list[int], penalty: float) -> None:
-    # Some models read more ids than they can write.
-    ids = [token for token in set(tokens) if token < len(logits)]
+    # Some models read more ids than they can write, and an embedded position has none.
+    ids = [token for token in set(tokens) if 0 <= token < len(logits)]
     seen = torch.tensor(ids, dtype=torch.long).to(logits.device, non_blocking=True)
     scores = logits[seen]
     logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)

@@ -7,6 +7,8 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
+import torch
+
 from stagemesh.meter import Meter, current_meter
 from stagemesh_services.engines.interface import Sampling, Token
 from stagemesh_services.engines.kv_cache import blocks_for
@@ -22,6 +24,7 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
     blocks: list[int] = field(default_factory=list)
+    embeds: torch.Tensor | None = None
 
     @property
     def uncached(self) -> int:
@@ -31,9 +34,12 @@ class Sequence:
 class Job:
     """One answer. It is made on its reader's event loop, which writes only `read`."""
 
-    def __init__(self, sequence: Sequence, prompt: list[int], sampling: Sampling) -> None:
+    def __init__(
+        self, sequence: Sequence, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None
+    ) -> None:
         self.sequence = sequence
         self.prompt = prompt
+        self.embeds = embeds
         self.sampling = sampling
         self.seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
         self.meter: Meter = current_meter()
@@ -64,7 +70,7 @@ class Scheduler:
         sequence.cached = next(
             (at for at in range(limit) if sequence.tokens[at] != job.prompt[at]), limit
         )
-        sequence.tokens = list(job.prompt)
+        sequence.tokens, sequence.embeds = list(job.prompt), job.embeds
         self._keep_blocks(sequence, blocks_for(sequence.cached))
         job.meter.enter_queue()
         self.waiting.append(job)

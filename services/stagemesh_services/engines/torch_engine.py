@@ -19,7 +19,7 @@ from stagemesh import metrics
 from stagemesh.errors import MeshError
 from stagemesh.params import Param
 from stagemesh_services.engines.attention import Piece
-from stagemesh_services.engines.interface import Sampling, Session, Token, check_prompt
+from stagemesh_services.engines.interface import EMBEDDED, Sampling, Session, Token, check_prompt
 from stagemesh_services.engines.runner import Runner
 from stagemesh_services.engines.sampler import NOT_FINITE, sample
 from stagemesh_services.engines.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
@@ -50,6 +50,7 @@ class TorchEngine:
         self._runner = runner = Runner(model, max_batch_size, context_length, kv_cache_mib)
         self.context_length = runner.context_length
         self.vocab_size = runner.vocab_size
+        self.hidden_size = runner.hidden_size
         prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 2048)
         self._scheduler = Scheduler(runner.cache.blocks, max_batch_size, prefill_tokens)
         self._generator = torch.Generator(runner.device)
@@ -72,10 +73,10 @@ class TorchEngine:
     # On the event loop.
 
     async def _generate(
-        self, sequence: Sequence, prompt: list[int], sampling: Sampling
+        self, sequence: Sequence, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None
     ) -> AsyncGenerator[Token, None]:
-        check_prompt(self, prompt)
-        job = Job(sequence, list(prompt), sampling)
+        check_prompt(self, prompt, embeds)
+        job = Job(sequence, list(prompt), sampling, embeds)
         job.meter.input_tokens += len(prompt)
         with self._stop_lock:
             if self._stopped:
@@ -172,8 +173,10 @@ class _Session:
         self._engine = engine
         self._sequence = Sequence()
 
-    def generate(self, prompt: list[int], sampling: Sampling) -> AsyncGenerator[Token, None]:
-        return self._engine._generate(self._sequence, prompt, sampling)
+    def generate(
+        self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
+    ) -> AsyncGenerator[Token, None]:
+        return self._engine._generate(self._sequence, prompt, sampling, embeds)
 
     def close(self) -> None:
         self._engine._release(self._sequence)
@@ -181,7 +184,12 @@ class _Session:
 
 def _next_piece(sequence: Sequence, count: int) -> Piece:
     start = sequence.cached
-    return Piece(sequence.tokens[start : start + count], start, sequence.blocks)
+    tokens = sequence.tokens[start : start + count]
+    if sequence.embeds is None or EMBEDDED not in tokens:
+        return Piece(tokens, start, sequence.blocks)
+    first = sequence.tokens[:start].count(EMBEDDED)
+    rows = sequence.embeds[first : first + tokens.count(EMBEDDED)]
+    return Piece(tokens, start, sequence.blocks, rows)
 
 
 def _deliver(results: list[Result]) -> None:

@@ -7,14 +7,21 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, closing
 from typing import Any, ClassVar
 
+import torch
+
 from stagemesh import Chunk, Param, Request
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
-from stagemesh_services.checkpoints import load_tokenizer
+from stagemesh_services.checkpoints import (
+    check_checkpoint,
+    load_generation_config,
+    load_model,
+    load_tokenizer,
+)
 from stagemesh_services.engines import torch_engine
-from stagemesh_services.engines.conversation import Conversation, read_turns
+from stagemesh_services.engines.conversation import Conversation, Message, read_turns
 from stagemesh_services.engines.interface import Engine, Sampling, Token
-from stagemesh_services.engines.runner import load_model
+from stagemesh_services.engines.runner import choose_dtype
 from stagemesh_services.engines.text_stream import Detokenizer, StopStrings
 
 ARGS = {
@@ -27,6 +34,9 @@ _MAX_STOP_LENGTH = 256
 
 
 class Chat:
+    """A model family subclasses this, and overrides what stands under "For subclasses"."""
+
+    tensors = "torch"
     params: ClassVar[dict[str, Param]] = {
         "system": Param(str, None, "The system message, unless the messages have one."),
         "max_tokens": Param(int, 1024, "The most tokens in one answer.", minimum=1),
@@ -51,11 +61,13 @@ class Chat:
             raise invalid("the vllm engine is not available in this version; use `engine: torch`")
         if not model:
             raise invalid("the chat stage needs a `model`: a checkpoint's folder or Hub id")
-        network = load_model(model, device, args.pop("dtype"))
+        check_checkpoint(model)
+        network = self.torch_model(model, choose_dtype(args.pop("dtype"), device)).to(device)
         self._tokenizer = load_tokenizer(model)
+        generation_config = load_generation_config(model)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._defaults = _sampling_defaults(network.generation_config)
-        self._eos_ids = _eos_ids(network.generation_config, self._tokenizer)
+        self._defaults = _sampling_defaults(generation_config)
+        self._eos_ids = _eos_ids(generation_config, self._tokenizer)
         self._engine: Engine = torch_engine.TorchEngine(network, **args)
 
     def close(self) -> None:
@@ -64,7 +76,8 @@ class Chat:
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         sampling = self._sampling(request.params)
         stops = _checked_stops(request.params["stop"])
-        conversation = Conversation(self._tokenizer, request.params["system"])
+        template_args = self.template_args(request.params)
+        conversation = Conversation(self._tokenizer, request.params["system"], template_args)
         turns = read_turns(request.inputs, self._engine.context_length, self._longest_token)
         with closing(self._engine.session()) as session:
             async for turn in turns:
@@ -72,14 +85,47 @@ class Chat:
                 if prompt is None:
                     continue
                 before = prompt[-1:] if conversation.continues_text else []
-                texts, token_ids = [], []
-                answer = self._answer(session.generate(prompt, sampling), before, stops)
-                async with aclosing(answer):
+                tokens = session.generate(prompt, sampling, conversation.embeds)
+                said = []
+                async with (
+                    aclosing(self._answer(tokens, before, stops)) as raw,
+                    aclosing(self.parse_answer(raw, request.params)) as answer,
+                ):
                     async for chunk in answer:
-                        texts.append(chunk.text)
-                        token_ids += chunk.token_ids
+                        said.append(chunk)
                         yield chunk
-                conversation.answered("".join(texts), token_ids)
+                token_ids = [token for chunk in said for token in chunk.token_ids]
+                conversation.answered(self.history_message(said), token_ids)
+
+    # For subclasses.
+
+    skip_special_tokens: ClassVar[bool] = True
+    # Architectures that vLLM lacks, each with the "module:Class" that implements it there.
+    vllm_models: ClassVar[dict[str, str]] = {}
+
+    def torch_model(self, checkpoint: str, dtype: torch.dtype) -> Any:
+        """The transformers causal model that the torch engine runs."""
+        return load_model(checkpoint, dtype)
+
+    def vllm_args(self, checkpoint: str) -> dict[str, Any]:
+        """Engine arguments that the model needs. The operator's come on top."""
+        return {}
+
+    def template_args(self, params: dict[str, Any]) -> dict[str, Any]:
+        """What the chat template gets besides the messages."""
+        return {}
+
+    def parse_answer(
+        self, chunks: AsyncGenerator[Chunk, None], params: dict[str, Any]
+    ) -> AsyncGenerator[Chunk, None]:
+        """Rewrites one answer. Every token id, and the last chunk's marks, must come through."""
+        return chunks
+
+    def history_message(self, answer: list[Chunk]) -> Message:
+        """How later turns see what `parse_answer` gave."""
+        return {"role": "assistant", "content": "".join(chunk.text for chunk in answer)}
+
+    # The rest.
 
     async def _answer(
         self, tokens: AsyncGenerator[Token, None], before: list[int], stops: list[str]
@@ -102,7 +148,9 @@ class Chat:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(
-            token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            clean_up_tokenization_spaces=False,
         )
 
     def _sampling(self, params: dict[str, Any]) -> Sampling:

@@ -12,9 +12,18 @@ from types import ModuleType
 
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.load import load_pipeline
+from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh_coordinator.commands import check, coordinator, run, serve, stage, status
+from stagemesh_coordinator.commands import (
+    check,
+    convert,
+    coordinator,
+    run,
+    serve,
+    stage,
+    status,
+    verify,
+)
 from stagemesh_coordinator.commands.options import UsageError
 
 # With how many PIPELINE arguments each takes, as argparse spells it.
@@ -24,6 +33,8 @@ _COMMANDS: dict[ModuleType, str | int | None] = {
     stage: None,
     coordinator: None,
     check: None,
+    verify: None,
+    convert: None,
     status: 0,
 }
 
@@ -42,8 +53,12 @@ def _parser() -> argparse.ArgumentParser:
                 "pipeline",
                 nargs=pipelines,
                 metavar="PIPELINE",
-                help="a pipeline file, a built-in name, or a checkpoint's folder or Hub id",
+                help="a pipeline or vLLM-Omni file, a built-in name, or a checkpoint",
             )
+            subparser.add_argument(
+                "--model", metavar="CHECKPOINT", help="the folder or Hub id of the model to serve"
+            )
+            subparser.add_argument("--cpu", action="store_true", help="run every stage on the CPU")
             subparser.add_argument(
                 "--set",
                 action="append",
@@ -56,7 +71,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _load(args: argparse.Namespace) -> Pipeline:
-    return load_pipeline(args.pipeline, args.set)
+    pipeline = load_pipeline(args.pipeline, args.set, model=args.model, cpu=args.cpu)
+    if args.command in (check, convert):
+        return pipeline
+    runnable(pipeline)
+    if pipeline.ignored:
+        note = "some keys of this file have no meaning here; `stagemesh check` lists them"
+        print(f"note: {note}", file=sys.stderr)
+    return pipeline
 
 
 def main(argv: Sequence[str] | None = None) -> int:

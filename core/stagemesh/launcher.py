@@ -14,7 +14,7 @@ from grpc import StatusCode
 from stagemesh.children import Child
 from stagemesh.client import Client
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.load import load_pipeline
+from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.placement import place
 from stagemesh.pipeline.spec import Pipeline
 
@@ -22,23 +22,30 @@ _STOP_SECONDS = 20
 
 
 def launch(
-    pipeline: str | os.PathLike[str], *, overrides: Sequence[str] = ()
+    pipeline: str | os.PathLike[str],
+    *,
+    overrides: Sequence[str] = (),
+    model: str | os.PathLike[str] | None = None,
+    cpu: bool = False,
 ) -> contextlib.AbstractContextManager[Client]:
     """Starts a mesh on free local ports, yields its client when all is loaded, and stops it after.
 
-    `overrides` are as for `--set`. An invalid pipeline raises PipelineError, and a stage that fails
-    to load a MeshError that names it.
+    `overrides`, `model` and `cpu` are as `--set`, `--model` and `--cpu`. An invalid pipeline raises
+    PipelineError, and a stage that fails to load a MeshError that names it.
     """
-    return launch_loaded(load_pipeline(pipeline, overrides))
+    return launch_loaded(runnable(load_pipeline(pipeline, overrides, model=model, cpu=cpu)))
+
+
+def import_path() -> dict[str, str]:
+    """The environment in which a child can import whatever this program can."""
+    return {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
 
 
 @contextlib.contextmanager
 def launch_loaded(pipeline: Pipeline) -> Iterator[Client]:
     # For its errors: a GPU that does not exist is found before anything starts.
     place(pipeline, [name for name, stage in pipeline.stages.items() if not stage.addresses])
-    # Whatever this program can import, its stages can.
-    env = {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
-    child = Child("stagemesh_coordinator.launched", pipeline.name, pipeline, {}, env)
+    child = Child("stagemesh_coordinator.launched", pipeline.name, pipeline, {}, import_path())
     try:
         event = json.loads(child.events.readline() or "{}")
         if "address" not in event:

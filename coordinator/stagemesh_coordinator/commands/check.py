@@ -6,13 +6,16 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from stagemesh.chunk import CLIENT, INPUT
+from stagemesh.pipeline import gpu_memory
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.load import NO_MODEL
 from stagemesh.pipeline.registry import check_target
-from stagemesh.pipeline.spec import Edge, Pipeline, Stage
+from stagemesh.pipeline.spec import Edge, Ignored, Pipeline, Stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,38 +25,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         pipeline = args.load()
-        warnings = _check_code(pipeline)
     except PipelineError as error:
-        if args.json:
-            source, line = error.origin or (None, None)
-            print(json.dumps({"valid": False, "error": str(error), "source": source, "line": line}))
-        else:
-            print(f"error: {error}", file=sys.stderr)
-        return 2
+        return _refuse([error], (), args.json)
+    errors, warnings = _check_code(pipeline)
+    try:
+        gpu_memory.check_as_written(pipeline)
+    except PipelineError as error:
+        errors.append(error)
+    if pipeline.needs_model:
+        warnings.append(NO_MODEL)
+    if errors:
+        return _refuse(errors, pipeline.ignored, args.json, warnings)
     if args.json:
         print(json.dumps(_describe(pipeline, warnings), indent=2))
     else:
-        print(_draw(pipeline))
-        for warning in warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+        print(_draw(pipeline), end="\n\n" if pipeline.ignored else "\n")
+        _print_notes(pipeline.ignored, warnings)
     return 0
 
 
-def _check_code(pipeline: Pipeline) -> list[str]:
+def _refuse(
+    errors: list[PipelineError],
+    ignored: Sequence[Ignored],
+    as_json: bool,
+    warnings: Sequence[str] = (),
+) -> int:
+    if as_json:
+        source, line = errors[0].origin or (None, None)
+        error = "\n".join(map(str, errors))
+        report = {"valid": False, "error": error, "source": source, "line": line}
+        print(json.dumps(report | ({"ignored": _listed(ignored)} if ignored else {})))
+    else:
+        _print_notes(ignored, warnings)
+        print(*(f"error: {error}" for error in errors), sep="\n", file=sys.stderr)
+    return 2
+
+
+def _print_notes(ignored: Sequence[Ignored], warnings: Sequence[str]) -> None:
+    if ignored:
+        print("These keys have no meaning here:", *ignored, sep="\n  ")
+    sys.stdout.flush()
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _listed(ignored: Sequence[Ignored]) -> list[dict[str, Any]]:
+    return [{"key": each.key, "reason": each.reason, **each.origin._asdict()} for each in ignored]
+
+
+def _check_code(pipeline: Pipeline) -> tuple[list[PipelineError], list[str]]:
     """Code that is missing is an error, or a warning for a stage that runs elsewhere."""
-    warnings = []
+    errors, warnings = [], []
     for name, stage in pipeline.stages.items():
         transforms = [stage.plugin, *(edge.receive for edge in pipeline.edges_into(name))]
         transforms += [edge.send for edge in pipeline.edges_from(name)]
-        for uses in (stage.uses, *(each.uses for each in transforms if each)):
+        for uses in dict.fromkeys([stage.uses, *(each.uses for each in transforms if each)]):
             try:
                 check_target(uses, pipeline.folder)
             except PipelineError as error:
                 located = PipelineError(f"stage '{name}': {error}", pipeline.mentions.get(uses))
-                if not stage.addresses:
-                    raise located from None
-                warnings.append(str(located))
-    return warnings
+                if stage.addresses:
+                    warnings.append(str(located))
+                else:
+                    errors.append(located)
+    return errors, warnings
 
 
 def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
@@ -91,6 +126,7 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
         "edges": edges,
         "limits": dataclasses.asdict(pipeline.limits),
         "warnings": warnings,
+        "ignored": _listed(pipeline.ignored),
     }
     # JSON has no infinity, so that becomes the text "Infinity".
     return json.loads(json.dumps(described), parse_constant=str)

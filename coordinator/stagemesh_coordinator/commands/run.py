@@ -20,6 +20,13 @@ from stagemesh_coordinator.commands.results import Results, timeline
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--address", type=address, metavar="HOST:PORT", help="a running mesh, instead of PIPELINE")
+    add_request_arguments(parser)
+    add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav and .png")
+    add("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--text", help="text to send")
     add("--audio", metavar="FILE", help="a WAV, FLAC, MP3 or Ogg file to send")
     add("--image", metavar="FILE", action="append", default=[], help="a picture to send")
@@ -33,18 +40,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--entry", default="", metavar="STAGE", help="enter the graph at this stage")
     add("--timeout", type=float, metavar="SECONDS", help="the request's deadline")
-    add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav and .png")
-    add("--json", action="store_true", help="print the result as one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
     if bool(args.pipeline) == bool(args.address):
         raise UsageError("give either a PIPELINE or an --address")
+    if args.address and (args.model or args.cpu):
+        raise UsageError("--model and --cpu change a PIPELINE, not a running mesh")
     if args.address and args.set:
         raise UsageError("--set changes a PIPELINE; a running mesh takes --param")
     # Everything that can be wrong here is found before a model loads.
     try:
-        inputs, params = _inputs(args), _params(args.param)
+        inputs, params = read_inputs(args), read_params(args.param)
+        if not inputs:
+            raise UsageError("there is nothing to send; give --text, --audio or --image")
         pipeline = None if args.address else args.load()
         if args.out:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -76,18 +85,16 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _inputs(args: argparse.Namespace) -> list[Chunk]:
+def read_inputs(args: argparse.Namespace) -> list[Chunk]:
     inputs = [Chunk(image=Image.from_file(path)) for path in args.image]
     if args.audio:
         inputs.append(Chunk(audio=Audio.from_file(args.audio)))
     if args.text is not None:
         inputs.append(Chunk(text=args.text))
-    if not inputs:
-        raise UsageError("there is nothing to send; give --text, --audio or --image")
     return inputs
 
 
-def _params(assignments: list[str]) -> dict[str, dict[str, Any]]:
+def read_params(assignments: list[str]) -> dict[str, dict[str, Any]]:
     params: dict[str, dict[str, Any]] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")

@@ -56,6 +56,7 @@ def build_pipeline(document: Document, folder: Path | None, name: str = "pipelin
         limits=_limits(top),
         folder=folder,
         mentions=mentions,
+        document=document,
     )
 
 

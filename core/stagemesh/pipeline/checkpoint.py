@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -10,9 +12,22 @@ from stagemesh.pipeline import catalog
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
 
 def pipeline_for(config_file: Path, checkpoint: str) -> Path:
     kinds = _kinds(config_file)
+    if pipeline := registered_pipeline(kinds):
+        return pipeline
+    known = [*catalog.builtin("checkpoints"), *catalog.registered("checkpoints")]
+    raise PipelineError(
+        f"no pipeline serves this checkpoint ({', '.join(kinds) or 'it has no model_type'});"
+        f" supported model types and architectures: {', '.join(known)}",
+        Origin(checkpoint),
+    )
+
+
+def registered_pipeline(kinds: list[str]) -> Path | None:
     builtin, registered = catalog.builtin("checkpoints"), catalog.registered("checkpoints")
     known = [*builtin, *registered]
     exact = [kind for kind in kinds if kind in known]
@@ -21,11 +36,16 @@ def pipeline_for(config_file: Path, checkpoint: str) -> Path:
         if key in builtin:
             return catalog.builtin_pipelines()[builtin[key]]
         return catalog.registered_file(registered[key])
-    raise PipelineError(
-        f"no pipeline serves this checkpoint ({', '.join(kinds) or 'it has no model_type'});"
-        f" supported model types and architectures: {', '.join(known)}",
-        Origin(checkpoint),
-    )
+    return None
+
+
+def kinds_of(checkpoint: str) -> list[str]:
+    """The architectures and the model type of a folder or a Hub id."""
+    if os.path.isdir(checkpoint):
+        return _kinds(Path(checkpoint, "config.json"))
+    if not HUB_ID.fullmatch(checkpoint):
+        raise PipelineError("not a checkpoint's folder or a Hub id", Origin(checkpoint))
+    return _kinds(hub_config(checkpoint))
 
 
 def use_checkpoint(document: Document, checkpoint: str) -> None:

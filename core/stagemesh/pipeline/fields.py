@@ -12,7 +12,7 @@ from stagemesh.limits import MAX_NESTING
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import PipelineError
 
-_FLAGS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+FLAGS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
 
 def shown(value: Any) -> str:
@@ -115,9 +115,9 @@ class Fields:
         value = self.get(key)
         if value is None:
             return default
-        if str(value).lower() not in _FLAGS:
+        if str(value).lower() not in FLAGS:
             raise self.wrong(key, "true or false")
-        return _FLAGS[str(value).lower()]
+        return FLAGS[str(value).lower()]
 
     def values(self, key: str) -> dict[str, Any]:
         """A map of anything that the wire can carry."""

@@ -2,43 +2,78 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from stagemesh.errors import unknown_name
-from stagemesh.limits import MIB
-from stagemesh.pipeline import catalog, checkpoint
+from stagemesh.pipeline import catalog, checkpoint, registry
 from stagemesh.pipeline.build import build_pipeline
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.pipeline.yaml_reader import decode, read_yaml
+from stagemesh.pipeline.stage_args.source import is_foreign
+from stagemesh.pipeline.stage_args.translate import translate
+from stagemesh.pipeline.yaml_reader import read_file, read_yaml
 
-MAX_FILE_BYTES = 1 * MIB
+NO_MODEL = "a vLLM-Omni file names no checkpoint; give its folder or Hub id with --model"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def load_pipeline(reference: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Pipeline:
+def load_pipeline(
+    reference: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    model: str | os.PathLike[str] | None = None,
+    cpu: bool = False,
+) -> Pipeline:
     """Loads a file, a pipeline by name, or the pipeline for a checkpoint (folder or Hub id).
 
-    `overrides` are `--set` strings. Nothing that the pipeline `uses` is imported.
+    `overrides`, `model` and `cpu` are the command line's `--set`, `--model` and `--cpu`. Nothing
+    that the pipeline `uses` is imported.
     """
-    path, model = _locate(reference)
-    document = _read_file(path)
-    # A built-in's folder is not the user's: nothing of theirs lies beside it.
-    folder = None if path.parent == catalog.CONFIGS else path.parent.resolve()
+    path, weights = _locate(reference)
+    if model is not None:
+        weights = _checkpoint(os.fspath(model))
+    document = read_file(path)
     name = "".join(filter(str.isprintable, path.stem)).strip() or "pipeline"
-    if model:
-        build_pipeline(document, folder)  # use_checkpoint relies on a valid document
-        checkpoint.use_checkpoint(document, model)
+    translation = translate(document, weights, cpu) if is_foreign(document.data) else None
+    if translation:
+        document, path = translation.document, translation.registered or path
+    elif weights:
+        build_pipeline(document, None)  # use_checkpoint relies on a valid document
+        checkpoint.use_checkpoint(document, weights)
     for override in overrides:
         _apply(document, override)
-    return build_pipeline(document, folder, name)
+    # A built-in's folder is not the user's: nothing of theirs lies beside it.
+    folder = None if path.parent == catalog.CONFIGS else path.parent.resolve()
+    pipeline = build_pipeline(document, folder, name)
+    stages = pipeline.stages
+    if cpu:
+        stages = {
+            name: dataclasses.replace(stage, devices=("cpu",) * stage.replicas)
+            for name, stage in stages.items()
+        }
+    if not translation:
+        return dataclasses.replace(pipeline, stages=stages)
+    # A stage of the user's own may do without a checkpoint.
+    needs_model = any(not stage.model and ":" not in stage.uses for stage in stages.values())
+    return dataclasses.replace(
+        pipeline, stages=stages, ignored=translation.ignored, needs_model=needs_model
+    )
+
+
+def runnable(pipeline: Pipeline) -> Pipeline:
+    """Refuses at once a translation that can only be checked or converted."""
+    if pipeline.needs_model:
+        raise PipelineError(NO_MODEL)
+    for uses, origin in pipeline.mentions.items():
+        if message := registry.unimplemented(uses):
+            raise PipelineError(message, origin)
+    return pipeline
 
 
 def parse_pipeline(text: str, folder: Path | None = None) -> Pipeline:
@@ -54,6 +89,14 @@ def model_location(pipeline: Pipeline, stage: Stage | str) -> str | None:
     if pipeline.folder and os.path.exists(beside := pipeline.folder / model):
         return str(beside)
     return model
+
+
+def _checkpoint(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise PipelineError(f"--model takes a checkpoint's folder or Hub id, not {text!r}")
+    # It was typed here, whereas a path in the pipeline is looked for beside the file.
+    path = os.path.expanduser(text)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def _locate(reference: str | os.PathLike[str]) -> tuple[Path, str | None]:
@@ -73,7 +116,7 @@ def _locate(reference: str | os.PathLike[str]) -> tuple[Path, str | None]:
             raise PipelineError(message, Origin(text))
         return checkpoint.pipeline_for(path / "config.json", text), str(path.resolve())
     is_path = not isinstance(reference, str) or text.lower().endswith(_FILE_SUFFIXES)
-    if not is_path and _HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
+    if not is_path and checkpoint.HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
         return checkpoint.pipeline_for(checkpoint.hub_config(text), text), text
     raise _not_found(text, path, is_path or os.sep in text)
 
@@ -93,19 +136,6 @@ def _not_found(text: str, path: Path, is_path: bool) -> PipelineError:
     elif path.stem in names:
         message += f"; did you mean the pipeline named '{path.stem}'?"
     return PipelineError(message, Origin(text))
-
-
-def _read_file(path: Path) -> Document:
-    source = str(path)
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise PipelineError(f"cannot be read: {error.strerror}", Origin(source)) from None
-    if len(raw) > MAX_FILE_BYTES:
-        message = f"over {MAX_FILE_BYTES // MIB} MiB, too large for a pipeline file"
-        raise PipelineError(message, Origin(source))
-    return read_yaml(decode(raw, source), source)
 
 
 def _apply(document: Document, override: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stagemesh.errors import unknown_name
-from stagemesh.pipeline import machine
+from stagemesh.pipeline import gpu_memory, machine
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.spec import Pipeline, Stage
 
@@ -25,7 +25,8 @@ class Placement:
 def place(pipeline: Pipeline, names: Iterable[str]) -> dict[str, list[Placement]]:
     """A placement for each replica of the named stages, which share this machine."""
     stages = [_stage(pipeline, name) for name in dict.fromkeys(names)]
-    placed = iter(_share([(stage.name, each) for stage in stages for each in stage.devices]))
+    replicas = [(stage.name, each) for stage in stages for each in stage.devices]
+    placed = iter(_share(pipeline, replicas))
     return {stage.name: [next(placed) for _ in stage.devices] for stage in stages}
 
 
@@ -36,7 +37,7 @@ def place_replica(pipeline: Pipeline, name: str, index: int = 0) -> Placement:
         raise PipelineError(
             f"stage '{name}' has no replica {index}; it has {stage.replicas}, counted from 0"
         )
-    return _share([(name, stage.devices[index])])[0]
+    return _share(pipeline, [(name, stage.devices[index])])[0]
 
 
 def _stage(pipeline: Pipeline, name: str) -> Stage:
@@ -45,9 +46,9 @@ def _stage(pipeline: Pipeline, name: str) -> Stage:
     return pipeline.stages[name]
 
 
-def _share(replicas: list[tuple[str, str]]) -> list[Placement]:
+def _share(pipeline: Pipeline, replicas: list[tuple[str, str]]) -> list[Placement]:
     """`replicas` are pairs of a stage's name and one entry of its devices."""
-    chosen = _choose_gpus(replicas)
+    chosen = _choose_gpus(pipeline, replicas)
     cores, on_cpu = machine.usable_cores(), chosen.count("")
     shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
     return [
@@ -62,21 +63,27 @@ def _share(replicas: list[tuple[str, str]]) -> list[Placement]:
     ]
 
 
-def _choose_gpus(replicas: list[tuple[str, str]]) -> list[str]:
+def _choose_gpus(pipeline: Pipeline, replicas: list[tuple[str, str]]) -> list[str]:
     gpus = machine.visible_gpus() if any(devices != "cpu" for _, devices in replicas) else []
-    load = [0] * len(gpus)
+    load, claimed = [0] * len(gpus), [0.0] * len(gpus)
     chosen: list[list[int]] = []
     for name, devices in replicas:
-        chosen.append([] if devices in ("auto", "cpu") else list(map(int, devices.split(","))))
+        chosen.append(gpu_memory.gpu_indices(devices))
         for index in chosen[-1]:
             if index >= len(gpus):
                 raise PipelineError(_no_such_gpu(name, index, len(gpus)))
             load[index] += 1
+            claimed[index] += gpu_memory.claim(pipeline, name)
     # After the explicit ones, so that `auto` avoids them.
-    for (_, devices), indices in zip(replicas, chosen, strict=True):
+    for (name, devices), indices in zip(replicas, chosen, strict=True):
         if devices == "auto" and gpus:
-            indices.append(load.index(min(load)))
-            load[indices[0]] += 1
+            claim = gpu_memory.claim(pipeline, name)
+            full = [taken + claim > gpu_memory.WHOLE for taken in claimed]
+            _, _, index = min(zip(full, load, range(len(gpus)), strict=True))
+            indices.append(index)
+            load[index] += 1
+            claimed[index] += claim
+    gpu_memory.check_fit(pipeline, zip((name for name, _ in replicas), chosen, strict=True))
     return [",".join(gpus[index] for index in indices) for indices in chosen]
 
 

@@ -16,6 +16,9 @@ from stagemesh.errors import unknown_name
 from stagemesh.pipeline import catalog
 from stagemesh.pipeline.errors import PipelineError
 
+# Starts the name of what a vLLM-Omni file asks for and we do not have.
+UNIMPLEMENTED = "unimplemented."
+
 
 def import_target(uses: str, folder: Path | None) -> Any:
     """The stage or transform. `folder` joins the import path, as a script's own folder does."""
@@ -59,7 +62,19 @@ def check_target(uses: str, folder: Path | None) -> None:
         raise _no_such_name(uses, attributes[0], names)
 
 
+def unimplemented(uses: str) -> str | None:
+    """What to tell the user, if `uses` only holds the place of something that we do not have."""
+    if not uses.startswith(UNIMPLEMENTED) or ":" in uses:
+        return None
+    return (
+        f"'{uses.removeprefix(UNIMPLEMENTED)}' has no implementation here, and code written for"
+        " vLLM-Omni is never run; write a stage or transform and name it as module:name"
+    )
+
+
 def _resolve(uses: str) -> tuple[str, list[str]]:
+    if missing := unimplemented(uses):
+        raise PipelineError(missing)
     builtin = catalog.builtin("stages")
     if ":" in uses or uses in builtin:
         module_name, _, name = builtin.get(uses, uses).partition(":")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin
 
 ENGINES = ("auto", "torch", "vllm")
@@ -62,6 +63,19 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Ignored:
+    """A key of a vLLM-Omni file that has no meaning here."""
+
+    key: str
+    reason: str
+    origin: Origin
+
+    def __str__(self) -> str:
+        line = f"{Path(self.origin.source).name}:{self.origin.line}: {self.key}: {self.reason}"
+        return line if line.isprintable() else ascii(line)
+
+
+@dataclass(frozen=True)
 class Pipeline:
     name: str
     # In topological order.
@@ -73,6 +87,11 @@ class Pipeline:
     folder: Path | None = None
     # Where each `uses` was first written, for errors that are found after loading.
     mentions: dict[str, Origin] = field(default_factory=dict, compare=False, repr=False)
+    # What it was built from, for the line of any other value.
+    document: Document | None = field(default=None, compare=False, repr=False)
+    # For a vLLM-Omni file: what was left out, and whether it still lacks a checkpoint.
+    ignored: tuple[Ignored, ...] = field(default=(), compare=False, repr=False)
+    needs_model: bool = field(default=False, compare=False, repr=False)
 
     def edges_into(self, name: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == name]

@@ -10,13 +10,16 @@ import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from stagemesh.limits import MIB
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin, PipelineError
 
+MAX_FILE_BYTES = 1 * MIB
 MAX_DEPTH = 40
 # With aliases written out, and a long text counted as one value per hundred characters.
 MAX_VALUES = 100_000
@@ -34,6 +37,19 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def read_file(path: Path) -> Document:
+    source = str(path)
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise PipelineError(f"cannot be read: {error.strerror}", Origin(source)) from None
+    if len(raw) > MAX_FILE_BYTES:
+        message = f"over {MAX_FILE_BYTES // MIB} MiB, too large for a pipeline file"
+        raise PipelineError(message, Origin(source))
+    return read_yaml(decode(raw, source), source)
 
 
 def decode(raw: bytes, source: str) -> str:

@@ -1,0 +1,1 @@
+"""vLLM-Omni's stage configs and deploy files, translated into pipeline files."""

@@ -70,5 +70,5 @@ def test_an_unstreamed_edge_waits_for_its_producer_to_finish(mesh):
 
 def test_an_early_finish_passes_through_transforms(mesh):
     params = {"first": {"do": "count"}, "shaped": {"do": "first_only"}}
-    assert [c.text for c in mesh.generate("", outputs=["shaped"], params=params)] == ["SENT "]
+    assert [c.text for c in mesh.generate("go", outputs=["shaped"], params=params)] == ["SENT "]
     eventually(lambda: not metric(mesh, "stagemesh_stage_requests_running"))

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from stagemesh import metrics
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.serving import Server, first_of, stop_signal
+from stagemesh.serving import Server, stop_signal
+from stagemesh.tasks import first_of
 from stagemesh.v1 import mesh_pb2
 from stagemesh_coordinator.membership import Membership
 from stagemesh_coordinator.service import MeshService

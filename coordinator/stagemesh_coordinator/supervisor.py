@@ -17,7 +17,7 @@ from stagemesh.children import WORKER_MODULE, Child
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.placement import Placement, place
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.serving import first_of
+from stagemesh.tasks import first_of
 from stagemesh_coordinator.membership import Membership
 
 log = logging.getLogger(__name__)

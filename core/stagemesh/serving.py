@@ -120,8 +120,8 @@ def _with_status(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitab
             return await method(request, context)
         except MeshError as error:
             await abort(context, error)
-        except grpc.aio.InternalError:
-            return None  # A write to a client that has left.
+        except grpc.aio.BaseError:
+            return None  # The caller has left, or the server is stopping.
 
     return handler
 
@@ -140,18 +140,6 @@ def stop_signal() -> asyncio.Event:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
     return event
-
-
-async def first_of(*waits: Awaitable[Any], timeout: float | None = None) -> None:
-    """Waits until one has finished, raising what it raised, and cancels the others."""
-    tasks = [asyncio.ensure_future(each) for each in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def start_logging(process: str) -> None:

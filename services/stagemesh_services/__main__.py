@@ -17,7 +17,8 @@ from stagemesh import metrics
 from stagemesh.children import Parent
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.serving import ListenError, Server, first_of, start_logging, stop_signal
+from stagemesh.serving import ListenError, Server, start_logging, stop_signal
+from stagemesh.tasks import first_of
 from stagemesh.v1 import stage_pb2
 from stagemesh_services.loading import LoadedStage, load_stage
 from stagemesh_services.worker import Worker

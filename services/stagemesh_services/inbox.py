@@ -12,6 +12,7 @@ from stagemesh.errors import exhausted
 from stagemesh.limits import MIB
 from stagemesh.wire import codec
 from stagemesh.wire.flow import Parcel
+from stagemesh.wire.signal import Signal
 from stagemesh.wire.tensors import Bytes
 
 
@@ -115,14 +116,14 @@ class Inbox:
         self._turn = 0
         self._turn_just_closed = False
         self._clock = 0
-        self._news = asyncio.Event()
+        self._news = Signal()
 
     def add_lane(self, source: str, held: bool = False) -> Lane:
         lane = self.lanes[source] = Lane(self, source, held)
         return lane
 
     def announce(self) -> int:
-        self._news.set()
+        self._news.notify()
         self._clock += 1
         return self._clock
 
@@ -202,19 +203,19 @@ class Inbox:
             await self._starve()
         return {source: [chunk async for chunk in self.read(source)] for source in self.lanes}
 
-    async def _starve(self) -> None:
+    def _starve(self) -> Awaitable[None]:
         """Waits for news. Until it comes, no producer is paused for chunks that cannot be read.
 
         A paused branch of a diamond would stall the fork above it, and so the awaited branch too.
         """
         buffered = 0
         for lane in self.lanes.values():
-            lane.buffer()
+            if lane.queue:
+                lane.buffer()
             buffered += lane.buffered
         if buffered > self._max_buffer_mb * MIB:
             raise exhausted(
                 f"more than {self._max_buffer_mb} MiB of input is waiting for the rest "
                 "(limits.max_buffer_mb)"
             )
-        self._news.clear()
-        await self._news.wait()
+        return self._news.wait()

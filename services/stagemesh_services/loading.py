@@ -71,11 +71,16 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     args = _copied(stage.args)
     if stage.engine != "auto":
         args["engine"] = stage.engine
+    if stage.plugin:
+        import_target(stage.plugin.uses, pipeline.folder)  # From now on it needs no folder.
+        args["plugin"] = stage.plugin
     if inspect.isclass(target):
+        import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
+
         target = target(model_location(pipeline, stage), device, args)
     elif args or stage.model:
         raise TypeError(
-            f"'{stage.uses}' is a function, so nothing would read its model, engine or args; "
+            f"'{stage.uses}' is a function, so nothing would read its model, engine, plugin or args; "
             "use params, or make it a class"
         )
     return LoadedStage(_code(stage.uses, target, stage.params), receive, send)

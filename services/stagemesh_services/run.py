@@ -63,11 +63,12 @@ class Run:
         self._reports: list[Report] = []
 
     def start(self, frame: Frame, hop: Hop, dial: Callable[[Hop], Link]) -> None:
-        """Opens the outbound edges at once, so that they share a message with the first chunk."""
         try:
             params = self._host.stage.main.params(Decoder().fields(hop.params.fields))
         except MeshError as error:
             return self.abort(as_mesh_error(error, self._host.name, self._id))
+        # The stage's task is queued before any link's, so the route leaves with the first chunk.
+        self._start_step(self.main, params)
         for source in hop.sources:
             self._add_source(self._host.edges_in.get(source) or Edge(source, hop.stage))
         # A copy: the frame is a view of a whole message, which it would keep alive.
@@ -79,7 +80,6 @@ class Run:
                 self._add_target(edge, dial(consumer)).open(opening, self._admitted_at)
         if hop.output:
             self._add_target(Edge(hop.stage, CLIENT), self.coordinator)
-        self._start_step(self.main, params)
 
     def _start_step(self, step: Step, params: dict[str, Any]) -> None:
         self._steps.append(step)

@@ -68,7 +68,9 @@ class Step:
         self.finished = False
         self._stage = stage
         self._code = code
-        self._task: asyncio.Task[MeshError | None] | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._on_done: Callable[[MeshError | None], None] | None = None
+        self._running = False
         self._cancelled = False
         self._started_at: float | None = None
         self._ended_at: float | None = None
@@ -77,21 +79,9 @@ class Step:
         self, request_id: str, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
     ) -> None:
         """`on_done` gets the error, if any. Without one, the outlet has been ended."""
-
-        def done(task: asyncio.Task[MeshError | None]) -> None:
-            self._ended_at = time.monotonic()
-            # These refer back to the step, and a cycle would keep its tensors until the next GC.
-            self._task = self.inbox.after_turn = None
-            error = None if task.cancelled() else task.result()
-            if error is None:
-                self.inbox.stop()
-                self.outlet.end()
-            self.finished = True
-            on_done(error)
-
+        self._on_done = on_done
         self.inbox.after_turn = self._close_turn
         self._task = asyncio.create_task(self._run(StageRequest(self, request_id, params)))
-        self._task.add_done_callback(done)
 
     def drop_target(self, name: str) -> None:
         """A consumer wants no more. When none is left, the work stops."""
@@ -100,21 +90,35 @@ class Step:
             self.cancel()
 
     def cancel(self) -> None:
-        if self._task is not None and not self._cancelled:
-            self._cancelled = True
+        if self._task is not None and self._running and not self._cancelled:
             self._task.cancel()
+        self._cancelled = True
 
-    async def _run(self, request: StageRequest) -> MeshError | None:
+    async def _run(self, request: StageRequest) -> None:
+        self._running = True
         METER.set(self.meter)
+        failure = None
         try:
-            if await self.inbox.has_input():
+            if not self._cancelled and await self.inbox.has_input():
                 self._started_at = time.monotonic()
                 await self._pump(self._code.function(request))
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
                 failure = as_mesh_error(error, self._stage, request.id)
-                return None if self._cancelled else failure
-        return None
+        # Here and not in a callback, so that the end leaves in one message with the last chunk.
+        self._finish(None if self._cancelled else failure)
+
+    def _finish(self, error: MeshError | None) -> None:
+        self._ended_at = time.monotonic()
+        # These refer back to the step, and a cycle would keep its tensors until the next GC.
+        on_done = self._on_done
+        self._task = self._on_done = self.inbox.after_turn = None
+        if error is None:
+            self.inbox.stop()
+            self.outlet.end()
+        self.finished = True
+        if on_done is not None:
+            on_done(error)
 
     async def _pump(self, chunks: AsyncIterator[Chunk]) -> None:
         emit, clock = self.outlet.emit, time.monotonic

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 from collections import OrderedDict
 from typing import Any
@@ -18,7 +17,6 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, Hop, StatusResponse
 from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.link import Link
-from stagemesh.wire.pool import Pool
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
@@ -128,12 +126,8 @@ class Worker:
         return link
 
     async def _dial(self, link: Link, address: str) -> None:
-        pool = None
-        with contextlib.suppress(OSError):  # Without one, tensors travel in the messages.
-            pool = Pool()
         async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-            hello = Hello(source=self._name, pool=pool and pool.offer)
-            why = await link.dial(channel, hello, pool)
+            why = await link.dial(channel, Hello(source=self._name))
             if self._consumers.get(address) is link:
                 del self._consumers[address]
             self._link_lost(link, f"{address}: {why}")

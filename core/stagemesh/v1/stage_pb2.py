@@ -26,7 +26,7 @@ from stagemesh.v1 import chunk_pb2 as stagemesh_dot_v1_dot_chunk__pb2
 from stagemesh.v1 import mesh_pb2 as stagemesh_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stagemesh/v1/stage.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\x1a\x17stagemesh/v1/mesh.proto\"\xad\x01\n\x0b\x43\x61llRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x35\n\x06params\x18\x02 \x03(\x0b\x32%.stagemesh.v1.CallRequest.ParamsEntry\x1a\x42\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Value:\x02\x38\x01\"\x99\x01\n\x0c\x43\x61llResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x87\x01\n\x0f\x45ncodedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x0f\n\rStatusRequest\"\x97\x01\n\x0eStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x31\n\x07replica\x18\x03 \x01(\x0b\x32 .stagemesh.v1.ReplicaDescription\x12.\n\x06params\x18\x04 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\"V\n\x0bLinkRequest\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Hello\"[\n\x0cLinkResponse\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.stagemesh.v1.Welcome\"O\n\x05Hello\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\x06\x12%\n\x04pool\x18\x03 \x01(\x0b\x32\x17.stagemesh.v1.PoolOffer\"3\n\tPoolOffer\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\n\n\x02\x66\x64\x18\x02 \x01(\r\x12\r\n\x05nonce\x18\x03 \x01(\x0c\" \n\x07Welcome\x12\x15\n\rpool_accepted\x18\x01 \x01(\x08\"\xf8\x02\n\x05\x46rame\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12 \n\x04open\x18\x02 \x01(\x0b\x32\x12.stagemesh.v1.Open\x12\x17\n\x0f\x65lapsed_seconds\x18\x03 \x01(\x01\x12#\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x13.stagemesh.v1.Block\x12\x0e\n\x06\x63hunks\x18\x05 \x03(\x0c\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12\x0e\n\x06\x63redit\x18\x07 \x01(\x04\x12\x0c\n\x04stop\x18\x08 \x01(\x08\x12%\n\x07reports\x18\t \x03(\x0b\x32\x14.stagemesh.v1.Report\x12\x0b\n\x03\x65nd\x18\n \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32\x15.stagemesh.v1.Failure\x12\x0e\n\x06\x63\x61ncel\x18\x0c \x01(\x08\x12\x10\n\x08released\x18\r \x03(\x04\x12,\n\x06status\x18\x0e \x01(\x0b\x32\x1c.stagemesh.v1.StatusResponse\"<\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05route\x18\x02 \x03(\x0b\x32\x11.stagemesh.v1.Hop\"\x7f\n\x03Hop\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\x06\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x0e\n\x06output\x18\x05 \x01(\x08\x12&\n\x06params\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap\"4\n\x05\x42lock\x12\r\n\x05\x63hunk\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"]\n\x06Report\x12+\n\x07summary\x18\x01 \x01(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12&\n\x07traffic\x18\x02 \x03(\x0b\x32\x15.stagemesh.v1.Traffic\":\n\x07Traffic\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"7\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t2\xd7\x01\n\x0cStageService\x12?\n\x04\x43\x61ll\x12\x19.stagemesh.v1.CallRequest\x1a\x1a.stagemesh.v1.CallResponse0\x01\x12\x41\n\x04Link\x12\x19.stagemesh.v1.LinkRequest\x1a\x1a.stagemesh.v1.LinkResponse(\x01\x30\x01\x12\x43\n\x06Status\x12\x1b.stagemesh.v1.StatusRequest\x1a\x1c.stagemesh.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stagemesh/v1/stage.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\x1a\x17stagemesh/v1/mesh.proto\"\xad\x01\n\x0b\x43\x61llRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x35\n\x06params\x18\x02 \x03(\x0b\x32%.stagemesh.v1.CallRequest.ParamsEntry\x1a\x42\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Value:\x02\x38\x01\"\x99\x01\n\x0c\x43\x61llResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x87\x01\n\x0f\x45ncodedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x0f\n\rStatusRequest\"\x97\x01\n\x0eStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x31\n\x07replica\x18\x03 \x01(\x0b\x32 .stagemesh.v1.ReplicaDescription\x12.\n\x06params\x18\x04 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\"\x7f\n\x0bLinkRequest\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Hello\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"\x84\x01\n\x0cLinkResponse\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.stagemesh.v1.Welcome\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"~\n\x05Hello\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\x06\x12%\n\x04pool\x18\x03 \x01(\x0b\x32\x17.stagemesh.v1.PoolOffer\x12-\n\x08shortcut\x18\x04 \x01(\x0b\x32\x1b.stagemesh.v1.ShortcutOffer\"-\n\rShortcutOffer\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"3\n\tPoolOffer\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\n\n\x02\x66\x64\x18\x02 \x01(\r\x12\r\n\x05nonce\x18\x03 \x01(\x0c\";\n\x07Welcome\x12\x15\n\rpool_accepted\x18\x01 \x01(\x08\x12\x19\n\x11shortcut_accepted\x18\x02 \x01(\x08\"\xf8\x02\n\x05\x46rame\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12 \n\x04open\x18\x02 \x01(\x0b\x32\x12.stagemesh.v1.Open\x12\x17\n\x0f\x65lapsed_seconds\x18\x03 \x01(\x01\x12#\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x13.stagemesh.v1.Block\x12\x0e\n\x06\x63hunks\x18\x05 \x03(\x0c\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12\x0e\n\x06\x63redit\x18\x07 \x01(\x04\x12\x0c\n\x04stop\x18\x08 \x01(\x08\x12%\n\x07reports\x18\t \x03(\x0b\x32\x14.stagemesh.v1.Report\x12\x0b\n\x03\x65nd\x18\n \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32\x15.stagemesh.v1.Failure\x12\x0e\n\x06\x63\x61ncel\x18\x0c \x01(\x08\x12\x10\n\x08released\x18\r \x03(\x04\x12,\n\x06status\x18\x0e \x01(\x0b\x32\x1c.stagemesh.v1.StatusResponse\"<\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05route\x18\x02 \x03(\x0b\x32\x11.stagemesh.v1.Hop\"\x7f\n\x03Hop\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\x06\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x0e\n\x06output\x18\x05 \x01(\x08\x12&\n\x06params\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap\"4\n\x05\x42lock\x12\r\n\x05\x63hunk\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"]\n\x06Report\x12+\n\x07summary\x18\x01 \x01(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12&\n\x07traffic\x18\x02 \x03(\x0b\x32\x15.stagemesh.v1.Traffic\":\n\x07Traffic\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"7\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t2\xd7\x01\n\x0cStageService\x12?\n\x04\x43\x61ll\x12\x19.stagemesh.v1.CallRequest\x1a\x1a.stagemesh.v1.CallResponse0\x01\x12\x41\n\x04Link\x12\x19.stagemesh.v1.LinkRequest\x1a\x1a.stagemesh.v1.LinkResponse(\x01\x30\x01\x12\x43\n\x06Status\x12\x1b.stagemesh.v1.StatusRequest\x1a\x1c.stagemesh.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,29 +48,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSRESPONSE']._serialized_start=581
   _globals['_STATUSRESPONSE']._serialized_end=732
   _globals['_LINKREQUEST']._serialized_start=734
-  _globals['_LINKREQUEST']._serialized_end=820
-  _globals['_LINKRESPONSE']._serialized_start=822
-  _globals['_LINKRESPONSE']._serialized_end=913
-  _globals['_HELLO']._serialized_start=915
-  _globals['_HELLO']._serialized_end=994
-  _globals['_POOLOFFER']._serialized_start=996
-  _globals['_POOLOFFER']._serialized_end=1047
-  _globals['_WELCOME']._serialized_start=1049
-  _globals['_WELCOME']._serialized_end=1081
-  _globals['_FRAME']._serialized_start=1084
-  _globals['_FRAME']._serialized_end=1460
-  _globals['_OPEN']._serialized_start=1462
-  _globals['_OPEN']._serialized_end=1522
-  _globals['_HOP']._serialized_start=1524
-  _globals['_HOP']._serialized_end=1651
-  _globals['_BLOCK']._serialized_start=1653
-  _globals['_BLOCK']._serialized_end=1705
-  _globals['_REPORT']._serialized_start=1707
-  _globals['_REPORT']._serialized_end=1800
-  _globals['_TRAFFIC']._serialized_start=1802
-  _globals['_TRAFFIC']._serialized_end=1860
-  _globals['_FAILURE']._serialized_start=1862
-  _globals['_FAILURE']._serialized_end=1917
-  _globals['_STAGESERVICE']._serialized_start=1920
-  _globals['_STAGESERVICE']._serialized_end=2135
+  _globals['_LINKREQUEST']._serialized_end=861
+  _globals['_LINKRESPONSE']._serialized_start=864
+  _globals['_LINKRESPONSE']._serialized_end=996
+  _globals['_HELLO']._serialized_start=998
+  _globals['_HELLO']._serialized_end=1124
+  _globals['_SHORTCUTOFFER']._serialized_start=1126
+  _globals['_SHORTCUTOFFER']._serialized_end=1171
+  _globals['_POOLOFFER']._serialized_start=1173
+  _globals['_POOLOFFER']._serialized_end=1224
+  _globals['_WELCOME']._serialized_start=1226
+  _globals['_WELCOME']._serialized_end=1285
+  _globals['_FRAME']._serialized_start=1288
+  _globals['_FRAME']._serialized_end=1664
+  _globals['_OPEN']._serialized_start=1666
+  _globals['_OPEN']._serialized_end=1726
+  _globals['_HOP']._serialized_start=1728
+  _globals['_HOP']._serialized_end=1855
+  _globals['_BLOCK']._serialized_start=1857
+  _globals['_BLOCK']._serialized_end=1909
+  _globals['_REPORT']._serialized_start=1911
+  _globals['_REPORT']._serialized_end=2004
+  _globals['_TRAFFIC']._serialized_start=2006
+  _globals['_TRAFFIC']._serialized_end=2064
+  _globals['_FAILURE']._serialized_start=2066
+  _globals['_FAILURE']._serialized_end=2121
+  _globals['_STAGESERVICE']._serialized_start=2124
+  _globals['_STAGESERVICE']._serialized_end=2339
 # @@protoc_insertion_point(module_scope)

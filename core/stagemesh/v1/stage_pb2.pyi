@@ -64,30 +64,48 @@ class StatusResponse(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
-    __slots__ = ("frames", "hello")
+    __slots__ = ("frames", "hello", "wants_receipt", "receipts")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     hello: Hello
-    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+    wants_receipt: bool
+    receipts: int
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., wants_receipt: _Optional[bool] = ..., receipts: _Optional[int] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("frames", "welcome")
+    __slots__ = ("frames", "welcome", "wants_receipt", "receipts")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
     welcome: Welcome
-    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+    wants_receipt: bool
+    receipts: int
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., wants_receipt: _Optional[bool] = ..., receipts: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("source", "session", "pool")
+    __slots__ = ("source", "session", "pool", "shortcut")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     source: str
     session: int
     pool: PoolOffer
-    def __init__(self, source: _Optional[str] = ..., session: _Optional[int] = ..., pool: _Optional[_Union[PoolOffer, _Mapping]] = ...) -> None: ...
+    shortcut: ShortcutOffer
+    def __init__(self, source: _Optional[str] = ..., session: _Optional[int] = ..., pool: _Optional[_Union[PoolOffer, _Mapping]] = ..., shortcut: _Optional[_Union[ShortcutOffer, _Mapping]] = ...) -> None: ...
+
+class ShortcutOffer(_message.Message):
+    __slots__ = ("name", "secret")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    secret: bytes
+    def __init__(self, name: _Optional[bytes] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class PoolOffer(_message.Message):
     __slots__ = ("pid", "fd", "nonce")
@@ -100,10 +118,12 @@ class PoolOffer(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., fd: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("pool_accepted",)
+    __slots__ = ("pool_accepted", "shortcut_accepted")
     POOL_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     pool_accepted: bool
-    def __init__(self, pool_accepted: _Optional[bool] = ...) -> None: ...
+    shortcut_accepted: bool
+    def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status")

@@ -17,6 +17,7 @@ from stagemesh.wire import codec, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
 from stagemesh.wire.pool import Pool
+from stagemesh.wire.signal import Signal
 
 WINDOW_BYTES = 1 * MIB
 # What holding a chunk costs besides its bytes; without it, empty chunks would be free.
@@ -38,20 +39,19 @@ class Credit:
     def __init__(self) -> None:
         self.credit = WINDOW_BYTES
         self.closed = False
-        self._changed = asyncio.Event()
+        self._changed = Signal()
 
     def grant(self, size: int) -> None:
         self.credit += size
-        self._changed.set()
+        self._changed.notify()
 
     async def wait_for_credit(self) -> None:
         while self.credit <= 0 and not self.closed:
-            self._changed.clear()
             await self._changed.wait()
 
     def close(self) -> None:
         self.closed = True
-        self._changed.set()
+        self._changed.notify()
 
 
 class Outbound(Credit):

@@ -1,7 +1,9 @@
 """The one stream between two mesh processes, shared by all their requests.
 
 gRPC in Python costs per message, not per frame, so the writer sends whatever has queued as one
-message. It never waits on a timer: under load, frames pile up while the last write is in flight.
+message. It never waits on a timer. Under load it waits for the peer: a heavy message asks for a
+receipt, and while receipts are outstanding, frames pile up here, where they merge, instead of in
+the peer's socket, where they cannot.
 """
 
 from __future__ import annotations
@@ -9,19 +11,28 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import socket
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import grpc
 
+from stagemesh.chunk import INPUT
+from stagemesh.tasks import first_of
 from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welcome
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
+from stagemesh.wire import shortcut
 from stagemesh.wire.fragments import FRAGMENT_BYTES
 from stagemesh.wire.pool import PeerPool, Pool
+from stagemesh.wire.signal import Signal
 from stagemesh.wire.tensors import Bytes
 
 log = logging.getLogger(__name__)
+
+_HEAVY_FRAMES = 16
+# With two, the peer has the next message at hand when it finishes one.
+_MAX_UNREAD = 2
 
 
 class Writer(Protocol):
@@ -41,32 +52,41 @@ class Link:
         self._peer_pool: PeerPool | None = None
         self._on_frame = on_frame
         self._queue: deque[Frame | Writer] = deque()
-        self._queued = asyncio.Event()
+        self._news = Signal()
+        self._unread = 0
+        self._receipts_owed = 0
         self._loop = asyncio.get_running_loop()
         self._call: grpc.aio.Call | None = None
 
     def send(self, item: Frame | Writer) -> None:
         if not self.closed:
             self._queue.append(item)
-            self._queued.set()
+            self._news.notify()
 
-    async def dial(self, channel: grpc.aio.Channel, hello: Hello, pool: Pool | None = None) -> str:
+    async def dial(self, channel: grpc.aio.Channel, hello: Hello) -> str:
         """Runs the link as its caller until it breaks, and returns why it did."""
         call = self._call = StageServiceStub(channel).Link()
         try:
-            await call.write(LinkRequest(hello=hello))
-            first = await call.read()
-            if first is grpc.aio.EOF:
-                return "it closed the connection"
-            self.pool = pool if first.welcome.pool_accepted else None
-            return await self._run(call, LinkRequest)
+            with contextlib.ExitStack() as offers:
+                pool, listener = _make_offers(hello, offers)
+                await call.write(LinkRequest(hello=hello))
+                first = await call.read()
+                if first is grpc.aio.EOF:
+                    return "it closed the connection"
+                self.pool = pool if first.welcome.pool_accepted else None
+                local = listener.accept() if listener and first.welcome.shortcut_accepted else None
+            await self._run(call, local, LinkResponse, LinkRequest)
+            return "it closed the connection"
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return await call.details() or "the connection broke"
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task is not None and task.cancelling():
                 raise
-            return "we hung up"  # gRPC raises this for a cancelled call, too.
+            return "the link was closed"  # gRPC raises this for a cancelled call, too.
+        except Exception as error:
+            log.exception("closing the link to %s", self.peer)
+            return f"the link failed: {error}"
         finally:
             self._close()
             call.cancel()
@@ -80,27 +100,30 @@ class Link:
         try:
             if hello.HasField("pool"):
                 self._peer_pool = PeerPool.open(hello.pool, self._release)
-            welcome = Welcome(pool_accepted=self._peer_pool is not None)
+            local = shortcut.connect(hello.shortcut) if hello.HasField("shortcut") else None
+            welcome = Welcome(pool_accepted=bool(self._peer_pool), shortcut_accepted=bool(local))
             await context.write(LinkResponse(welcome=welcome))
-            await self._run(context, LinkResponse)
+            await self._run(context, local, LinkRequest, LinkResponse)
         finally:
             self._close()
 
-    async def _run(self, stream: Any, message_type: Any) -> str:
+    async def _run(
+        self, stream: Any, local: socket.socket | None, inbound: Any, outbound: Any
+    ) -> None:
         self.greeted.set()
-        writer = asyncio.create_task(self._write(stream, message_type))
-        try:
-            while (message := await stream.read()) is not grpc.aio.EOF:
-                for frame in message.frames:
-                    self._receive(frame)
-            return "it closed the connection"
-        except grpc.aio.AioRpcError:
-            raise
-        except Exception as error:
-            log.exception("closing the link to %s", self.peer)
-            return f"it broke the protocol: {error}"
-        finally:
-            writer.cancel()
+        if local is None:
+            return await first_of(self._read(stream), self._write(stream, outbound))
+        with contextlib.closing(await shortcut.Shortcut.open(local, inbound)) as fast:
+            await first_of(self._read(stream), self._read(fast), self._write(fast, outbound))
+
+    async def _read(self, stream: Any) -> None:
+        while (message := await stream.read()) is not grpc.aio.EOF:
+            for frame in message.frames:
+                self._receive(frame)
+            if message.wants_receipt or message.receipts:
+                self._receipts_owed += message.wants_receipt
+                self._unread -= message.receipts
+                self._news.notify()
 
     def _receive(self, frame: Frame) -> None:
         blocks: list[Bytes] = []
@@ -113,23 +136,30 @@ class Link:
             self._on_frame(self, frame, blocks)
 
     async def _write(self, stream: Any, message_type: Any) -> None:
-        queue = self._queue
         while True:
-            await self._queued.wait()
-            message, size = message_type(), 0
-            while queue and size < FRAGMENT_BYTES:
-                item = queue.popleft()
-                if isinstance(item, Frame):
-                    message.frames.append(item)
-                    size += item.ByteSize()
-                else:
-                    size += item.write_frame(message.frames.add())
-            if not queue:
-                self._queued.clear()
+            while not (self._receipts_owed or (self._queue and self._unread < _MAX_UNREAD)):
+                await self._news.wait()
+            message = message_type()
+            message.receipts, self._receipts_owed = self._receipts_owed, 0
+            if self._unread < _MAX_UNREAD and self._fill(message.frames):
+                message.wants_receipt = True
+                self._unread += 1
             try:
                 await stream.write(message)
-            except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-                return  # The stream is gone; the reader finds out why.
+            except ConnectionError:
+                return
+
+    def _fill(self, frames: Any) -> bool:
+        """Moves queued frames into a message, and returns whether that made it heavy."""
+        queue, size = self._queue, 0
+        while queue and size < FRAGMENT_BYTES:
+            item = queue.popleft()
+            if type(item) is Frame:
+                frames.append(item)
+                size += item.ByteSize()
+            else:
+                size += item.write_frame(frames.add())  # type: ignore[union-attr]
+        return size >= FRAGMENT_BYTES or len(frames) >= _HEAVY_FRAMES
 
     def _release(self, offset: int) -> None:
         with contextlib.suppress(RuntimeError):  # The loop closed before the tensor died.
@@ -140,3 +170,19 @@ class Link:
         self.pool = self._peer_pool = None
         self._queue.clear()
         self.greeted.set()
+
+
+def _make_offers(
+    hello: Hello, stack: contextlib.ExitStack
+) -> tuple[Pool | None, shortcut.Listener | None]:
+    """Peers find out what they share by trying it. Without either, all goes through gRPC."""
+    pool = listener = None
+    if shortcut.is_enabled():
+        with contextlib.suppress(OSError):
+            listener = stack.enter_context(contextlib.closing(shortcut.Listener()))
+            hello.shortcut.CopyFrom(listener.offer)
+        if hello.source != INPUT:  # A coordinator passes chunks on without looking for tensors.
+            with contextlib.suppress(OSError):
+                pool = Pool()
+                hello.pool.CopyFrom(pool.offer)
+    return pool, listener

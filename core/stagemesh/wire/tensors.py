@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+from functools import cache
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy the names of bf16 and fp8
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,13 +20,20 @@ Bytes = NDArray[np.uint8]
 _CODES = {
     name.removeprefix("D_TYPE_").lower(): code for name, code in chunk_pb2.DType.items() if code
 }
-_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+_NAMES = {code: name for name, code in _CODES.items()}
+
+
+@cache
+def _dtype(code: int) -> np.dtype[Any]:
+    if not hasattr(np, _NAMES[code]):
+        import ml_dtypes  # noqa: F401 - teaches NumPy bf16 and fp8, and is slow to import
+    return np.dtype(_NAMES[code])
 
 
 def is_tensor(value: Any) -> bool:
     # Nobody can hold a torch tensor without having imported torch.
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or isinstance(value, getattr(torch, "Tensor", ()))
+    return isinstance(value, (np.ndarray, getattr(torch, "Tensor", ())))
 
 
 def write_header(tensor: Any, message: chunk_pb2.Tensor) -> None:
@@ -57,9 +64,9 @@ def to_bytes(tensor: Any) -> Bytes:
 
 def check_size(message: chunk_pb2.Tensor, size: int) -> None:
     """Refuses a tensor that `size` bytes do not fill exactly. Allocates nothing."""
-    dtype = _DTYPES.get(message.dtype)
-    if dtype is None:
+    if message.dtype not in _NAMES:
         raise invalid(f"a tensor has no valid dtype (got {message.dtype})")
+    dtype = _dtype(message.dtype)
     if len(message.shape) > MAX_TENSOR_RANK:
         raise invalid(f"a tensor has rank {len(message.shape)}; the limit is {MAX_TENSOR_RANK}")
     shape = list(message.shape)
@@ -75,7 +82,7 @@ def check_size(message: chunk_pb2.Tensor, size: int) -> None:
 
 def from_bytes(message: chunk_pb2.Tensor, data: Bytes, as_torch: bool) -> Any:
     """A view of `data` as the tensor that `message` describes."""
-    dtype, shape = _DTYPES[message.dtype], tuple(message.shape)
+    dtype, shape = _dtype(message.dtype), tuple(message.shape)
     if not as_torch:
         return data.view(dtype).reshape(shape)
     import torch

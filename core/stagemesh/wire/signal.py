@@ -1,0 +1,31 @@
+"""Wakes tasks that wait for something to change."""
+
+from __future__ import annotations
+
+import asyncio
+
+
+class Signal:
+    """Like asyncio.Event without its flag, and several times cheaper on the path of every token.
+
+    A waiter checks its own condition, then waits.
+    """
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def wait(self) -> asyncio.Future[None]:
+        waiters = self._waiters
+        if waiters and waiters[-1].cancelled():
+            waiters.pop()  # Or polling with a timeout would make the list grow.
+        waiters.append(asyncio.Future())
+        return waiters[-1]
+
+    def notify(self) -> None:
+        if self._waiters:
+            for waiter in self._waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+            self._waiters.clear()

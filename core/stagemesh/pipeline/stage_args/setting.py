@@ -13,6 +13,7 @@ from typing import Any
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin, PipelineError
 from stagemesh.pipeline.fields import FLAGS, as_number, shown
+from stagemesh.pipeline.yaml_reader import unquoted
 
 _INTERPOLATION = re.compile(r"\$\{.+\}")
 
@@ -84,6 +85,13 @@ class Setting:
         if str(self.value).lower() not in FLAGS:
             raise self.wrong("true or false")
         return FLAGS[str(self.take()).lower()]
+
+    def number(self) -> int | float:
+        number = unquoted(self.value.strip()) if isinstance(self.value, str) else self.value
+        if type(number) not in (int, float):
+            raise self.wrong("a number")
+        self.take()
+        return number
 
     def whole(self, least: int) -> int:
         number = as_number(self.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import tomllib
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from stagemesh.pipeline import catalog
+from stagemesh.pipeline.stage_args.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,17 @@ class ModelRow:
 class Table:
     models: list[ModelRow]
     reasons: dict[str, str]
+    types: dict[str, list[str]]
     values: dict[str, dict[str, Any]]
+
+    def value(self, name: str, setting: Setting) -> Any:
+        """Takes the setting's value, as our stages expect it."""
+        if name in self.types["count"]:
+            return setting.whole(1)
+        if name in self.types["flag"]:
+            return setting.flag()
+        value = setting.number() if name in self.types["number"] else setting.take()
+        return self.values.get(name, {}).get(str(value), copy.deepcopy(value))
 
     def model(self, kinds: Sequence[str]) -> ModelRow | None:
         """An exact name wins over a pattern."""
@@ -52,11 +64,16 @@ class Table:
 
 def parse_table(text: str) -> Table:
     data = tomllib.loads(text)
-    models = [
-        ModelRow(**model | {"stages": {n: StageRow(**row) for n, row in model["stages"].items()}})
-        for model in data["models"].values()
-    ]
-    return Table(models, data["reasons"], data["values"])
+    models = []
+    earlier: dict[str, dict[str, Any]] = {}
+    for model in data["models"].values():
+        stages = {}
+        for name, row in model["stages"].items():
+            like = earlier[row.pop("like")] if "like" in row else {}
+            earlier[row["uses"]] = like | row
+            stages[name] = StageRow(**like | row)
+        models.append(ModelRow(**model | {"stages": stages}))
+    return Table(models, data["reasons"], data["types"], data["values"])
 
 
 @functools.cache

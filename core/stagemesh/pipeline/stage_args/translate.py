@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import difflib
 from collections.abc import Iterator
 from pathlib import Path
@@ -123,8 +122,7 @@ def _configure(document: Document, node: Node, source: Source) -> None:
     ):
         for theirs, ours in names.items():
             if setting := given.get(theirs):
-                value = setting.whole(1) if theirs == "max_num_seqs" else setting.take()
-                value = general.values.get(theirs, {}).get(str(value), copy.deepcopy(value))
+                value = general.value(theirs, setting)
                 document.set(("stages", node.name, section, ours), value, setting.origin)
     for what, given, known in (
         ("argument", engine, [*row.args, *_STRUCTURE]),

@@ -1,0 +1,47 @@
+"""Spark's reference for `stagemesh verify`: the whole sequence again for every token."""
+
+from __future__ import annotations
+
+import torch
+
+from stagemesh import Chunk
+from stagemesh_services.checkpoints import load_generation_config, load_model, load_tokenizer
+from stagemesh_services.models.references import FLOAT32, dtype_of, is_plain_greedy, prompt_ids
+from stagemesh_services.models.spark.parser import AnswerParser
+from stagemesh_services.models.spark.tools import for_prompt, schemas_of
+from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
+from stagemesh_services.verify import Case, Reference
+
+
+@torch.inference_mode()
+def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
+    params, checkpoint, device = case.params[stage], case.model(stage), case.devices[stage]
+    config = load_generation_config(checkpoint)
+    penalty = params["repetition_penalty"] or config.repetition_penalty or 1
+    if not (case.is_fed_by(stage) and is_plain_greedy(case, stage) and penalty == 1):
+        return {}
+    tokenizer = load_tokenizer(checkpoint)
+    model = load_model(checkpoint, dtype_of(case, stage), Spark2_5ForCausalLM).to(device)
+    eos = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+    stops = [] if params["ignore_eos"] else eos if isinstance(eos, list) else [eos]
+    tools, thinking = params["tools"], params["enable_thinking"]
+    prompt = prompt_ids(tokenizer, case, stage, tools=for_prompt(tools), enable_thinking=thinking)
+
+    ids: list[int] = []
+    stopped = False
+    while not stopped and len(ids) < params["max_tokens"]:
+        logits = model(torch.tensor([prompt + ids], device=device), logits_to_keep=1).logits
+        ids.append(int(logits[0, -1].argmax()))
+        stopped = ids[-1] in stops
+
+    text = tokenizer.decode(ids[:-1] if stopped else ids, clean_up_tokenization_spaces=False)
+    parser = AnswerParser(thinking and bool(tokenizer.chat_template), schemas_of(tools))
+    parsed = parser.push(text, last=True)
+    reason = "length" if not stopped else "tool_calls" if parsed.tool_calls else "stop"
+    parsed.tool_calls = []  # Their ids are random. The token ids cover the rest.
+    return {stage: [Chunk(parsed.text, ids, data=parsed.data, finish_reason=reason)]}
+
+
+REFERENCE = Reference(
+    "stagemesh's own Spark model, with no cache or batching", _run, independent=False, args=FLOAT32
+)

@@ -1,0 +1,35 @@
+"""The process that `stagemesh verify` starts, since the command itself imports no model code."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+
+from stagemesh.children import Parent
+from stagemesh.errors import MeshError
+from stagemesh.pipeline.errors import PipelineError
+from stagemesh.wire import codec
+from stagemesh_services.verify.session import verify
+
+
+def main() -> None:
+    parent = Parent()
+    request = parent.settings["request"]
+    request["inputs"] = [codec.decode(codec.parse(bytes.fromhex(c))) for c in request["inputs"]]
+    try:
+        parent.tell(stages=verify(parent.pipeline, **request))
+    except MeshError as error:
+        parent.tell(error=error.message, code=error.code.name, stage=error.stage)
+    except PipelineError as error:
+        parent.tell(error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        message = f"the reference raised {type(error).__name__}: {error}"
+        parent.tell(error=message, code="INTERNAL", stage="")
+    sys.stdout.flush()
+    os._exit(0)  # A normal exit would wait for any thread that a stage left running.
+
+
+if __name__ == "__main__":
+    main()

@@ -306,6 +306,16 @@ def test_quoted_numbers_and_old_style_flags(write):
     assert params == {"top_k": 0, "top_p": 0.5, "max_tokens": 9, "ignore_eos": False}
 
 
+def test_vllms_own_arguments_apply_on_a_gpu_and_must_fit_it(write, command):
+    path = write(ONE + "  runtime: {devices: 1, num_replicas: 2}\n  gpu_memory_utilization: 0.6")
+    stage = load_pipeline(path).stages["llm"]
+    assert (stage.engine, stage.args) == ("vllm", {"gpu_memory_utilization": 0.6})
+    assert f"{path}:6: `gpu_memory_utilization` adds up to 1.2" in command("check", path)[2]
+    on_cpu = load_pipeline(path, cpu=True)
+    assert (on_cpu.stages["llm"].engine, on_cpu.stages["llm"].args) == ("auto", {})
+    assert list(reasons(on_cpu)) == ["stage_args.0.gpu_memory_utilization"]
+
+
 def test_a_misspelt_key_is_listed_with_the_nearest(write):
     pipeline = load_pipeline(write(ONE + "  default_sampling_params: {temprature: 1}"))
     assert "did you mean 'temperature'?" in pipeline.ignored[0].reason

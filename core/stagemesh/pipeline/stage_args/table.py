@@ -18,6 +18,7 @@ from stagemesh.pipeline.stage_args.setting import Setting
 class StageRow:
     uses: str
     args: dict[str, str] = field(default_factory=dict)
+    vllm_args: list[str] = field(default_factory=list)
     params: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     fixed: dict[str, Any] = field(default_factory=dict)

@@ -60,6 +60,7 @@ def translate(written: Document, model: str | None, cpu: bool) -> Translation:
         _place(document, node)
         if cpu and (parallel := node.settings.pop("tensor_parallel_size", None)):
             parallel.skip("the stage runs on the CPU")
+        _pass_to_vllm(document, node, cpu)
         _configure(document, node, source)
     _stream(document, nodes, source)
     return Translation(document, tuple(_ignored(source)), registered)
@@ -103,6 +104,20 @@ def _per_replica(text: str, replicas: int, settings: Settings) -> str | list[str
     return [",".join(map(str, gpus[at : at + width])) for at in range(0, len(gpus), width)]
 
 
+def _pass_to_vllm(document: Document, node: Node, cpu: bool) -> None:
+    devices = node.settings.get("devices")
+    on_gpu = not cpu and devices and any(map(str.isdigit, str(devices.value)))
+    for name in node.row.vllm_args if node.row else ():
+        if (setting := node.settings.get(name)) is None:
+            continue
+        if on_gpu:
+            value = table.table().value(name, setting)
+            document.set(("stages", node.name, "args", name), value, setting.origin)
+            document.set(("stages", node.name, "engine"), "vllm", setting.origin)
+        else:
+            setting.skip("it is for vLLM, and applies only where `devices` names a GPU")
+
+
 def _configure(document: Document, node: Node, source: Source) -> None:
     """Engine arguments become `args`, and sampling parameters `params`."""
     general = table.table()
@@ -125,7 +140,7 @@ def _configure(document: Document, node: Node, source: Source) -> None:
                 value = general.value(theirs, setting)
                 document.set(("stages", node.name, section, ours), value, setting.origin)
     for what, given, known in (
-        ("argument", engine, [*row.args, *_STRUCTURE]),
+        ("argument", engine, [*row.args, *row.vllm_args, *_STRUCTURE]),
         ("parameter", sampling, [*row.params]),
     ):
         for name, setting in given.items():

@@ -54,7 +54,7 @@ def _refuse(
         source, line = errors[0].origin or (None, None)
         error = "\n".join(map(str, errors))
         report = {"valid": False, "error": error, "source": source, "line": line}
-        print(json.dumps(report | ({"ignored": _listed(ignored)} if ignored else {})))
+        print(json.dumps(report | {"ignored": _listed(ignored)}))
     else:
         _print_notes(ignored, warnings)
         print(*(f"error: {error}" for error in errors), sep="\n", file=sys.stderr)

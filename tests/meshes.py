@@ -14,7 +14,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import stagemesh
-from stagemesh import MeshError
+from stagemesh import Client, MeshError
 
 TESTS = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "stagemesh_coordinator"]
@@ -148,3 +148,21 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+@contextlib.contextmanager
+def serving(pipeline, *flags, command="serve", **options):
+    """A coordinator's process and a client of it, once every stage is ready."""
+    address = free_address()
+    flags = ("--listen", address, "--http", "127.0.0.1:0", *flags)
+    with background(command, pipeline, *flags, **options) as process, Client(address) as client:
+        eventually(lambda: is_ready(client), 60)
+        yield process, client
+
+
+def all_ready(client, count):
+    return [replica.state for replica in replicas(client)] == ["ready"] * count
+
+
+def texts(stream):
+    return [chunk.text for chunk in stream]

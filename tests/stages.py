@@ -1,8 +1,11 @@
 """Stages and transforms, as a user would write them."""
 
 import asyncio
+import ctypes
 import hashlib
+import logging
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -188,3 +191,54 @@ async def wants_torch(request):
 
 
 wants_torch.tensors = "torch"
+
+
+async def tag(request):
+    """Adds its name to each chunk's path, reading its input in the way that `how` names."""
+    params = request.params
+    if params["how"] == "gather":
+        chunks = each([chunk for got in (await request.gather()).values() for chunk in got])
+    elif params["how"] == "one_by_one":
+        chunks = (c for source in params["order"] async for c in request.inputs_from(source))
+    else:
+        chunks = request.inputs
+    async for chunk in chunks:
+        await asyncio.sleep(params["pause"])
+        yield Chunk(
+            text=f"{chunk.text} {params['name']}", token_ids=chunk.token_ids, data=chunk.data
+        )
+
+
+async def each(items):
+    for item in items:
+        yield item
+
+
+async def spawn(request):
+    yield Chunk(data={"pid": subprocess.Popen(["sleep", "600"]).pid})
+
+
+async def hold_the_gil(request):
+    ctypes.PyDLL(None).sleep(request.params["seconds"])
+    yield Chunk(text="done")
+
+
+async def log_a_line(request):
+    logging.getLogger("mine").warning("a line of the stage's own")
+    yield Chunk(text=request.traceparent)
+
+
+class Watched:
+    def __init__(self, model, device, args):
+        self.broken = asyncio.Event()
+
+    async def watch(self):
+        await self.broken.wait()
+        raise RuntimeError("the engine died")
+
+    async def __call__(self, request):
+        async for chunk in request.inputs:
+            if chunk.text == "break":
+                self.broken.set()
+                await asyncio.sleep(3600)
+            yield chunk

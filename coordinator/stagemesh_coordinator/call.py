@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Mapping
 
@@ -9,7 +10,9 @@ from grpc import StatusCode
 
 from stagemesh import metrics
 from stagemesh.chunk import CONTENT_FIELDS, INPUT
-from stagemesh.errors import MeshError, invalid, unknown_name
+from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
+from stagemesh.limits import MIB
+from stagemesh.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open
@@ -20,17 +23,32 @@ from stagemesh.wire.status import from_failure
 from stagemesh_coordinator import recording
 from stagemesh_coordinator.planning import Plan
 from stagemesh_coordinator.replica import Replica
+from stagemesh_coordinator.tracing import Tracer
+
+log = logging.getLogger(__name__)
 
 
 class Call:
-    def __init__(self, key: int, request_id: str, plan: Plan, route: dict[str, Replica]) -> None:
-        self.id = request_id
-        self.replies = Replies(request_id, self._return_credit)
+    def __init__(
+        self,
+        key: int,
+        opening: Open,
+        plan: Plan,
+        route: dict[str, Replica],
+        max_request_mb: int,
+        tracer: Tracer | None,
+    ) -> None:
+        self.id = opening.request_id
+        self.replies = Replies(self.id, self._return_credit)
+        self._opening = opening
+        self._max_request_mb = max_request_mb
+        self._input_bytes = 0
+        self._tracer = tracer
         self._key = key
         self._plan = plan
-        self._route = route
+        self.route = route
         self._admitted_at = time.monotonic()
-        self._over = False
+        self.is_over = False
         self._inputs: dict[str, Outbound] = {}
         self._outputs = {name: Inbound(route[name].link, key) for name in plan.outputs}
         self._unpaid = dict.fromkeys(plan.outputs, 0)
@@ -38,23 +56,28 @@ class Call:
 
     def open(self, params: Mapping[str, ValueMap]) -> None:
         """Tells the first stages the route. They tell the next."""
-        opening = Open(request_id=self.id)
-        for name, replica in self._route.items():
+        opening = self._opening
+        for name, replica in self.route.items():
             replica.requests[self._key] = self
             opening.route.add(
                 stage=name,
                 address=replica.address,
+                server_name=replica.server_name,
                 session=replica.session,
                 sources=self._plan.sources[name],
                 output=name in self._plan.outputs,
                 params=params.get(name),
             )
-        for name, replica in self._route.items():
+        for name, replica in self.route.items():
             if INPUT in self._plan.sources[name]:
                 self._inputs[name] = Outbound(replica.link, self._key)
                 self._inputs[name].open(opening, self._admitted_at)
 
     def put_input(self, chunk: Chunk) -> None:
+        payload = chunk.SerializeToString()
+        self._input_bytes += len(payload)
+        if self._input_bytes > self._max_request_mb * MIB:
+            raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
         codec.check(chunk)
         edges = self._plan.input_edges
         to = chunk.to[:]
@@ -66,8 +89,9 @@ class Call:
         for edge in edges:
             if (outbound := self._inputs.get(edge.target)) is not None:
                 only = edge.only if not to or edge.target in to else ()
-                part = chunk if only is None else codec.select(chunk, only)
-                if part is not None:
+                if only is None:
+                    outbound.put(payload)
+                elif (part := codec.select(chunk, only)) is not None:
                     outbound.put(part.SerializeToString())
 
     async def wait_for_credit(self) -> None:
@@ -96,7 +120,10 @@ class Call:
         for report in frame.reports:
             self._summaries[report.summary.stage] = report.summary
         if frame.HasField("failure"):
-            self.finish(from_failure(frame.failure))
+            error = from_failure(frame.failure)
+            if error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
+                error = self.route[error.stage].error(error.code, error.message)
+            self.finish(error)
         elif frame.end:
             del self._outputs[name]
             if not self._outputs:
@@ -107,29 +134,35 @@ class Call:
             inbound.grant(self._unpaid[name])
             self._unpaid[name] = 0
 
-    def replica_lost(self, replica: Replica) -> None:
-        message = f"lost the replica at {replica.address}: {replica.detail}"
-        self.finish(MeshError(StatusCode.UNAVAILABLE, message, replica.stage))
-
     def finish(self, error: MeshError | None) -> None:
         """The first call decides the status. After an error, every stage is told to stop."""
-        if self._over:
+        if self.is_over:
             return
-        self._over = True
+        self.is_over = True
         self._outputs.clear()
         for name, outbound in self._inputs.items():
             outbound.discard()
             for transport, size in outbound.traffic.items():
                 recording.record_traffic(INPUT, name, transport, size)
-        for replica in self._route.values():
+        for replica in self.route.values():
             if error is not None:
                 replica.link.send(Frame(key=self._key, cancel=True))
             replica.release(self._key)
         duration = time.monotonic() - self._admitted_at
-        stages = [self._summaries[name] for name in self._route if name in self._summaries]
+        stages = [self._summaries[name] for name in self.route if name in self._summaries]
         self.replies.finish(error or Summary(stages=stages, duration_seconds=duration))
-        recording.record_end(self._route, error)
+        recording.record_end(self.route, error)
         metrics.DURATION.observe(duration)
+        self._log(duration, error)
+        if self._tracer is not None:
+            self._tracer.export(self.id, self._opening.traceparent, duration, stages, error)
+
+    def _log(self, duration: float, error: MeshError | None) -> None:
+        level = logging.WARNING if error is not None and error.stage else logging.DEBUG
+        if log.isEnabledFor(level):
+            token = REQUEST.set((self.id, self._opening.traceparent))
+            log.log(level, "ended after %.3f s: %s", duration, error or "OK")
+            REQUEST.reset(token)
 
 
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:

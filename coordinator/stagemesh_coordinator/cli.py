@@ -14,6 +14,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import SecurityError
 from stagemesh_coordinator.commands import (
     check,
     convert,
@@ -88,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.load = partial(_load, args)
     try:
         return args.command.run(args)
-    except (PipelineError, UsageError, MeshError) as error:
+    except (PipelineError, SecurityError, UsageError, MeshError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, MeshError) else 2
     except KeyboardInterrupt:

@@ -8,20 +8,26 @@ import uvloop
 
 from stagemesh.children import Parent
 from stagemesh.errors import MeshError
-from stagemesh.serving import Server, start_logging
+from stagemesh.logs import start_logging
+from stagemesh.security import MESH_TOKEN_VARIABLE, Security, read_token
+from stagemesh.serving import Server
 from stagemesh_coordinator.process import coordinate
+
+_ANY_PORT = "127.0.0.1:0"
+# Seconds. Short, because a program is waiting at the end of its `with` block.
+_GRACE = 5
 
 
 def main() -> None:
     parent = Parent()
     start_logging("coordinator")
+    security = Security(mesh_token=read_token(None, MESH_TOKEN_VARIABLE))
 
     def on_ready(server: Server) -> None:
         parent.tell(address=server.address)
 
     try:
-        # No grace: the only client is the one that stops us.
-        uvloop.run(coordinate(parent.pipeline, "127.0.0.1:0", "127.0.0.1:0", 0, on_ready))
+        uvloop.run(coordinate(parent.pipeline, _ANY_PORT, _ANY_PORT, _GRACE, security, on_ready))
     except MeshError as error:
         parent.tell(error=error.message, stage=error.stage)
         sys.exit(1)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from grpc import StatusCode
 
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import Security
 from stagemesh.wire.channels import join_address, split_address
 from stagemesh_coordinator.replica import Replica
 
@@ -22,14 +22,17 @@ _REMIND_SECONDS = 10
 
 
 class Membership:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, security: Security) -> None:
         self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
         self._pipeline = pipeline
+        self._security = security
         self._changed = asyncio.Event()
         self._unresolved: dict[str, str] = {}
 
-    def add(self, stage: str, address: str) -> Replica:
-        replica = Replica(stage, fingerprint(self._pipeline, stage), address, self._changed.set)
+    def add(self, stage: str, address: str, name: str) -> Replica:
+        """`name` is the HOST:PORT that resolved to `address`."""
+        host = split_address(name)[0]
+        replica = Replica(self._pipeline, self._security, stage, address, host, self._changed.set)
         self.replicas[stage].append(replica)
 
         def forget(_: object) -> None:
@@ -97,11 +100,11 @@ class Membership:
                 except (OSError, UnicodeError) as error:
                     # The last answer stands: DNS that is down is no reason to drop a replica.
                     self._unresolved[stage] = f"{name} does not resolve: {error}"
-            addresses = set().union(*known.values())
-            for address in members.keys() - addresses:
+            addresses = {address: name for name, found in known.items() for address in found}
+            for address in members.keys() - addresses.keys():
                 members.pop(address).retire()
-            for address in sorted(addresses - members.keys()):
-                members[address] = self.add(stage, address)
+            for address in sorted(addresses.keys() - members.keys()):
+                members[address] = self.add(stage, address, addresses[address])
             await asyncio.sleep(_DNS_SECONDS)
 
     def all(self) -> Iterable[Replica]:

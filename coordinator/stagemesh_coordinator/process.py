@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import gc
+import secrets
 from collections.abc import Callable
 
 from stagemesh import metrics
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import Security
 from stagemesh.serving import Server, stop_signal
 from stagemesh.tasks import first_of
 from stagemesh.v1 import mesh_pb2
@@ -20,16 +22,20 @@ async def coordinate(
     listen: str,
     http: str | None,
     grace: float,
+    security: Security,
     on_ready: Callable[[Server], None],
 ) -> None:
     """Serves until a signal. Stages that have no `address` are started on this machine."""
     stopping = stop_signal()
-    membership = Membership(pipeline)
-    supervisor = Supervisor(pipeline, membership, grace)
+    remote = [stage for stage in pipeline.stages.values() if stage.addresses]
+    # Workers that are all our own children need no secret but one that we make up.
+    peers = security if remote else Security(security.token, secrets.token_urlsafe(32))
+    membership = Membership(pipeline, peers)
+    supervisor = Supervisor(pipeline, membership, grace, peers)
     service = MeshService(pipeline, membership)
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
-    server = Server(descriptor, service, service.render_metrics)
+    server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
     await server.start(listen, http)
     service.http_address = server.http_address
 
@@ -49,11 +55,11 @@ async def coordinate(
         await server.set_ready(False)
         await service.drain(grace)
 
-    remote = (stage for stage in pipeline.stages.values() if stage.addresses)
     try:
         await first_of(
             serve(),
             supervisor.run(),
+            service.drop_stalled_clients(),
             *(membership.follow(stage.name, stage.addresses) for stage in remote),
         )
     finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
 import secrets
 from collections.abc import Callable
 from typing import Protocol
@@ -11,28 +11,42 @@ from typing import Protocol
 import grpc
 
 from stagemesh.chunk import INPUT
+from stagemesh.errors import MeshError
+from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import Security
 from stagemesh.v1.mesh_pb2 import ReplicaDescription
 from stagemesh.v1.stage_pb2 import Frame, Hello, StatusRequest, StatusResponse
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
-from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.link import Link
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
+
+log = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 1
 
 
 class Routed(Protocol):
+    route: dict[str, Replica]
+
     def receive(self, replica: Replica, frame: Frame) -> None: ...
-    def replica_lost(self, replica: Replica) -> None: ...
+    def finish(self, error: MeshError | None) -> None: ...
 
 
 class Replica:
     def __init__(
-        self, stage: str, fingerprint: str, address: str, on_change: Callable[[], None]
+        self,
+        pipeline: Pipeline,
+        security: Security,
+        stage: str,
+        address: str,
+        server_name: str,
+        on_change: Callable[[], None],
     ) -> None:
         self.stage = stage
         self.address = address
+        self.server_name = server_name
         self.state = "unreachable"
         self.detail = "connecting"
         self.status = StatusResponse()
@@ -40,7 +54,9 @@ class Replica:
         self.link = Link(stage, self._receive)
         self.requests: dict[int, Routed] = {}
         self.retired = False
-        self._fingerprint = fingerprint
+        self._security = security
+        self._fingerprint = fingerprint(pipeline, stage)
+        self._stall_timeout = pipeline.limits.stall_timeout
         self._on_change = on_change
         self._channel: grpc.aio.Channel | None = None
         self.task = asyncio.create_task(self._keep_linked())
@@ -58,33 +74,61 @@ class Replica:
 
     async def describe(self) -> ReplicaDescription:
         """With the replica's load as it is now, or as last known if it is too busy to say."""
-        if self._channel is not None and self.state != "unreachable":
-            with contextlib.suppress(grpc.RpcError, grpc.aio.UsageError):
-                asking = StageServiceStub(self._channel).Status
-                # A task of its own, because gRPC cancels whoever waits on a channel that closes.
-                call = asyncio.ensure_future(asking(StatusRequest(), timeout=_STATUS_SECONDS))
-                await asyncio.wait([call])
-                if not call.cancelled():
-                    self.status.replica.CopyFrom(call.result().replica)
+        if self.state != "unreachable":
+            await self._ask_status(_STATUS_SECONDS)
         described = ReplicaDescription()
         described.CopyFrom(self.status.replica)
         described.address, described.state, described.detail = self.address, self.state, self.detail
         return described
+
+    async def _ask_status(self, timeout: float) -> grpc.StatusCode:
+        if self._channel is None:
+            return grpc.StatusCode.UNAVAILABLE
+        metadata = self._security.peer_metadata(self.address)
+        stub = StageServiceStub(self._channel)
+        call = stub.Status(StatusRequest(), timeout=timeout, metadata=metadata)
+        if (code := await call.code()) is grpc.StatusCode.OK:
+            self.status.replica.CopyFrom((await call).replica)
+        return code
+
+    async def _watch_event_loop(self) -> None:
+        """A worker ends its own stalled requests, unless a stage has blocked its event loop."""
+        limit = self._stall_timeout
+        while True:
+            await asyncio.sleep(min(2, limit / 4))
+            if self.requests and await self._ask_status(limit) is grpc.StatusCode.DEADLINE_EXCEEDED:
+                message = f"it was blocked for {limit:g} s (limits.stall_timeout)"
+                self._fail_requests(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+                self.link.hang_up()
+
+    def error(self, code: grpc.StatusCode, message: str) -> MeshError:
+        return MeshError(code, f"replica {self.address}: {message}", self.stage)
+
+    def _fail_requests(self, code: grpc.StatusCode, message: str) -> None:
+        for request in tuple(self.requests.values()):
+            request.finish(self.error(code, message))
 
     async def _keep_linked(self) -> None:
         delay = 0.05
         while not self.retired:
             self.session = secrets.randbits(64)
             self.link = Link(self.stage, self._receive)
-            async with grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS) as self._channel:
-                why = await self.link.dial(self._channel, Hello(source=INPUT, session=self.session))
+            async with self._security.peer_channel(self.address, self.server_name) as channel:
+                hello = Hello(source=INPUT, session=self.session)
+                metadata = self._security.peer_metadata(self.address)
+                self._channel, watching = channel, asyncio.create_task(self._watch_event_loop())
+                try:
+                    why = await self.link.dial(channel, hello, metadata)
+                finally:
+                    self._channel = None
+                    watching.cancel()
+                if self.state in ("ready", "loading"):
+                    log.warning("lost %s at %s: %s", self.stage, self.address, why)
                 # A replica that was let go is exiting, and another link would only hold it up.
                 delay = 1 if self.state == "draining" else min(delay * 2, 1)
                 self.status = StatusResponse()
                 self._set_state("unreachable", why)
-                for request in tuple(self.requests.values()):
-                    request.replica_lost(self)
-            self._channel = None
+                self._fail_requests(grpc.StatusCode.UNAVAILABLE, why)
             if not self.retired:
                 await asyncio.sleep(delay)
 
@@ -95,6 +139,12 @@ class Replica:
             request.receive(self, frame)
         elif frame.HasField("status"):
             self._read_status(frame.status)
+        elif frame.HasField("lost_link"):
+            message = f"stage '{self.stage}' lost its link to it: {frame.lost_link.reason}"
+            for request in tuple(self.requests.values()):
+                for other in request.route.values():
+                    if other.address == frame.lost_link.address:
+                        request.finish(other.error(grpc.StatusCode.UNAVAILABLE, message))
 
     def _read_status(self, status: StatusResponse) -> None:
         self.status.CopyFrom(status)

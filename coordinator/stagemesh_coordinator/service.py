@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import logging
 import secrets
+import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +22,7 @@ from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
+from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire import codec
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_values
@@ -29,13 +30,12 @@ from stagemesh_coordinator import recording
 from stagemesh_coordinator.call import Call
 from stagemesh_coordinator.membership import Membership
 from stagemesh_coordinator.planning import make_plan
-
-log = logging.getLogger(__name__)
+from stagemesh_coordinator.tracing import Tracer, valid_traceparent
 
 Context = grpc.aio.ServicerContext
 
 # A client's clock runs out a little before ours, since ours starts when the request arrives.
-_DEADLINE_SLACK_SECONDS = 0.05
+_CLOCK_SLACK_SECONDS = 0.05
 
 
 class MeshService:
@@ -44,6 +44,8 @@ class MeshService:
         self._pipeline = pipeline
         self._membership = membership
         self._calls: dict[str, Call] = {}
+        self._handlers: dict[Call, asyncio.Task[Any] | None] = {}
+        self._tracer = Tracer.from_environment(pipeline.name)
         self._draining = False
         # From a random start, so that coordinators which share a worker do not collide.
         self._keys = itertools.count(secrets.randbits(63) + 1)
@@ -52,20 +54,20 @@ class MeshService:
         metrics.IN_FLIGHT.set_function(lambda: len(self._calls))
 
     async def generate(self, request: GenerateRequest, context: Context) -> None:
-        with self._admitted(request, context) as call:
+        with self.admitted(request, *_call_details(context)) as call:
             for chunk in request.inputs:
                 call.put_input(chunk)
             call.end_input()
-            await call.replies.write_to(context)
+            await call.replies.deliver(context.write)
 
     async def converse(self, requests: Any, context: Context) -> None:
         first = await context.read()
         if first is grpc.aio.EOF:
             raise invalid("the stream ended before its first message")
-        with self._admitted(first, context) as call:
+        with self.admitted(first, *_call_details(context)) as call:
             feeding = asyncio.create_task(_feed(call, first, context))
             try:
-                await call.replies.write_to(context)
+                await call.replies.deliver(context.write)
             finally:
                 feeding.cancel()
 
@@ -100,6 +102,19 @@ class MeshService:
             recording.record_load(stage)
         return generate_latest(metrics.COORDINATOR)
 
+    async def drop_stalled_clients(self) -> None:
+        """Never returns. A client that has stopped reading would keep its place for ever."""
+        limit = self._pipeline.limits.stall_timeout
+        message = f"the client read nothing for {limit:g} s (limits.stall_timeout)"
+        while True:
+            await asyncio.sleep(min(1, limit / 4))
+            for call, handler in self._handlers.items():
+                since = call.replies.writing_since
+                if handler is not None and since is not None and time.monotonic() - since > limit:
+                    call.replies.writing_since = None
+                    call.finish(MeshError(StatusCode.DEADLINE_EXCEEDED, message))
+                    handler.cancel(MeshError(StatusCode.DEADLINE_EXCEEDED, message))
+
     async def drain(self, grace: float) -> None:
         """Refuses new requests, and gives the running ones `grace` seconds."""
         self._draining = True
@@ -111,14 +126,17 @@ class MeshService:
             call.finish(MeshError(StatusCode.UNAVAILABLE, "the coordinator shut down"))
 
     @contextlib.contextmanager
-    def _admitted(
-        self, request: GenerateRequest | ConverseRequest, context: Context
+    def admitted(
+        self, request: GenerateRequest | ConverseRequest, traceparent: str, timeout: float | None
     ) -> Iterator[Call]:
+        """The request, routed and opened. Leaving the block ends it in every stage."""
+        deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            call = self._admit(request)
+            call = self._admit(request, valid_traceparent(traceparent))
         except MeshError as error:
             recording.record_end((), error)
             raise
+        self._handlers[call] = asyncio.current_task()
         try:
             call.open(request.params)
             if not request.request_id:
@@ -127,15 +145,19 @@ class MeshService:
         except MeshError as error:
             call.finish(error)
             raise
+        except asyncio.CancelledError as cancelled:
+            if cancelled.args and isinstance(cancelled.args[0], MeshError):
+                raise cancelled.args[0] from None
+            raise
         finally:
-            # gRPC cancels the handler when the client leaves and when its deadline passes.
-            remaining = context.time_remaining()
-            late = remaining is not None and remaining < _DEADLINE_SLACK_SECONDS
-            code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
-            call.finish(MeshError(code, "the client is gone"))
-            del self._calls[call.id]
+            del self._calls[call.id], self._handlers[call]
+            if not call.is_over:
+                # gRPC cancels the handler when the client leaves and when its deadline passes.
+                late = deadline is not None and time.monotonic() > deadline - _CLOCK_SLACK_SECONDS
+                code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
+                call.finish(MeshError(code, "the client is gone"))
 
-    def _admit(self, request: GenerateRequest | ConverseRequest) -> Call:
+    def _admit(self, request: GenerateRequest | ConverseRequest, traceparent: str) -> Call:
         if self._draining:
             raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
         if len(self._calls) >= self._pipeline.limits.max_requests:
@@ -148,7 +170,10 @@ class MeshService:
         self._check_params(request)
         plan = self._plan(tuple(sorted(set(request.outputs))), request.entry)
         route = {name: self._membership.pick(name) for name in plan.sources}
-        call = self._calls[request_id] = Call(next(self._keys), request_id, plan, route)
+        opening = Open(request_id=request_id, traceparent=traceparent)
+        max_request_mb = self._pipeline.limits.max_request_mb
+        call = Call(next(self._keys), opening, plan, route, max_request_mb, self._tracer)
+        self._calls[request_id] = call
         return call
 
     def _check_params(self, request: GenerateRequest | ConverseRequest) -> None:
@@ -160,6 +185,11 @@ class MeshService:
             if size > MAX_PARAMS_BYTES:
                 raise exhausted(f"params are over the limit of {MAX_PARAMS_BYTES} bytes")
             check_values(params.fields.values())
+
+
+def _call_details(context: Context) -> tuple[str, float | None]:
+    headers: Any = context.invocation_metadata() or ()
+    return dict(headers).get("traceparent", ""), context.time_remaining()
 
 
 async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:

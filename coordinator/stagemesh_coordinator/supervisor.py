@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import logging
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
@@ -17,6 +19,7 @@ from stagemesh.children import WORKER_MODULE, Child
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.placement import Placement, place
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import Security
 from stagemesh.tasks import first_of
 from stagemesh_coordinator.membership import Membership
 
@@ -27,7 +30,9 @@ _EXIT_SECONDS = 12
 
 
 class Supervisor:
-    def __init__(self, pipeline: Pipeline, membership: Membership, grace: float) -> None:
+    def __init__(
+        self, pipeline: Pipeline, membership: Membership, grace: float, security: Security
+    ) -> None:
         local = [name for name, stage in pipeline.stages.items() if not stage.addresses]
         self.placements = place(pipeline, local)
         # Until then a worker's death stops the launch; afterwards it is restarted.
@@ -35,6 +40,10 @@ class Supervisor:
         self._pipeline = pipeline
         self._membership = membership
         self._grace = grace
+        self._security = security
+        # Longer than a worker that has been let go takes to close.
+        self._patience = max(pipeline.limits.stall_timeout, _EXIT_SECONDS)
+        self._loading_on: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._children: set[Child] = set()
 
     async def run(self) -> None:
@@ -66,18 +75,27 @@ class Supervisor:
             "listen": "127.0.0.1:0",
             "http": "127.0.0.1:0",
             "grace": self._grace,
+            "security": dataclasses.asdict(self._security),
         }
-        child = Child(WORKER_MODULE, name, self._pipeline, settings, placement.env)
-        self._children.add(child)
         replica = error = None
-
-        def on_event(event: dict[str, str]) -> None:
-            nonlocal replica, error
-            if "address" in event:
-                replica = self._membership.add(name, event["address"])
-            error = event.get("error")
-
-        await _watch(child, on_event)
+        async with contextlib.AsyncExitStack() as gpus:
+            # One after another on a GPU, since an engine sizes its cache by the memory it finds.
+            for gpu in sorted(filter(None, placement.env["CUDA_VISIBLE_DEVICES"].split(","))):
+                await gpus.enter_async_context(self._loading_on[gpu])
+            child = Child(WORKER_MODULE, name, self._pipeline, settings, placement.env)
+            self._children.add(child)
+            answered_at = time.monotonic()
+            async for event in _events(child):
+                if "address" in event:
+                    replica = self._membership.add(name, event["address"], event["address"])
+                if "loaded" in event:
+                    await gpus.aclose()
+                error = event.get("error", error)
+                if replica is None or replica.state != "unreachable" or not self.launched:
+                    answered_at = time.monotonic()
+                elif time.monotonic() - answered_at > self._patience:
+                    log.warning("killing %s, which has stopped answering", name)
+                    child.process.kill()
         self._children.remove(child)
         status = child.reap()
         if replica is not None:
@@ -97,21 +115,22 @@ class Supervisor:
             self._children.pop().reap()
 
 
-async def _watch(child: Child, on_event: Callable[[dict[str, str]], None]) -> None:
-    """Passes on the child's events until it exits.
+async def _events(child: Child) -> AsyncIterator[dict[str, str]]:
+    """The child's events until it exits, with empty ones in between to pass the time.
 
-    The pipe's end would not tell that: processes that the child forked hold it open too.
+    The pipe's end would not tell of the exit: processes that the child forked hold it open too.
     """
     pipe, pending = child.events.fileno(), b""
     os.set_blocking(pipe, False)
     interval = 0.01
     while True:
         exited = child.process.poll() is not None
+        lines: list[bytes] = []
         with contextlib.suppress(BlockingIOError):
             *lines, pending = (pending + os.read(pipe, 1 << 20)).split(b"\n")
-            for line in lines:
-                on_event(json.loads(line))
-                interval = 0.1
+        for line in lines or [b"{}"]:
+            yield json.loads(line)
         if exited:
             return
+        interval = 0.2 if lines else interval
         await asyncio.sleep(interval)

@@ -16,7 +16,6 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
-from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.status import from_rpc_error
 
 _END = object()
@@ -30,16 +29,16 @@ class AsyncStream(calls.Responses):
         stub: MeshServiceStub,
         request: mesh_pb2.GenerateRequest,
         inputs: Any,
-        timeout: float | None,
+        options: dict[str, Any],
     ) -> None:
         super().__init__(request.request_id)
         self._chunks: deque[Chunk] = deque()
         self._sending: asyncio.Task[Exception | None] | None = None
         streamed = calls.add_whole_input(request, inputs)
         if streamed is None:
-            self._call = stub.Generate(request, timeout=timeout)
+            self._call = stub.Generate(request, **options)
         else:
-            self._call = stub.Converse(timeout=timeout)
+            self._call = stub.Converse(**options)
             sending = self._sending = asyncio.create_task(_send(self._call, request, streamed))
             self._call.add_done_callback(lambda _: sending.get_loop().call_soon(sending.cancel))
 
@@ -115,17 +114,15 @@ async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:
         yield item
 
 
-class AsyncClient:
+class AsyncClient(calls.Connection):
     """A connection to a coordinator, for one event loop."""
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
-        self.address = address
-        self._channel: grpc.aio.Channel | None = None
+    _channel: grpc.aio.Channel | None = None
 
     @cached_property
     def _stub(self) -> MeshServiceStub:
         # Made on first use, because a channel belongs to the loop that is running then.
-        self._channel = grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        self._channel = self._open_channel(grpc.aio)
         return MeshServiceStub(self._channel)
 
     def generate(
@@ -137,18 +134,19 @@ class AsyncClient:
         timeout: float | None = None,
         entry: str = "",
         request_id: str = "",
+        traceparent: str = "",
     ) -> AsyncStream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
         request = calls.opening(outputs, params, entry, request_id)
-        return AsyncStream(self._stub, request, inputs, timeout)
+        return AsyncStream(self._stub, request, inputs, self._options(timeout, traceparent))
 
     async def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
         """Cancels any client's request by its id. False when it was not running."""
         request = mesh_pb2.CancelRequest(request_id=request_id)
-        return (await _unary(self._stub.Cancel, request, timeout)).cancelled
+        return (await _unary(self._stub.Cancel, request, self._options(timeout))).cancelled
 
     async def describe(self, *, timeout: float | None = 10) -> mesh_pb2.DescribeResponse:
-        return await _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), timeout)
+        return await _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), self._options(timeout))
 
     async def close(self) -> None:
         if self._channel is not None:
@@ -161,8 +159,8 @@ class AsyncClient:
         await self.close()
 
 
-async def _unary(method: Any, request: Any, timeout: float | None) -> Any:
+async def _unary(method: Any, request: Any, options: dict[str, Any]) -> Any:
     try:
-        return await method(request, timeout=timeout)
+        return await method(request, **options)
     except grpc.RpcError as error:
         raise from_rpc_error(error) from None

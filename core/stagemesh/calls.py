@@ -2,19 +2,52 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import grpc
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import invalid
+from stagemesh.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.v1 import chunk_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Summary
 from stagemesh.wire import codec
+from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.values import Encoder
 
 Params = Mapping[str, Mapping[str, Any]]
+
+
+class Connection:
+    """How to reach a coordinator. `tls` is True for the system's authorities, or a CA's file."""
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+    ) -> None:
+        self.address = address
+        token = read_token(None, TOKEN_VARIABLE) if token is None else checked_token(token, "token")
+        self._metadata = bearer(token)
+        self._credentials = None
+        if tls:
+            authority = None if tls is True else Path(tls).read_bytes()
+            self._credentials = grpc.ssl_channel_credentials(authority)
+
+    def _open_channel(self, api: Any) -> Any:
+        if self._credentials is None:
+            return api.insecure_channel(self.address, CHANNEL_OPTIONS)
+        return api.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+
+    def _options(self, timeout: float | None, traceparent: str = "") -> dict[str, Any]:
+        trace = (("traceparent", traceparent),) if traceparent else ()
+        return {"timeout": timeout, "metadata": self._metadata + trace}
 
 
 def opening(
@@ -24,7 +57,7 @@ def opening(
     request = GenerateRequest(
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         entry=entry,
-        request_id=request_id or uuid.uuid4().hex,
+        request_id=request_id or os.urandom(16).hex(),
     )
     for stage, values in (params or {}).items():
         if not isinstance(values, Mapping):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,6 @@ from stagemesh import calls
 from stagemesh.chunk import Chunk
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
-from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.status import from_rpc_error
 
 
@@ -25,17 +25,17 @@ class Stream(calls.Responses):
         stub: MeshServiceStub,
         request: mesh_pb2.GenerateRequest,
         inputs: Any,
-        timeout: float | None,
+        options: dict[str, Any],
     ) -> None:
         super().__init__(request.request_id)
         self._chunks: deque[Chunk] = deque()
         self._sender: _Sender | None = None
         streamed = calls.add_whole_input(request, inputs)
         if streamed is None:
-            self._call = stub.Generate(request, timeout=timeout)
+            self._call = stub.Generate(request, **options)
         else:
             self._sender = _Sender(request, iter(streamed))
-            self._call = self._sender.start(stub, timeout)
+            self._call = self._sender.start(stub, options)
 
     def __iter__(self) -> Self:
         return self
@@ -77,8 +77,8 @@ class _Sender:
         self._inputs = inputs
         self._started = threading.Event()
 
-    def start(self, stub: MeshServiceStub, timeout: float | None) -> Any:
-        self._call = stub.Converse(self._messages(), timeout=timeout)
+    def start(self, stub: MeshServiceStub, options: dict[str, Any]) -> Any:
+        self._call = stub.Converse(self._messages(), **options)
         self._started.set()
         return self._call
 
@@ -94,12 +94,18 @@ class _Sender:
             self._call.cancel()
 
 
-class Client:
+class Client(calls.Connection):
     """A connection to a coordinator. Threads may share it."""
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
-        self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+    ) -> None:
+        super().__init__(address, token=token, tls=tls)
+        self._channel = self._open_channel(grpc)
         self._stub = MeshServiceStub(self._channel)
 
     def generate(
@@ -111,18 +117,19 @@ class Client:
         timeout: float | None = None,
         entry: str = "",
         request_id: str = "",
+        traceparent: str = "",
     ) -> Stream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
         request = calls.opening(outputs, params, entry, request_id)
-        return Stream(self._stub, request, inputs, timeout)
+        return Stream(self._stub, request, inputs, self._options(timeout, traceparent))
 
     def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
         """Cancels any client's request by its id. False when it was not running."""
         request = mesh_pb2.CancelRequest(request_id=request_id)
-        return _unary(self._stub.Cancel, request, timeout).cancelled
+        return _unary(self._stub.Cancel, request, self._options(timeout)).cancelled
 
     def describe(self, *, timeout: float | None = 10) -> mesh_pb2.DescribeResponse:
-        return _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), timeout)
+        return _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), self._options(timeout))
 
     def close(self) -> None:
         self._channel.close()
@@ -134,8 +141,8 @@ class Client:
         self.close()
 
 
-def _unary(method: Any, request: Any, timeout: float | None) -> Any:
+def _unary(method: Any, request: Any, options: dict[str, Any]) -> Any:
     try:
-        return method(request, timeout=timeout)
+        return method(request, **options)
     except grpc.RpcError as error:
         raise from_rpc_error(error) from None

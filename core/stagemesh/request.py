@@ -16,6 +16,10 @@ class Request(Protocol):
         """The request's id, the same in every stage."""
 
     @property
+    def traceparent(self) -> str:
+        """The client's W3C trace context, or "" if it sent none."""
+
+    @property
     def params(self) -> dict[str, Any]:
         """The caller's parameters for this stage, over the pipeline's, over the declared ones."""
 
@@ -26,6 +30,10 @@ class Request(Protocol):
     @property
     def targets(self) -> frozenset[str]:
         """Who still wants the output: names of stages, and "client"."""
+
+    @property
+    def outputs(self) -> frozenset[str]:
+        """The output types that the client asked for, of any stage. Empty in a direct call."""
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
         """One inbound edge. The client's is "input"."""

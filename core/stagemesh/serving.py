@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import signal
 import socket
 from collections.abc import Awaitable, Callable
@@ -13,11 +12,13 @@ import grpc
 from aiohttp import web
 from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from stagemesh.errors import MeshError
+from stagemesh.errors import MeshError, invalid
+from stagemesh.security import Security, is_authorized
 from stagemesh.wire.channels import SERVER_OPTIONS, join_address, split_address
 from stagemesh.wire.status import abort
 
@@ -33,19 +34,39 @@ class ListenError(Exception):
 
 
 class Server:
-    """Serves `service` from the like-named methods of `servicer`, which may raise MeshError."""
+    """Serves `service` from the like-named methods of `servicer`, which may raise MeshError.
+
+    Callers need one of `tokens`, if there are any. `peer_tokens` makes it a worker's server: they
+    take the place of `tokens` for Link, and its TLS is mutual.
+    """
 
     def __init__(
-        self, service: ServiceDescriptor, servicer: object, metrics: Callable[[], Awaitable[bytes]]
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        metrics: Callable[[], Awaitable[bytes]],
+        security: Security,
+        tokens: tuple[str, ...],
+        peer_tokens: tuple[str, ...] | None = None,
     ) -> None:
         self.address = ""
         self.http_address = ""
+        # Routes may be added before `start`. All need a token, but for those in `open_paths`.
+        self.app = web.Application(middlewares=[self._authorize])
+        self.app.router.add_get("/metrics", self._get_metrics)
+        self.app.router.add_get("/healthz", self._get_health)
+        self.app.router.add_get("/readyz", self._get_ready)
+        self.open_paths = {"/healthz", "/readyz"}
         self._ready = False
         self._metrics = metrics
+        self._security = security
+        self._tokens = tokens
+        self._credentials = security.server_credentials(mutual=peer_tokens is not None)
         self._service = service.full_name
         self._http: web.AppRunner | None = None
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
-        self._grpc = grpc.aio.server([], [_handlers(service, servicer)], options=SERVER_OPTIONS)
+        methods = _Methods(service, servicer, tokens, peer_tokens or ())
+        self._grpc = grpc.aio.server(handlers=[methods], options=SERVER_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._grpc)
@@ -54,17 +75,19 @@ class Server:
         await self.set_ready(False)
         # gRPC does not say why it cannot bind, so a socket of our own finds out first.
         _bind(listen).close()
-        self.address = join_address(split_address(listen)[0], self._grpc.add_insecure_port(listen))
+        if self._credentials is None:
+            port = self._grpc.add_insecure_port(listen)
+        else:
+            port = self._grpc.add_secure_port(listen, self._credentials)
+        self.address = join_address(split_address(listen)[0], port)
         if http:
             bound = _bind(http)
             self.http_address = join_address(split_address(http)[0], bound.getsockname()[1])
-            app = web.Application()
-            app.router.add_get("/metrics", self._get_metrics)
-            app.router.add_get("/healthz", self._get_health)
-            app.router.add_get("/readyz", self._get_ready)
-            self._http = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+            self._http = web.AppRunner(
+                self.app, access_log=None, shutdown_timeout=1, handler_cancellation=True
+            )
             await self._http.setup()
-            await web.SockSite(self._http, bound).start()
+            await web.SockSite(self._http, bound, ssl_context=self._security.http_context()).start()
         await self._grpc.start()
 
     async def set_ready(self, ready: bool) -> None:
@@ -79,6 +102,13 @@ class Server:
         if self._http is not None:
             await self._http.cleanup()
 
+    @web.middleware
+    async def _authorize(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        header = request.headers.get("Authorization", "")
+        if request.path not in self.open_paths and not is_authorized(header, self._tokens):
+            raise web.HTTPUnauthorized(text=_NO_TOKEN, headers={"WWW-Authenticate": "Bearer"})
+        return await handler(request)
+
     async def _get_metrics(self, _: web.Request) -> web.Response:
         body = await self._metrics()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
@@ -92,57 +122,81 @@ class Server:
         return web.Response(text="not ready\n", status=503)
 
 
+_NO_TOKEN = "the bearer token is missing or wrong"
+
+
 def _bind(address: str) -> socket.socket:
     try:
         host, port = split_address(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, ValueError) as error:
         raise ListenError(f"cannot listen on {address}: {error}") from None
 
 
-def _handlers(service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
-    handlers = {
-        method.name: _HANDLER_KINDS[method.client_streaming, method.server_streaming](
-            _with_status(getattr(servicer, method.name.lower())),
-            message_factory.GetMessageClass(method.input_type).FromString,
-            # Not the declared type's serializer: a stream may write an EncodedResponse instead.
-            lambda message: message.SerializeToString(),
-        )
-        for method in service.methods
-    }
-    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+class _Methods(grpc.GenericRpcHandler):
+    """Checks the token while picking the handler, which is before a stranger's message is read."""
+
+    def __init__(
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        tokens: tuple[str, ...],
+        peer_tokens: tuple[str, ...],
+    ) -> None:
+        self._methods = {
+            f"/{service.full_name}/{method.name}": (
+                _handler(method, getattr(servicer, method.name.lower())),
+                peer_tokens if method.name == "Link" else tokens,
+            )
+            for method in service.methods
+        }
+
+    def service(self, handler_call_details: Any) -> Any:
+        handler, tokens = self._methods.get(handler_call_details.method, (None, ()))
+        if tokens:
+            header = dict(handler_call_details.invocation_metadata).get("authorization", "")
+            if not is_authorized(header, tokens):
+                return grpc.stream_stream_rpc_method_handler(_refuse)
+        return handler
 
 
-def _with_status(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def handler(request: Any, context: grpc.aio.ServicerContext) -> Any:
+async def _refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
+    await abort(context, MeshError(grpc.StatusCode.UNAUTHENTICATED, _NO_TOKEN))
+
+
+def _handler(method: Any, function: Callable[..., Awaitable[Any]]) -> Any:
+    parse = message_factory.GetMessageClass(method.input_type).FromString
+
+    async def handle(request: Any, context: grpc.aio.ServicerContext) -> Any:
         try:
-            return await method(request, context)
+            # Parsed here, where bytes that are no message can be given their proper status.
+            return await function(request if method.client_streaming else parse(request), context)
+        except DecodeError as error:
+            await abort(context, invalid(f"the message is malformed or too deeply nested: {error}"))
         except MeshError as error:
             await abort(context, error)
         except grpc.aio.BaseError:
             return None  # The caller has left, or the server is stopping.
 
-    return handler
+    return _HANDLER_KINDS[method.client_streaming, method.server_streaming](
+        handle,
+        parse if method.client_streaming else None,
+        # Not the declared type's serializer: a stream may write an EncodedResponse instead.
+        lambda message: message.SerializeToString(),
+    )
 
 
 def stop_signal() -> asyncio.Event:
-    """Set by the first SIGTERM or SIGINT. A second one ends the process at once."""
+    """Set by the first SIGTERM or SIGINT. A second SIGINT ends the process at once."""
     event = asyncio.Event()
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
         event.set()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
+        loop.remove_signal_handler(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
     return event
-
-
-def start_logging(process: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {process}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("stagemesh", "stagemesh_services", "stagemesh_coordinator"):
-        logging.getLogger(package).setLevel(logging.INFO)

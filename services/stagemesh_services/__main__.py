@@ -11,13 +11,16 @@ import time
 from collections.abc import Iterator
 
 import uvloop
+from grpc import StatusCode
 from prometheus_client import Metric, generate_latest
 
 from stagemesh import metrics
 from stagemesh.children import Parent
 from stagemesh.errors import MeshError
+from stagemesh.logs import start_logging
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.serving import ListenError, Server, start_logging, stop_signal
+from stagemesh.security import Security, SecurityError
+from stagemesh.serving import ListenError, Server, stop_signal
 from stagemesh.tasks import first_of
 from stagemesh.v1 import stage_pb2
 from stagemesh_services.loading import LoadedStage, load_stage
@@ -57,13 +60,22 @@ async def _load(parent: Parent) -> LoadedStage:
     return stage
 
 
+async def _watch(stage: LoadedStage) -> None:
+    """Ends only by raising, when the stage finds that it can serve no more."""
+    await stage.call_hook("watch")
+    await asyncio.Event().wait()
+
+
 async def _work(parent: Parent) -> None:
     settings, stopping = parent.settings, stop_signal()
-    worker = Worker(parent.pipeline, settings["stage"])
+    security = Security(**settings["security"])
+    worker = Worker(parent.pipeline, settings["stage"], security)
     metrics.prepare_to_serve(metrics.WORKER)
     metrics.WORKER_REQUESTS.set_function(lambda: worker.active_requests)
     service = stage_pb2.DESCRIPTOR.services_by_name["StageService"]
-    server = Server(service, worker, _Labelled(settings["stage"]).render)
+    tokens = security.caller_tokens(settings["listen"], settings["http"])
+    render = _Labelled(settings["stage"]).render
+    server = Server(service, worker, render, security, tokens, security.peer_tokens())
     await server.start(settings["listen"], settings["http"])
     worker.http_address = server.http_address
     parent.tell(address=server.address)
@@ -74,14 +86,28 @@ async def _work(parent: Parent) -> None:
     await first_of(asyncio.shield(loading), stopping.wait())
     if not loading.done():
         return
-    worker.serve(loading.result())
+    stage = loading.result()
+    worker.serve(stage)
     await server.set_ready(True)
+    parent.tell(loaded=True)
 
-    await stopping.wait()
-    await server.set_ready(False)
-    await first_of(worker.drain(), timeout=settings["grace"])
-    await server.stop()
-    await first_of(loading.result().call_hook("close"), timeout=_CLOSE_SECONDS)
+    async def serve_and_drain() -> None:
+        await stopping.wait()
+        await server.set_ready(False)
+        await first_of(worker.drain(), timeout=settings["grace"])
+
+    why = "the replica shut down"
+    try:
+        await first_of(serve_and_drain(), _watch(stage), worker.end_stalled_requests())
+    except Exception as error:
+        why = f"the replica broke down: {error}"
+        raise
+    finally:
+        await server.set_ready(False)
+        worker.fail_requests(MeshError(StatusCode.UNAVAILABLE, why, settings["stage"]))
+        await first_of(worker.drain(), timeout=1)
+        await server.stop()
+        await first_of(stage.call_hook("close"), timeout=_CLOSE_SECONDS)
 
 
 async def _main() -> None:
@@ -94,7 +120,7 @@ async def _main() -> None:
         status = 1
         if isinstance(error, MeshError):
             message = error.message
-        elif isinstance(error, PipelineError | ListenError):
+        elif isinstance(error, PipelineError | ListenError | SecurityError):
             message = str(error)
         else:
             message = f"{type(error).__name__}: {error}"

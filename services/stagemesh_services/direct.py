@@ -12,7 +12,7 @@ import grpc
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
 from stagemesh.v1.mesh_pb2 import Summary
-from stagemesh.v1.stage_pb2 import CallRequest
+from stagemesh.v1.stage_pb2 import CallRequest, Open
 from stagemesh.wire import codec
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
@@ -58,8 +58,8 @@ async def call_stage(
         summary = Summary(stages=[step.summary(admitted_at)], duration_seconds=duration)
         caller.replies.finish(error or summary)
 
-    step.start(request_id, params, finish)
+    step.start(Open(request_id=request_id), params, finish)
     try:
-        await caller.replies.write_to(context)
+        await caller.replies.deliver(context.write)
     finally:
         step.cancel()

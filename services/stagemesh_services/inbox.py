@@ -30,6 +30,7 @@ class Lane:
         self.ended = False
         self.stopped = False
         self.turn = 0
+        self.taken = 0
         self.queue: deque[Parcel] = deque()
         # When each queued chunk arrived, for merging lanes.
         self.arrivals: deque[int] = deque()
@@ -88,6 +89,7 @@ class Lane:
                 return None
         self.queue.popleft()
         self.arrivals.popleft()
+        self.taken += 1
         if self.buffered:
             self.buffered -= cost
         else:
@@ -126,6 +128,10 @@ class Inbox:
         self._news.notify()
         self._clock += 1
         return self._clock
+
+    @property
+    def is_starved(self) -> bool:
+        return self._news.is_awaited
 
     def stop(self) -> None:
         for lane in self.lanes.values():

@@ -45,7 +45,7 @@ class LoadedStage:
     send: dict[str, Code]
 
     async def call_hook(self, name: str) -> None:
-        """Calls `warmup` or `close` wherever it is defined, off the loop unless it is async."""
+        """Calls `warmup`, `watch` or `close` wherever it is defined, off the loop unless it is async."""
         for code in (self.main, *self.receive.values(), *self.send.values()):
             hook = getattr(code.function, name, None)
             if inspect.iscoroutinefunction(hook):

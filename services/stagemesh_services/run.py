@@ -15,7 +15,7 @@ from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Frame, Hop, Open, Report
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
-from stagemesh.wire.status import from_failure, to_failure
+from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Decoder
 from stagemesh_services.inbox import Lane
@@ -32,11 +32,14 @@ class Host:
         self.stage = stage
         self.edges_in = {edge.source: edge for edge in pipeline.edges_into(name)}
         self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
+        self._output_types = {n: stage.output or "" for n, stage in pipeline.stages.items()}
         self._consumers = (*self.edges_out, CLIENT)
         self._max_buffer_mb = pipeline.limits.max_buffer_mb
 
     def step(self, code: Code) -> Step:
-        return Step(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
+        step = Step(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
+        step.output_types = self._output_types
+        return step
 
 
 class Run:
@@ -52,7 +55,9 @@ class Run:
         self.main = host.step(host.stage.main)
         self._host = host
         self._key = frame.key
-        self._id = frame.open.request_id
+        # A copy: the frame is a view of a whole message, which it would keep alive.
+        self._opening = Open()
+        self._opening.CopyFrom(frame.open)
         self._admitted_at = time.monotonic() - frame.elapsed_seconds
         self._on_over: Callable[[], None] | None = on_over
         self._steps: list[Step] = []
@@ -62,28 +67,25 @@ class Run:
         self._open_edges: list[Outbound] = []
         self._reports: list[Report] = []
 
-    def start(self, frame: Frame, hop: Hop, dial: Callable[[Hop], Link]) -> None:
+    def start(self, hop: Hop, dial: Callable[[Hop], Link]) -> None:
         try:
             params = self._host.stage.main.params(Decoder().fields(hop.params.fields))
         except MeshError as error:
-            return self.abort(as_mesh_error(error, self._host.name, self._id))
+            return self.abort(as_mesh_error(error, self._host.name))
         # The stage's task is queued before any link's, so the route leaves with the first chunk.
         self._start_step(self.main, params)
         for source in hop.sources:
             self._add_source(self._host.edges_in.get(source) or Edge(source, hop.stage))
-        # A copy: the frame is a view of a whole message, which it would keep alive.
-        opening = Open()
-        opening.CopyFrom(frame.open)
-        for consumer in opening.route:
+        for consumer in self._opening.route:
             if hop.stage in consumer.sources:
                 edge = self._host.edges_out[consumer.stage]
-                self._add_target(edge, dial(consumer)).open(opening, self._admitted_at)
+                self._add_target(edge, dial(consumer)).open(self._opening, self._admitted_at)
         if hop.output:
             self._add_target(Edge(hop.stage, CLIENT), self.coordinator)
 
     def _start_step(self, step: Step, params: dict[str, Any]) -> None:
         self._steps.append(step)
-        step.start(self._id, params, self._step_done)
+        step.start(self._opening, params, self._step_done)
 
     def _transform(self, code: Code) -> Step:
         step = self._host.step(code)
@@ -129,14 +131,15 @@ class Run:
             if frame.stop:
                 outbound.discard()
                 writer.drop_target(name)
-            if frame.HasField("failure"):
-                self.abort(from_failure(frame.failure))
 
-    def link_lost(self, link: Link, why: str) -> None:
+    def seconds_stalled(self, now: float) -> float:
+        return max([step.seconds_stalled(now) for step in self._steps], default=0)
+
+    def link_lost(self, link: Link) -> None:
         if link is self.coordinator:
             self.abort()
-        elif link in self._outbound or (link in self._inbound and not self._lanes[link.peer].ended):
-            message = f"stage '{self._host.name}' lost its link to it: {why}"
+        elif link in self._inbound and not self._lanes[link.peer].ended:
+            message = f"its link to stage '{self._host.name}' broke"
             self.abort(MeshError(StatusCode.UNAVAILABLE, message, link.peer))
 
     def abort(self, error: MeshError | None = None) -> None:

@@ -14,8 +14,10 @@ from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, unknown_name
+from stagemesh.logs import REQUEST
 from stagemesh.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
+from stagemesh.v1.stage_pb2 import Open
 from stagemesh_services.inbox import Inbox
 from stagemesh_services.loading import Code
 from stagemesh_services.outlet import Outlet
@@ -29,9 +31,11 @@ _TURN_SECONDS = 0.002
 class StageRequest:
     """The `stagemesh.Request` that user code is given."""
 
-    def __init__(self, step: Step, request_id: str, params: dict[str, Any]) -> None:
-        self.id = request_id
+    def __init__(self, step: Step, opening: Open, params: dict[str, Any]) -> None:
+        self.id = opening.request_id
+        self.traceparent = opening.traceparent
         self.params = params
+        self._route, self._output_types = opening.route, step.output_types
         self.inputs: AsyncIterator[Chunk] = step.inbox
         self._inbox = step.inbox
         self._outlet = step.outlet
@@ -40,6 +44,10 @@ class StageRequest:
     @property
     def targets(self) -> frozenset[str]:
         return frozenset(self._outlet.targets)
+
+    @property
+    def outputs(self) -> frozenset[str]:
+        return frozenset(self._output_types[hop.stage] for hop in self._route if hop.output)
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
         if stage not in self._sources and stage not in self._inbox.lanes:
@@ -62,6 +70,7 @@ class Step:
         max_buffer_mb: int,
     ) -> None:
         self.sources = sources
+        self.output_types: dict[str, str] = {}  # by stage, of the whole pipeline
         self.inbox = Inbox(code.as_torch, max_buffer_mb)
         self.outlet = Outlet(stage, consumers)
         self.meter = Meter()
@@ -71,17 +80,19 @@ class Step:
         self._task: asyncio.Task[None] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
         self._running = False
+        self._progress = (-1, 0.0)
         self._cancelled = False
+        self._verdict: MeshError | None = None
         self._started_at: float | None = None
         self._ended_at: float | None = None
 
     def start(
-        self, request_id: str, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
+        self, opening: Open, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
     ) -> None:
         """`on_done` gets the error, if any. Without one, the outlet has been ended."""
         self._on_done = on_done
         self.inbox.after_turn = self._close_turn
-        self._task = asyncio.create_task(self._run(StageRequest(self, request_id, params)))
+        self._task = asyncio.create_task(self._run(StageRequest(self, opening, params)))
 
     def drop_target(self, name: str) -> None:
         """A consumer wants no more. When none is left, the work stops."""
@@ -89,7 +100,9 @@ class Step:
         if not self.outlet.targets:
             self.cancel()
 
-    def cancel(self) -> None:
+    def cancel(self, error: MeshError | None = None) -> None:
+        """Stops the work. The step then ends with `error`, and not with one of its own."""
+        self._verdict = self._verdict or error
         if self._task is not None and self._running and not self._cancelled:
             self._task.cancel()
         self._cancelled = True
@@ -97,6 +110,7 @@ class Step:
     async def _run(self, request: StageRequest) -> None:
         self._running = True
         METER.set(self.meter)
+        REQUEST.set((request.id, request.traceparent))
         failure = None
         try:
             if not self._cancelled and await self.inbox.has_input():
@@ -104,9 +118,9 @@ class Step:
                 await self._pump(self._code.function(request))
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
-                failure = as_mesh_error(error, self._stage, request.id)
+                failure = as_mesh_error(error, self._stage)
         # Here and not in a callback, so that the end leaves in one message with the last chunk.
-        self._finish(None if self._cancelled else failure)
+        self._finish(self._verdict if self._cancelled else failure)
 
     def _finish(self, error: MeshError | None) -> None:
         self._ended_at = time.monotonic()
@@ -147,6 +161,18 @@ class Step:
         if self.outlet.turn < turns and asyncio.current_task() is self._task:
             await self.outlet.emit(Chunk(segment_end=True))
 
+    def seconds_stalled(self, now: float) -> float:
+        """How long it has read and made nothing, through no neighbour's fault, between checks."""
+        progress = self.outlet.chunks + sum(lane.taken for lane in self.inbox.lanes.values())
+        excused = (
+            self.finished
+            or self.inbox.is_starved
+            or any(target.sink.is_blocking for target in self.outlet.targets.values())
+        )
+        if excused or progress != self._progress[0]:
+            self._progress = (-1 if excused else progress, now)
+        return now - self._progress[1]
+
     def summary(self, admitted_at: float) -> StageSummary:
         summary = StageSummary(
             stage=self._stage,
@@ -163,11 +189,16 @@ class Step:
         return summary
 
 
-def as_mesh_error(error: BaseException, stage: str, request_id: str) -> MeshError:
+def as_mesh_error(error: BaseException, stage: str) -> MeshError:
     """The traceback goes to the log, and never to the client."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, MeshError):
         return MeshError(error.code, error.message, stage)
-    log.error("request %s failed", request_id, exc_info=error)
+    log.error("the stage raised", exc_info=error)
     return MeshError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}", stage)
+
+
+def stalled(stage: str, seconds: float) -> MeshError:
+    message = f"it made no progress for {seconds:g} s (limits.stall_timeout)"
+    return MeshError(StatusCode.DEADLINE_EXCEEDED, message, stage)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections import OrderedDict
 from typing import Any
 
@@ -14,8 +15,8 @@ from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, Hop, StatusResponse
-from stagemesh.wire.channels import CHANNEL_OPTIONS
+from stagemesh.security import Security
+from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, Hop, LostLink, StatusResponse
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
@@ -23,15 +24,16 @@ from stagemesh.wire.values import Encoder
 from stagemesh_services.direct import call_stage
 from stagemesh_services.loading import LoadedStage
 from stagemesh_services.run import Host, Run
-from stagemesh_services.step import Step
+from stagemesh_services.step import Step, stalled
 
 # A cancel can overtake the frame that opens its request, by far fewer requests than this.
 _REMEMBERED_CANCELS = 16384
 
 
 class Worker:
-    def __init__(self, pipeline: Pipeline, name: str) -> None:
+    def __init__(self, pipeline: Pipeline, name: str, security: Security) -> None:
         self.http_address = ""
+        self._security = security
         self._pipeline = pipeline
         self._name = name
         self._fingerprint = fingerprint(pipeline, name)
@@ -57,14 +59,37 @@ class Worker:
         while self._coordinators or self.active_requests:
             await asyncio.sleep(0.02)
 
+    async def end_stalled_requests(self) -> None:
+        """Never returns. One timer serves all requests, so that a token costs none."""
+        limit = self._pipeline.limits.stall_timeout
+        while True:
+            await asyncio.sleep(min(1, limit / 4))
+            now = time.monotonic()
+            for run in tuple(self._runs.values()):
+                if run.seconds_stalled(now) > limit:
+                    run.abort(stalled(self._name, limit))
+            for step in tuple(self._calls):
+                if step.seconds_stalled(now) > limit:
+                    step.cancel(stalled(self._name, limit))
+
+    def fail_requests(self, error: MeshError) -> None:
+        self._set_state("draining")
+        for run in tuple(self._runs.values()):
+            run.abort(error)
+        for step in tuple(self._calls):
+            step.cancel(error)
+
     @property
     def active_requests(self) -> int:
         return len(self._runs) + len(self._calls)
 
     def _set_state(self, state: str) -> None:
         self._state = state
+        self._tell_coordinators(Frame(status=self._status()))
+
+    def _tell_coordinators(self, frame: Frame) -> None:
         for link in self._coordinators.values():
-            link.send(Frame(status=self._status()))
+            link.send(frame)
 
     def _status(self) -> StatusResponse:
         status = StatusResponse(stage=self._name, fingerprint=self._fingerprint)
@@ -114,31 +139,32 @@ class Worker:
         finally:
             if self._coordinators.get(hello.session) is link:
                 del self._coordinators[hello.session]
-            self._link_lost(link, "the connection broke")
+            for run in tuple(self._runs.values()):
+                run.link_lost(link)
 
     def _link_to(self, hop: Hop) -> Link:
         link = self._consumers.get(hop.address)
         if link is None or link.closed or link.peer != hop.stage:
             link = self._consumers[hop.address] = Link(hop.stage, self._receive)
-            task = asyncio.create_task(self._dial(link, hop.address))
+            task = asyncio.create_task(self._dial(link, hop.address, hop.server_name))
             self._dialling.add(task)
             task.add_done_callback(self._dialling.discard)
         return link
 
-    async def _dial(self, link: Link, address: str) -> None:
-        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-            why = await link.dial(channel, Hello(source=self._name))
+    async def _dial(self, link: Link, address: str, server_name: str) -> None:
+        async with self._security.peer_channel(address, server_name) as channel:
+            metadata = self._security.peer_metadata(address)
+            why = await link.dial(channel, Hello(source=self._name), metadata)
             if self._consumers.get(address) is link:
                 del self._consumers[address]
-            self._link_lost(link, f"{address}: {why}")
-
-    def _link_lost(self, link: Link, why: str) -> None:
-        for run in tuple(self._runs.values()):
-            run.link_lost(link, why)
+            # Only coordinators know every request at stake: one that is over here may not have left.
+            self._tell_coordinators(Frame(lost_link=LostLink(address=address, reason=why)))
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
         key = frame.key
         run = self._runs.get(key)
+        if frame.HasField("failure"):  # From a consumer that cannot reach the coordinator itself.
+            return self._tell_coordinators(Frame(key=key, failure=frame.failure))
         if frame.cancel:
             self._remember(key)
             if run is not None:
@@ -164,7 +190,7 @@ class Worker:
                 self._remember(key)  # Another producer of a join may open it yet.
 
         run = self._runs[key] = Run(self._host, frame, coordinator, forget)
-        run.start(frame, hop, self._link_to)
+        run.start(hop, self._link_to)
         return run
 
     def _remember(self, key: int) -> None:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
+from typing import Any
 
+from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, Security, read_token
 from stagemesh.wire.channels import split_address
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -43,3 +46,34 @@ def add_server_arguments(parser: argparse.ArgumentParser, listen: str, http: str
         metavar="SECONDS",
         help="how long running requests get after SIGTERM (default: %(default)s)",
     )
+    add = parser.add_argument_group("security, required beyond loopback").add_argument
+    add("--token-file", metavar="FILE", help=f"the clients' token (default: ${TOKEN_VARIABLE})")
+    add(
+        "--mesh-token-file",
+        metavar="FILE",
+        help=f"the token of mesh processes (default: ${MESH_TOKEN_VARIABLE})",
+    )
+    add("--tls-cert", default="", metavar="FILE", help="this process's certificate, as PEM")
+    add("--tls-key", default="", metavar="FILE", help="its private key")
+    add("--tls-ca", default="", metavar="FILE", help="the authority that signs mesh processes")
+    add("--insecure", action="store_true", help="let anyone in who can reach the port")
+
+
+def server_security(args: argparse.Namespace) -> Security:
+    token = read_token(args.token_file, TOKEN_VARIABLE)
+    mesh_token = read_token(args.mesh_token_file, MESH_TOKEN_VARIABLE)
+    return Security(token, mesh_token, args.tls_cert, args.tls_key, args.tls_ca, args.insecure)
+
+
+def add_client_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("security, with --address").add_argument
+    add("--token-file", metavar="FILE", help=f"the clients' token (default: ${TOKEN_VARIABLE})")
+    add("--tls", action="store_true", help="use TLS, trusting the usual authorities")
+    add("--tls-ca", metavar="FILE", help="use TLS, trusting this authority")
+
+
+def client_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of a client."""
+    if args.tls_ca and not os.access(args.tls_ca, os.R_OK):
+        raise UsageError(f"cannot read {args.tls_ca}")
+    return {"token": read_token(args.token_file, TOKEN_VARIABLE), "tls": args.tls_ca or args.tls}

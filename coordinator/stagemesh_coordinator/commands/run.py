@@ -13,7 +13,12 @@ from stagemesh.chunk import Chunk
 from stagemesh.client import Client
 from stagemesh.launcher import launch_loaded
 from stagemesh.media import Audio, Image
-from stagemesh_coordinator.commands.options import UsageError, address
+from stagemesh_coordinator.commands.options import (
+    UsageError,
+    add_client_arguments,
+    address,
+    client_options,
+)
 from stagemesh_coordinator.commands.results import Results, timeline
 
 
@@ -23,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request_arguments(parser)
     add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav and .png")
     add("--json", action="store_true", help="print the result as one JSON object")
+    add_client_arguments(parser)
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             args.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}") from None
-    mesh = launch_loaded(pipeline) if pipeline else Client(args.address)
+    mesh = launch_loaded(pipeline) if pipeline else Client(args.address, **client_options(args))
     with mesh as client, contextlib.closing(Results(args.out)) as results:
         types = {stage.name: stage.output for stage in client.describe().stages if stage.output}
         stream = client.generate(

@@ -5,8 +5,13 @@ from __future__ import annotations
 import argparse
 import logging
 
+from stagemesh.logs import start_logging
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh_coordinator.commands.options import DEFAULT_ADDRESS, add_server_arguments
+from stagemesh_coordinator.commands.options import (
+    DEFAULT_ADDRESS,
+    add_server_arguments,
+    server_security,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +28,7 @@ def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
-    from stagemesh.serving import ListenError, Server, start_logging
+    from stagemesh.serving import ListenError, Server
     from stagemesh_coordinator.process import coordinate
 
     def on_ready(server: Server) -> None:
@@ -34,9 +39,11 @@ def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
             server.http_address,
         )
 
+    security = server_security(args)
+    security.check_coordinator(args.listen, args.http)
     start_logging("coordinator")
     try:
-        uvloop.run(coordinate(pipeline, args.listen, args.http, args.grace, on_ready))
+        uvloop.run(coordinate(pipeline, args.listen, args.http, args.grace, security, on_ready))
     except ListenError as error:
         log.error("%s", error)
         return 1

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 
 from stagemesh.children import WORKER_MODULE, become
 from stagemesh.pipeline.placement import place_replica
-from stagemesh_coordinator.commands.options import add_server_arguments
+from stagemesh_coordinator.commands.options import add_server_arguments, server_security
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     pipeline = args.load()
+    security = server_security(args)
+    security.check_worker(args.listen, args.http)
     placement = place_replica(pipeline, args.name, args.replica)
     settings = {
         "stage": args.name,
@@ -30,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         "listen": args.listen,
         "http": args.http,
         "grace": args.grace,
+        "security": dataclasses.asdict(security),
     }
     # A fresh interpreter, because libraries read the placement's variables when they are imported.
     become(WORKER_MODULE, args.name, pipeline, settings, placement.env)

@@ -6,7 +6,12 @@ import argparse
 import json
 
 from stagemesh.client import Client
-from stagemesh_coordinator.commands.options import DEFAULT_ADDRESS, address
+from stagemesh_coordinator.commands.options import (
+    DEFAULT_ADDRESS,
+    add_client_arguments,
+    address,
+    client_options,
+)
 from stagemesh_coordinator.commands.table import table
 
 
@@ -19,10 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the coordinator (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    add_client_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with Client(args.address) as client:
+    with Client(args.address, **client_options(args)) as client:
         mesh = client.describe()
     if args.json:
         stages = {

@@ -126,7 +126,7 @@ class Welcome(_message.Message):
     def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,7 @@ class Frame(_message.Message):
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    LOST_LINK_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: Open
     elapsed_seconds: float
@@ -155,31 +156,44 @@ class Frame(_message.Message):
     cancel: bool
     released: _containers.RepeatedScalarFieldContainer[int]
     status: StatusResponse
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ...) -> None: ...
+    lost_link: LostLink
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ...) -> None: ...
+
+class LostLink(_message.Message):
+    __slots__ = ("address", "reason")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    reason: str
+    def __init__(self, address: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("request_id", "route")
+    __slots__ = ("request_id", "route", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     route: _containers.RepeatedCompositeFieldContainer[Hop]
-    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Hop(_message.Message):
-    __slots__ = ("stage", "address", "session", "sources", "output", "params")
+    __slots__ = ("stage", "address", "session", "sources", "output", "params", "server_name")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
     stage: str
     address: str
     session: int
     sources: _containers.RepeatedScalarFieldContainer[str]
     output: bool
     params: _chunk_pb2.ValueMap
-    def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[bool] = ..., params: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ...) -> None: ...
+    server_name: str
+    def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[bool] = ..., params: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("chunk", "offset", "size")

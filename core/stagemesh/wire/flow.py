@@ -49,6 +49,10 @@ class Credit:
         while self.credit <= 0 and not self.closed:
             await self._changed.wait()
 
+    @property
+    def is_blocking(self) -> bool:
+        return self._changed.is_awaited
+
     def close(self) -> None:
         self.closed = True
         self._changed.notify()

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 import grpc
 
 from stagemesh.chunk import INPUT
+from stagemesh.security import Metadata
 from stagemesh.tasks import first_of
 from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welcome
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
@@ -63,9 +64,9 @@ class Link:
             self._queue.append(item)
             self._news.notify()
 
-    async def dial(self, channel: grpc.aio.Channel, hello: Hello) -> str:
+    async def dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
         """Runs the link as its caller until it breaks, and returns why it did."""
-        call = self._call = StageServiceStub(channel).Link()
+        call = self._call = StageServiceStub(channel).Link(metadata=metadata)
         try:
             with contextlib.ExitStack() as offers:
                 pool, listener = _make_offers(hello, offers)
@@ -78,6 +79,8 @@ class Link:
             await self._run(call, local, LinkResponse, LinkRequest)
             return "it closed the connection"
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            if await call.code() is grpc.StatusCode.UNAUTHENTICATED:
+                return "it refused our mesh token"
             return await call.details() or "the connection broke"
         except asyncio.CancelledError:
             task = asyncio.current_task()

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
-
-import grpc
 
 from stagemesh.errors import MeshError
 from stagemesh.v1.mesh_pb2 import Summary
@@ -15,7 +14,7 @@ from stagemesh.wire.fragments import Packer
 
 
 class Replies:
-    """`on_drained` is called whenever all that was put has been handed to gRPC."""
+    """`on_drained` is called whenever all that was put is on its way to the client."""
 
     def __init__(self, request_id: str, on_drained: Callable[[], None]) -> None:
         self._request_id = request_id
@@ -23,6 +22,8 @@ class Replies:
         self._packer = Packer()
         self._result: Summary | MeshError | None = None
         self._news = asyncio.Event()
+        # When the write that is in progress began.
+        self.writing_since: float | None = None
 
     def put(self, payloads: Iterable[Any]) -> None:
         self._packer.queue.extend(payloads)
@@ -38,7 +39,7 @@ class Replies:
             self._result = result
             self._news.set()
 
-    async def write_to(self, context: grpc.aio.ServicerContext) -> None:
+    async def deliver(self, write: Callable[[EncodedResponse], Awaitable[None]]) -> None:
         """Writes until the request is over. Its error is raised after the output before it."""
         request_id = self._request_id
         while True:
@@ -54,7 +55,9 @@ class Replies:
             if isinstance(result, Summary):
                 response.summary.CopyFrom(result)
             if chunks or fragment or not isinstance(result, MeshError):
-                await context.write(response)
+                self.writing_since = time.monotonic()
+                await write(response)
+                self.writing_since = None
             if isinstance(result, MeshError):
                 raise result
             if result is not None:

@@ -23,6 +23,10 @@ class Signal:
         waiters.append(asyncio.Future())
         return waiters[-1]
 
+    @property
+    def is_awaited(self) -> bool:
+        return any(not waiter.done() for waiter in self._waiters)
+
     def notify(self) -> None:
         if self._waiters:
             for waiter in self._waiters:

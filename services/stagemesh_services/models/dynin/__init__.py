@@ -1,0 +1,1 @@
+"""Dynin-Omni: one masked-diffusion backbone for text, images and speech, and its two codecs."""

@@ -1,0 +1,155 @@
+"""A request's parameters, its task, and the plan that a sampler carries out."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stagemesh import Param
+from stagemesh.errors import invalid
+from stagemesh_services.models.dynin.image_codec import STRIDE
+from stagemesh_services.models.dynin.prompts import Messages, Prompt, Vocabulary
+from stagemesh_services.models.dynin.schedules import mask_schedule
+
+
+@dataclass(frozen=True)
+class Task:
+    takes: str  # besides text
+    makes: str
+    # Defaults for the parameters of the same names.
+    max_tokens: int = 0
+    block_length: int = 0
+    steps: int = 0
+    temperature: float = 0.0
+    guidance: float = 0.0
+    resolution: int = 0
+
+
+TASKS = {
+    "t2t": Task("text alone", "text", max_tokens=1024, block_length=16),
+    "i2t": Task("one image", "text", max_tokens=128, block_length=2, resolution=480),
+    "v2t": Task("several images", "text", max_tokens=128, block_length=2, resolution=224),
+    "s2t": Task("speech units", "text", max_tokens=128, block_length=2),
+    "t2i": Task("text alone", "image", steps=20, temperature=1, guidance=3.5, resolution=512),
+    "i2i": Task("one image", "image", steps=64, temperature=1, guidance=3.5, resolution=336),
+    "t2s": Task("text alone", "audio", 512, 128, temperature=1, guidance=2.5),
+}
+
+PARAMS = {
+    "task": Param(str, None, "Default: by the inputs and outputs.", choices=tuple(TASKS)),
+    "max_tokens": Param(int, None, "Slots for text or speech.", minimum=1, maximum=2**20),
+    "block_length": Param(int, None, "Slots that are finished together.", minimum=1),
+    "steps": Param(int, None, "Forward passes in all.", minimum=1, maximum=4096),
+    "temperature": Param(float, None, "Default: the task's.", minimum=0, maximum=100),
+    "guidance": Param(float, None, "Classifier-free guidance; 0 is off.", minimum=0, maximum=100),
+    "remasking": Param(
+        str, "low_confidence", "Which text slots wait.", choices=("low_confidence", "random")
+    ),
+    "schedule": Param(str, "cosine", "For images: cosine, linear, sigmoid, or powX as in pow2."),
+    "resolution": Param(int, None, "The side of images in and out.", minimum=32, maximum=1024),
+    "frames": Param(int, 5, "The most frames taken from a video.", minimum=1),
+    "seed": Param(int, None, "Makes sampling repeatable, and the voice too."),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: str
+    prompt: Prompt
+    steps: int
+    block_length: int
+    temperature: float
+    guidance: float
+    remasking: str
+    schedule: str
+    seed: int
+    blank: Prompt | None = None  # an image's prompt without its text, for guidance
+
+    @property
+    def makes(self) -> str:
+        return TASKS[self.task].makes
+
+
+def choose_task(named: str | None, images: int, speech: bool, outputs: Collection[str]) -> str:
+    if images and speech:
+        raise invalid("no task takes both images and speech units")
+    given = ("text alone", "one image", "several images")[min(images, 2)]
+    given = "speech units" if speech else given
+    if named:
+        if TASKS[named].takes != given and (named, images) != ("v2t", 1):
+            raise invalid(f"task {named} takes {TASKS[named].takes}, but got {given}")
+        return named
+    media = [kind for kind in ("image", "audio") if kind in outputs]
+    if len(media) == 2 and "text" not in outputs:
+        raise invalid("a request makes an image or audio; ask for one, or set parameter 'task'")
+    # Asking for every output, which is the default, says nothing about the task.
+    makes = media[0] if len(media) == 1 else "text"
+    for name, task in TASKS.items():
+        if (task.takes, task.makes) == (given, makes):
+            return name
+    raise invalid(f"no task makes {makes} from {given}")
+
+
+def resolution(task: str, params: dict[str, Any]) -> int:
+    side = params["resolution"] or TASKS[task].resolution
+    if side % STRIDE:
+        raise invalid(f"parameter 'resolution' must be a multiple of {STRIDE}, got {side}")
+    return side
+
+
+def make_plan(
+    vocabulary: Vocabulary,
+    context: int,
+    task: str,
+    params: dict[str, Any],
+    messages: Messages,
+    codes: Sequence[int] = (),
+) -> Plan:
+    """`codes` are those of the input's images, or its speech units."""
+    defaults, text, blank = TASKS[task], messages[-1]["content"], None
+    if defaults.makes == "image":
+        mask_schedule(params["schedule"])
+        slots = block = (resolution(task, params) // STRIDE) ** 2
+        source = codes if task == "i2i" else None
+        prompt, blank = (vocabulary.drawing(each, slots, source) for each in (text, ""))
+        steps = params["steps"] or defaults.steps
+    elif defaults.makes == "audio":
+        slots = params["max_tokens"] or defaults.max_tokens
+        block = min(params["block_length"] or defaults.block_length, slots)
+        prompt, steps = vocabulary.speaking(text, slots), params["steps"] or slots
+    else:
+        question = vocabulary.question(task, messages, codes)
+        slots, block, steps = _text_sizes(defaults, params, context - len(question))
+        prompt = vocabulary.answer(question, slots)
+    if len(prompt.ids) > context:
+        raise invalid(
+            f"the prompt takes {len(prompt.ids) - slots} tokens and the answer {slots}, "
+            f"but the context holds {context}"
+        )
+    temperature, guidance = (
+        getattr(defaults, name) if params[name] is None else params[name]
+        for name in ("temperature", "guidance")
+    )
+    seed = secrets.randbits(63) if params["seed"] is None else params["seed"] % 2**63
+    remasking, schedule = params["remasking"], params["schedule"]
+    return Plan(task, prompt, steps, block, temperature, guidance, remasking, schedule, seed, blank)
+
+
+def _text_sizes(defaults: Task, params: dict[str, Any], room: int) -> tuple[int, int, int]:
+    """Slots, block length and steps. What the caller left out is fitted to the rest."""
+    block = params["block_length"] or defaults.block_length
+    slots = params["max_tokens"] or max(min(defaults.max_tokens, room) // block, 1) * block
+    if not params["block_length"]:
+        block = math.gcd(slots, block)
+    if slots % block:
+        raise invalid(f"max_tokens ({slots}) must be a multiple of block_length ({block})")
+    steps = params["steps"] or slots
+    if steps % (slots // block):
+        raise invalid(
+            f"steps ({steps}) must be a multiple of the number of blocks, which is "
+            f"max_tokens / block_length = {slots} / {block}"
+        )
+    return slots, block, steps

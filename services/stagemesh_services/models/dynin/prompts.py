@@ -1,0 +1,120 @@
+"""The vocabulary, and each task's sequence exactly as the model was trained on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from stagemesh.errors import invalid
+from stagemesh_services.models.dynin.config import Config
+
+IMAGE_CODES = 8192
+SPEECH_UNITS = 4096
+
+# The tokenizer need not know how these are spelled.
+SOI, EOI, T2I, MMU, PAD, I2I = 126084, 126085, 126088, 126089, 126093, 126095
+S2T, SOA, EOA, T2S, V2T = 126096, 126097, 126098, 126099, 126100
+
+TRANSCRIBE = "Transcribe the given audio."
+_SPEAK = "Convert the given text into spoken audio."
+_IMAGE_TEXT_SLOTS = 129
+_SPEECH_TEXT_SLOTS = 1025
+_END_OF_TURN = "<|eot_id|>"
+
+Messages = Sequence[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A whole sequence, with masks in its `slots`. Attention does not see its `padding`."""
+
+    ids: list[int]
+    slots: range
+    padding: range = range(0)
+    cut: bool = False  # whether its text was too long, and lost its end
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids) - len(self.slots) - len(self.padding)
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, config: Config) -> None:
+        if not (folder / "tokenizer.json").is_file():
+            raise invalid(f"{folder} has no tokenizer.json")
+        # Not AutoTokenizer, which would want the checkpoint's own config class.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=False)
+        self._tokenizer = tokenizer
+        self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        if self.bos is None or self.eos is None:
+            raise invalid(f"the tokenizer of {folder} does not name its bos_token and eos_token")
+        self.mask = config.mask_id
+        # The codes follow the tokenizer's last id. `llm_vocab_size` looks right, and is not.
+        self.text = range(len(tokenizer))
+        self.image = range(self.text.stop, self.text.stop + IMAGE_CODES)
+        self.speech = range(self.image.stop, self.image.stop + SPEECH_UNITS)
+        if (needed := max(self.speech.stop, self.mask + 1)) > config.vocab_size:
+            raise invalid(f"{folder} needs {needed} embeddings, but has {config.vocab_size}")
+        names = tokenizer.get_vocab()
+        self.text_ends = frozenset({self.eos, names.get(_END_OF_TURN, self.eos)})
+        self.longest_token = max(map(len, names))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def question(self, task: str, messages: Messages, codes: Sequence[int] = ()) -> list[int]:
+        """What comes before the masks of a task that answers in text."""
+        chat = self._chat(messages)
+        if task == "t2t":
+            return [self.bos, *chat]
+        if task == "s2t":
+            return [S2T, SOA, *(self.speech[unit] for unit in codes), EOA, *chat]
+        return [MMU if task == "i2t" else V2T, *self._picture(codes), self.bos, *chat]
+
+    def answer(self, question: list[int], slots: int) -> Prompt:
+        return Prompt(question + [self.mask] * slots, range(len(question), len(question) + slots))
+
+    def drawing(self, text: str, slots: int, source: Sequence[int] | None = None) -> Prompt:
+        words = [self.bos, *self._encode(text), self.eos]
+        if source is None:
+            return self._padded([], [T2I, *words], _IMAGE_TEXT_SLOTS, SOI, slots, [EOI])
+        before = [I2I, *self._picture(source)]
+        return self._padded(before, words, _IMAGE_TEXT_SLOTS, SOI, slots, [EOI])
+
+    def speaking(self, text: str, slots: int) -> Prompt:
+        chat = self._chat([{"role": "user", "content": f"{_SPEAK}\n{text}"}])
+        words = [T2S, self.bos, *chat, self.eos]
+        return self._padded([], words, _SPEECH_TEXT_SLOTS, SOA, slots, [])
+
+    def _padded(
+        self,
+        before: list[int],
+        words: list[int],
+        room: int,
+        opener: int,
+        slots: int,
+        after: list[int],
+    ) -> Prompt:
+        if cut := len(words) > room:
+            words = [*words[: room - 1], self.eos]
+        padding = range(len(before), len(before) + room - len(words))
+        head = [*before, *[PAD] * len(padding), *words, opener]
+        ids = [*head, *[self.mask] * slots, *after]
+        return Prompt(ids, range(len(head), len(head) + slots), padding, cut)
+
+    def _picture(self, codes: Sequence[int]) -> list[int]:
+        return [SOI, *(self.image[code] for code in codes), EOI]
+
+    def _chat(self, messages: Messages) -> list[int]:
+        header = "<|start_header_id|>{}<|end_header_id|>\n".format
+        turns = [header(each["role"]) + each["content"] + _END_OF_TURN for each in messages]
+        return self._encode("".join(turns) + header("assistant"))
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,0 +1,55 @@
+"""What travels from the backbone to a decoder, and the transforms that stage configs name.
+
+A payload is a turn's codes as `token_ids`, without any offset. Its `data` has their `modality`,
+"image" or "audio", and the request's `seed`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+from stagemesh import Chunk, Request
+from stagemesh.errors import invalid
+
+DECODERS = {"image": "token2image", "audio": "token2audio"}
+MAX_CODES = 4096
+
+
+async def payloads(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+    """One chunk for each turn, with all its ids and with later data over earlier."""
+    whole = Chunk()
+    async for chunk in chunks:
+        if not chunk.token_ids and (chunk.text or chunk.messages or chunk.image or chunk.audio):
+            raise invalid("a decoder takes only codes, as token_ids")
+        whole.token_ids += chunk.token_ids
+        whole.data |= chunk.data
+        whole.finish_reason = chunk.finish_reason or whole.finish_reason
+        if len(whole.token_ids) > MAX_CODES:
+            raise invalid(f"a turn has at most {MAX_CODES} codes")
+        if chunk.segment_end:
+            whole.segment_end = True
+            yield whole
+            whole = Chunk()
+    if whole.token_ids or whole.data:
+        yield whole
+
+
+async def send_full_payload(request: Request) -> AsyncIterator[Chunk]:
+    """The producer's side: sends a turn once it is whole, and of one without ids only its end."""
+    async for payload in payloads(request.inputs):
+        if payload.token_ids:
+            yield payload
+        elif payload.segment_end:
+            yield Chunk(segment_end=True)
+
+
+async def receive_payload(request: Request) -> AsyncIterator[Chunk]:
+    """The consumer's side: a payload that has no ids is an error."""
+    async for payload in payloads(request.inputs):
+        require_codes(payload)
+        yield payload
+
+
+def require_codes(payload: Chunk) -> None:
+    if payload.data and not payload.token_ids:
+        raise invalid("a decoder takes codes as token_ids, and got none")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from stagemesh.chunk import CLIENT, INPUT, Chunk
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Edge
+from stagemesh.v1.stage_pb2 import Hop, Open
 from stagemesh.wire import codec
 from stagemesh.wire.flow import parcel
 from stagemesh_services.loading import Code, load_stage
@@ -47,24 +49,24 @@ async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
 
 async def _run(case: Case, hosts: list[Host]) -> Outputs:
     tapes: dict[tuple[str, str], _Tape] = {}
+    route = [Hop(stage=name, output=name in case.outputs) for name in case.sources]
     for host in hosts:
         name, stage, inputs = host.name, host.stage, {}
+        call = partial(_call, host, Open(request_id="verify", route=route))
         for source in case.sources[name]:
             edge = host.edges_in.get(source) or Edge(source, name)
             tape = _from_client(case.inputs, edge) if source == INPUT else tapes[source, name]
             if code := stage.receive.get(source):
-                tape = (await _call(host, code, code.params({}), {source: tape}, {name: None}))[
-                    name
-                ]
+                tape = (await call(code, {}, {source: tape}, {name: None}))[name]
             inputs[source] = tape
         edges = {to: host.edges_out[to] for to in case.sources if name in case.sources[to]}
         targets = {to: None if edge.send else edge.only for to, edge in edges.items()}
         if name in case.outputs:
             targets[CLIENT] = None
-        for to, tape in (await _call(host, stage.main, case.params[name], inputs, targets)).items():
+        for to, tape in (await call(stage.main, case.params[name], inputs, targets)).items():
             if code := stage.send.get(to):
                 only = {to: edges[to].only}
-                tape = (await _call(host, code, code.params({}), {name: tape}, only))[to]
+                tape = (await call(code, {}, {name: tape}, only))[to]
             tapes[name, to] = tape
     return {
         name: [codec.decode(codec.parse(each)) for each in tapes[name, CLIENT]]
@@ -80,6 +82,7 @@ def _from_client(chunks: list[Chunk], edge: Edge) -> _Tape:
 
 async def _call(
     host: Host,
+    opening: Open,
     code: Code,
     params: dict[str, Any],
     inputs: dict[str, _Tape],
@@ -94,7 +97,7 @@ async def _call(
     for name, only in targets.items():
         step.outlet.targets[name] = Target(outputs[name], lambda: None, only)
     done: asyncio.Future[MeshError | None] = asyncio.Future()
-    step.start("verify", code.params(params), done.set_result)
+    step.start(opening, code.params(params), done.set_result)
     if error := await done:
         raise error
     return outputs

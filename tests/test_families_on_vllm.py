@@ -1,0 +1,68 @@
+"""Spark and the vision pipeline on the real vLLM, in one mesh since vLLM is slow to start."""
+
+import pytest
+
+import spark_kit
+import stagemesh
+import vision_kit
+import vllm_on_cpu
+from calling import ids_of, text_of
+from meshes import wait_until_idle, write_pipeline
+from stagemesh import Chunk
+from stagemesh_services.images import encode_png
+
+pytestmark = vllm_on_cpu.needs_vllm
+
+
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    return vision_kit.checkpoint(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory, smolvlm):
+    spark = spark_kit.checkpoint(tmp_path_factory.mktemp("spark"))
+    on_vllm = {"engine": "vllm", "devices": "cpu", "args": vllm_on_cpu.ARGS, "output": "text"}
+    stages = {
+        "spark": {"uses": "spark", "model": spark, **on_vllm},
+        "see": {"uses": "smolvlm_encoder", "model": smolvlm, "args": {"dtype": "float32"}},
+        "answer": {"uses": "smolvlm_language", "model": smolvlm, **on_vllm},
+    }
+    path = write_pipeline(tmp_path_factory.mktemp("mesh"), stages, ["see answer"])
+    with vllm_on_cpu.environment(), stagemesh.launch(path) as client:
+        yield client
+
+
+def spark(mesh, chunk, max_tokens=24):
+    params = {"spark": {"max_tokens": max_tokens, "ignore_eos": True}}
+    return mesh.generate(chunk, outputs=["spark"], params=params)
+
+
+def test_spark_equals_the_float64_version_past_the_window(mesh):
+    prompts = [list(range(10, 10 + length)) for length in (3, 8, 150)]
+    streams = [spark(mesh, Chunk(token_ids=prompt)) for prompt in prompts]
+    assert [ids_of(stream) for stream in streams] == [spark_kit.greedy(p, 24) for p in prompts]
+
+
+def test_spark_reasons_after_a_cancelled_request(mesh):
+    cancelled = spark(mesh, Chunk(text="Hi"), max_tokens=900)
+    next(iter(cancelled))
+    cancelled.cancel()
+    wait_until_idle(mesh)
+    answer = list(spark(mesh, Chunk(text="Hi"), max_tokens=8))
+    prompt = spark_kit.tokenizer().encode("<start>user:Hi<end><start>assistant:<think>")
+    assert ids_of(answer) == spark_kit.greedy(prompt, 8)
+    assert any("reasoning" in chunk.data for chunk in answer) and not text_of(answer)
+
+
+def test_vision_equals_the_whole_model(mesh, smolvlm):
+    whole, answers = vision_kit.WholeModel(smolvlm), set()
+    # Equal in all but their pixels, which vLLM's prefix cache must tell apart.
+    for pictures in ([], *([vision_kit.noise(seed=seed)] * 2 for seed in (0, 1))):
+        inputs = [*(Chunk(image=encode_png(each)) for each in pictures), Chunk(text="Why?")]
+        got = ids_of(
+            mesh.generate(inputs, outputs=["answer"], params={"answer": {"max_tokens": 12}})
+        )
+        assert got == whole.greedy(whole.inputs(("user", *pictures, "Why?")))
+        answers.add(tuple(got))
+    assert len(answers) == 3

@@ -1,0 +1,151 @@
+import asyncio
+import io
+import json
+from contextlib import closing
+
+import PIL.Image
+import pytest
+import torch
+from grpc import StatusCode
+from PIL import ImageDraw
+
+import tiny
+import vision_kit
+from calling import call, ids_of
+from meshes import cli
+from stagemesh import Audio, Chunk, Image, MeshError
+from stagemesh.pipeline.load import load_pipeline
+from stagemesh_services.images import encode_png
+from stagemesh_services.models.smolvlm.encoder import Encoder
+from stagemesh_services.models.smolvlm.language import Language
+from vision_kit import WholeModel, noise
+
+REAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+A, B = noise(), noise(20, 70, seed=1)
+IMAGE_A, IMAGE_B = Chunk(image=encode_png(A)), Chunk(image=encode_png(B))
+HISTORY = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello")]
+
+
+def said(*messages):
+    return Chunk(messages=[{"role": role, "content": text} for role, text in messages])
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return vision_kit.checkpoint(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="module")
+def whole(checkpoint):
+    return WholeModel(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def answer(checkpoint):
+    encoder = Encoder(checkpoint, "cpu", {"dtype": "float32"})
+
+    async def through_both(chunks, **params):
+        return ids_of(await call(language, await call(encoder, chunks, **params), max_tokens=12))
+
+    with closing(Language(checkpoint, "cpu", {"engine": "torch", "dtype": "float32"})) as language:
+        yield through_both
+
+
+CASES = {
+    "text alone": ([Chunk(text="Why"), Chunk(text="?")], [("user", "Why?")]),
+    "image alone": ([IMAGE_A], [("user", A)]),
+    "one image": ([IMAGE_A, Chunk(text="Why?")], [("user", A, "Why?")]),
+    "text first": ([Chunk(text="Why?"), IMAGE_B], [("user", B, "Why?")]),
+    "two images": ([IMAGE_A, IMAGE_B, Chunk(text="Why?")], [("user", A, B, "Why?")]),
+    "messages": ([IMAGE_A, said(*HISTORY, ("user", "Why?"))], [*HISTORY, ("user", A, "Why?")]),
+    "context first": (
+        [said(*HISTORY), Chunk(segment_end=True), IMAGE_B, Chunk(text="Why?")],
+        [*HISTORY, ("user", B, "Why?")],
+    ),
+    "marks": (
+        [IMAGE_B, IMAGE_A, said(("user", "<image>a"), ("assistant", "b")), Chunk(text="c<image>")],
+        [("user", B, "a"), ("assistant", "b"), ("user", "c", A)],
+    ),
+}
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_answers_equal_the_whole_models_even_when_batched(answer, whole, split):
+    async def together():
+        return await asyncio.gather(*(answer(c, split_images=split) for c, _ in CASES.values()))
+
+    got = dict(zip(CASES, asyncio.run(together()), strict=True))
+    assert got == {
+        name: whole.greedy(whole.inputs(*messages, do_image_splitting=split))
+        for name, (_, messages) in CASES.items()
+    }
+    assert len(set(map(tuple, got.values()))) == len(CASES)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 3000), (3000, 1)])
+def test_extreme_shapes(answer, whole, size):
+    got = asyncio.run(answer([Chunk(image=encode_png(noise(*size)))]))
+    assert got == whole.greedy(whole.inputs(("user", noise(*size))))
+
+
+def test_a_later_turn_continues_the_conversation(answer, whole):
+    got = asyncio.run(answer([IMAGE_A, Chunk(text="a", segment_end=True), Chunk(text="b")]))
+    inputs = whole.inputs(("user", A, "a"))
+    first = whole.greedy(inputs)
+    more = whole.processor.tokenizer.encode("\nuser:b<end_of_utterance>\nassistant:")
+    ids = torch.cat([inputs["input_ids"], torch.tensor([first + more])], 1)
+    inputs.update(input_ids=ids, attention_mask=torch.ones_like(ids))
+    assert got == first + whole.greedy(inputs)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "cause"),
+    [
+        ([IMAGE_A, Chunk(image=Image(b"junk"))], "image 2: the image is not a readable PNG"),
+        ([IMAGE_A, Chunk(text="<image><image>")], "2 <image> marks for 1 images"),
+        ([Chunk(text="<image>")], "1 <image> marks for 0 images"),
+        ([Chunk(audio=Audio(file=b"x"))], "not audio"),
+        ([Chunk(text="a" * 600)], r"has 6\d\d tokens, but the context holds 512"),
+        ([IMAGE_A] * 30, "context holds 512"),
+        ([Chunk(image=Image(b"never decoded"))] * 200, "at least 512 tokens"),
+        ([Chunk(text="a", segment_end=True), said(("user", "b"))], "only the first turn"),
+    ],
+)
+def test_bad_input_is_named(answer, chunks, cause):
+    with pytest.raises(MeshError, match=cause) as caught:
+        asyncio.run(answer(chunks))
+    assert caught.value.code is StatusCode.INVALID_ARGUMENT
+
+
+def test_a_checkpoint_resolves_to_the_pipeline(checkpoint):
+    pipeline = load_pipeline(checkpoint)
+    assert pipeline.name == "vision"
+    assert [stage.model for stage in pipeline.stages.values()] == [checkpoint] * 2
+
+
+def test_another_model_is_refused(tmp_path):
+    with pytest.raises(MeshError, match="is not a SmolVLM: its model type is 'llama'"):
+        Encoder(tiny.causal_checkpoint(tmp_path), "cpu", {})
+
+
+@pytest.mark.models
+def test_the_real_model_reads_a_rotated_photo_as_the_whole_model_does(tmp_path):
+    upright = PIL.Image.new("RGB", (400, 300), "white")
+    ImageDraw.Draw(upright).text((40, 90), "HELLO", "red", font_size=100)
+    exif, file = PIL.Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(file, "JPEG", exif=exif)
+    (tmp_path / "photo.jpg").write_bytes(file.getvalue())
+    question = "What does the text say?"
+
+    result = cli(
+        *("run", "vision", "--json", "--image", tmp_path / "photo.jpg", "--text", question),
+        *("--param", "see.split_images=false", "--param", "answer.max_tokens=12"),
+        *("--set", "stages.see.args.dtype=float32", "--set", "stages.answer.args.dtype=float32"),
+    )
+    assert result.returncode == 0, result.stderr
+    output = json.loads(result.stdout)["outputs"]["answer"]
+    assert "hello" in output["text"].lower()
+    whole, shown = WholeModel(REAL), PIL.Image.open(file).rotate(-90, expand=True)
+    inputs = whole.inputs(("user", shown, question), do_image_splitting=False)
+    assert output["token_ids"] == whole.greedy(inputs)

@@ -23,7 +23,6 @@ from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.image_codec import ImageDecoder
 from stagemesh_services.models.dynin.inputs import checked_codes
 from stagemesh_services.models.dynin.prompts import IMAGE_CODES, SPEECH_UNITS
-from stagemesh_services.models.dynin.speech_codec import SAMPLE_RATE, SpeechDecoder
 from stagemesh_services.models.dynin.transforms import DECODERS, payloads, require_codes
 from stagemesh_services.models.dynin.verification import REFERENCE
 
@@ -115,6 +114,9 @@ class Token2Audio(_Decoder):
     }
 
     def _load(self, folder: Path, device: str, dtype: torch.dtype) -> None:
+        # Late, to spare token2image the import of transformers.
+        from stagemesh_services.models.dynin.speech_codec import SpeechDecoder
+
         self._decoder = SpeechDecoder(folder, device, dtype)
 
     def decode(self, payload: Chunk, params: dict[str, Any]) -> Chunk:
@@ -126,4 +128,4 @@ class Token2Audio(_Decoder):
             raise invalid(f"a payload's seed must be an integer, got {seed!r:.80}")
         style = "_".join(f"{name}-{params[name]}" for name in _VOICE)
         samples = self._decoder(units, style, seed % 2**63)
-        return Chunk(audio=Audio.from_samples(samples, SAMPLE_RATE))
+        return Chunk(audio=Audio.from_samples(samples, self._decoder.sample_rate))

@@ -17,6 +17,7 @@ from stagemesh_services.models.dynin.files import read_weights
 
 STRIDE = 16
 _LEVELS = 5
+_MAX_ASPECT = 16
 # There is no codebook: a code is the signs of 13 channels, the first being its highest bit.
 _BITS = 13
 
@@ -119,10 +120,12 @@ class ImageDecoder(_Half):
 def square(picture: PIL.Image.Image, side: int) -> PIL.Image.Image:
     """Scales the short side to `side` and crops the centre, with torchvision's rounding."""
     short = min(picture.size)
+    if max(picture.size) > _MAX_ASPECT * short:  # Scaled whole, a thin strip could take gigabytes.
+        picture = _centre(picture, *(min(each, _MAX_ASPECT * short) for each in picture.size))
     width, height = (each * side // short for each in picture.size)
-    left, top = round((width - side) / 2), round((height - side) / 2)
-    # Only the crop is computed: a thin strip, scaled whole, could take gigabytes.
-    x, y = picture.width / width, picture.height / height
-    right, bottom = min((left + side) * x, picture.width), min((top + side) * y, picture.height)
-    box = left * x, top * y, right, bottom
-    return picture.resize((side, side), PIL.Image.Resampling.BICUBIC, box)
+    return _centre(picture.resize((width, height), PIL.Image.Resampling.BICUBIC), side, side)
+
+
+def _centre(picture: PIL.Image.Image, width: int, height: int) -> PIL.Image.Image:
+    left, top = round((picture.width - width) / 2), round((picture.height - height) / 2)
+    return picture.crop((left, top, left + width, top + height))

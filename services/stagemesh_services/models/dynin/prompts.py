@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from stagemesh.errors import invalid
 from stagemesh_services.models.dynin.config import Config
 
@@ -46,7 +44,9 @@ class Vocabulary:
     def __init__(self, folder: Path, config: Config) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise invalid(f"{folder} has no tokenizer.json")
-        # Not AutoTokenizer, which would want the checkpoint's own config class.
+        # Late, to spare token2image the import. AutoTokenizer would want the checkpoint's code.
+        from transformers import PreTrainedTokenizerFast
+
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=False)
         self._tokenizer = tokenizer
         self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id

@@ -16,7 +16,6 @@ from transformers import VitsConfig, VitsModel
 from stagemesh.errors import invalid, unknown_name
 from stagemesh_services.models.dynin.files import Weights, check_shapes, read_json, read_weights
 
-SAMPLE_RATE = 22050
 _FIRST_UNIT = 178  # Letters and phonemes come before the units.
 _NOISE, _DURATION_NOISE = 0.667, 0.8
 _MAX_SECONDS = 600
@@ -58,6 +57,8 @@ _RENAMES: list[tuple[str, Any]] = [
 class SpeechDecoder:
     """`dtype` is the vocoder's. The rest is small, and its splines need float32."""
 
+    sample_rate = 22050
+
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
         what = f"the speech codec in {folder}"
         self._styles = read_json(folder / "config.json").get("u2s_style2idx")
@@ -95,7 +96,7 @@ class SpeechDecoder:
         symbols = torch.tensor([units], device=self._device) + _FIRST_UNIT
         text = self._vits.text_encoder(symbols, torch.ones_like(symbols)[..., None].float())
         frames = self._frames(text.last_hidden_state.mT, voice, noise(1, 2, len(units)))
-        if not frames.sum() <= _MAX_SECONDS * SAMPLE_RATE / _HOP:
+        if not frames.sum() <= _MAX_SECONDS * self.sample_rate / _HOP:
             raise invalid(f"these units would make more than {_MAX_SECONDS} s of speech")
         mean, log_spread = (
             each.mT.repeat_interleave(frames.long(), dim=2)

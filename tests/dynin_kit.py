@@ -1,0 +1,88 @@
+"""Shared by the tests of Dynin-Omni."""
+
+import asyncio
+import functools
+import io
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+from stagemesh import Image
+from stagemesh.params import resolve
+from stagemesh_services.models.dynin.config import PREFIX, Config
+from stagemesh_services.models.dynin.files import read_weights
+from stagemesh_services.models.dynin.plan import PARAMS, make_plan
+from stagemesh_services.models.dynin.prompts import Vocabulary
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import tiny_dynin
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+BOS, EOS, MASK, EOT, T = 126080, 126081, 126336, 126348, 126349
+
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def checkpoint():
+    return tiny_dynin.write_checkpoint(Path(_FOLDER.name))
+
+
+def config():
+    return Config.read(checkpoint())
+
+
+@functools.cache
+def vocabulary():
+    return Vocabulary(checkpoint(), config())
+
+
+def weights(device="cpu", dtype=torch.float32):
+    return read_weights(checkpoint(), (PREFIX,), device, dtype)
+
+
+def plan(task, text="a fox", codes=(), **params):
+    params = resolve(PARAMS, {"seed": 0, **params})
+    return make_plan(vocabulary(), 4096, task, params, [{"role": "user", "content": text}], codes)
+
+
+def picture(seed=0, size=(70, 50)):
+    pixels = np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)
+    return PIL.Image.fromarray(pixels)
+
+
+def png(seed=0):
+    file = io.BytesIO()
+    picture(seed).save(file, "PNG")
+    return Image(file.getvalue(), "image/png")
+
+
+def call(stage, chunks, outputs=(), targets=("client",), **params):
+    """Calls a stage or a transform in this process."""
+
+    async def inputs():
+        for chunk in chunks:
+            yield chunk
+
+    request = SimpleNamespace(
+        inputs=inputs(),
+        params=resolve(getattr(stage, "params", {}), params),
+        outputs=frozenset(outputs),
+        targets=frozenset(targets),
+    )
+    return stage(request)
+
+
+async def collect(chunks):
+    return [chunk async for chunk in chunks]
+
+
+def run(stage, chunks, **options):
+    return asyncio.run(collect(call(stage, chunks, **options)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +15,18 @@ from stagemesh.pipeline.registry import import_target
 from stagemesh.pipeline.spec import Pipeline, Transform
 from stagemesh.request import Request
 
+_TASKS = ("chat", "transcribe", "speak", "draw")
+
 
 @dataclass(frozen=True)
 class Code:
     """A stage or a transform, with the parameters that the pipeline gives it."""
 
-    function: Callable[[Request], AsyncIterator[Chunk]]
+    function: Callable[[Request], AsyncGenerator[Chunk, None]]
     defaults: Mapping[str, Any]
     declared: Mapping[str, Param] | None
     as_torch: bool
+    tasks: tuple[str, ...] = ()
 
     def params(self, given: Mapping[str, Any]) -> dict[str, Any]:
         merged = {**_copied(self.defaults), **given}
@@ -43,9 +46,10 @@ class LoadedStage:
     # By the stage at the edge's other end.
     receive: dict[str, Code]
     send: dict[str, Code]
+    device: str
 
     async def call_hook(self, name: str) -> None:
-        """Calls `warmup`, `watch` or `close` wherever it is defined, off the loop unless it is async."""
+        """Calls `warmup`, `watch` or `close` where defined, off the loop unless it is async."""
         for code in (self.main, *self.receive.values(), *self.send.values()):
             hook = getattr(code.function, name, None)
             if inspect.iscoroutinefunction(hook):
@@ -80,10 +84,10 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
         target = target(model_location(pipeline, stage), device, args)
     elif args or stage.model:
         raise TypeError(
-            f"'{stage.uses}' is a function, so nothing would read its model, engine, plugin or args; "
-            "use params, or make it a class"
+            f"'{stage.uses}' is a function, so nothing would read its model, engine, plugin or "
+            "args; use params, or make it a class"
         )
-    return LoadedStage(_code(stage.uses, target, stage.params), receive, send)
+    return LoadedStage(_code(stage.uses, target, stage.params), receive, send, device)
 
 
 def _code(uses: str, function: Any, defaults: Mapping[str, Any]) -> Code:
@@ -100,7 +104,10 @@ def _code(uses: str, function: Any, defaults: Mapping[str, Any]) -> Code:
         raise TypeError(f"the `tensors` of '{uses}' must be 'numpy' or 'torch', got {kind!r}")
     if kind == "torch":
         import torch  # noqa: F401 - now, not in the middle of the first request
-    code = Code(function, defaults, declared, kind == "torch")
+    tasks = getattr(function, "openai_tasks", ())
+    if not isinstance(tasks, tuple | list) or not all(task in _TASKS for task in tasks):
+        raise TypeError(f"the `openai_tasks` of '{uses}' must be a tuple of some of {_TASKS}")
+    code = Code(function, defaults, declared, kind == "torch", tuple(tasks))
     code.params({})
     return code
 

@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import grpc
@@ -83,6 +84,10 @@ class Worker:
     def active_requests(self) -> int:
         return len(self._runs) + len(self._calls)
 
+    @property
+    def waiting_requests(self) -> int:
+        return self._status().replica.waiting_requests
+
     def _set_state(self, state: str) -> None:
         self._state = state
         self._tell_coordinators(Frame(status=self._status()))
@@ -101,6 +106,7 @@ class Worker:
         status.replica.http_address = self.http_address
         if self._host is not None:
             code = self._host.stage.main
+            status.tasks.extend(code.tasks)
             defaults = code.params({})
             for name, param in (code.declared or {}).items():
                 described = status.params.add(
@@ -135,12 +141,17 @@ class Worker:
             self._coordinators[hello.session] = link
             link.send(Frame(status=self._status()))
         try:
-            await link.accept(context, hello)
+            await link.accept(context, hello, partial(self._wants_cuda, hello.source))
         finally:
             if self._coordinators.get(hello.session) is link:
                 del self._coordinators[hello.session]
             for run in tuple(self._runs.values()):
                 run.link_lost(link)
+
+    def _wants_cuda(self, source: str) -> bool:
+        if self._host is None or self._host.stage.device != "cuda":
+            return False
+        return self._host.stage.receive.get(source, self._host.stage.main).as_torch
 
     def _link_to(self, hop: Hop) -> Link:
         link = self._consumers.get(hop.address)
@@ -157,7 +168,7 @@ class Worker:
             why = await link.dial(channel, Hello(source=self._name), metadata)
             if self._consumers.get(address) is link:
                 del self._consumers[address]
-            # Only coordinators know every request at stake: one that is over here may not have left.
+            # Only coordinators know what is at stake: a request can be over here, and not have left.
             self._tell_coordinators(Frame(lost_link=LostLink(address=address, reason=why)))
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:

@@ -26,7 +26,7 @@ from stagemesh.v1 import chunk_pb2 as stagemesh_dot_v1_dot_chunk__pb2
 from stagemesh.v1 import mesh_pb2 as stagemesh_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stagemesh/v1/stage.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\x1a\x17stagemesh/v1/mesh.proto\"\xad\x01\n\x0b\x43\x61llRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x35\n\x06params\x18\x02 \x03(\x0b\x32%.stagemesh.v1.CallRequest.ParamsEntry\x1a\x42\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Value:\x02\x38\x01\"\x99\x01\n\x0c\x43\x61llResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x87\x01\n\x0f\x45ncodedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x0f\n\rStatusRequest\"\x97\x01\n\x0eStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x31\n\x07replica\x18\x03 \x01(\x0b\x32 .stagemesh.v1.ReplicaDescription\x12.\n\x06params\x18\x04 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\"\x7f\n\x0bLinkRequest\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Hello\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"\x84\x01\n\x0cLinkResponse\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.stagemesh.v1.Welcome\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"~\n\x05Hello\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\x06\x12%\n\x04pool\x18\x03 \x01(\x0b\x32\x17.stagemesh.v1.PoolOffer\x12-\n\x08shortcut\x18\x04 \x01(\x0b\x32\x1b.stagemesh.v1.ShortcutOffer\"-\n\rShortcutOffer\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"3\n\tPoolOffer\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\n\n\x02\x66\x64\x18\x02 \x01(\r\x12\r\n\x05nonce\x18\x03 \x01(\x0c\";\n\x07Welcome\x12\x15\n\rpool_accepted\x18\x01 \x01(\x08\x12\x19\n\x11shortcut_accepted\x18\x02 \x01(\x08\"\xa3\x03\n\x05\x46rame\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12 \n\x04open\x18\x02 \x01(\x0b\x32\x12.stagemesh.v1.Open\x12\x17\n\x0f\x65lapsed_seconds\x18\x03 \x01(\x01\x12#\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x13.stagemesh.v1.Block\x12\x0e\n\x06\x63hunks\x18\x05 \x03(\x0c\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12\x0e\n\x06\x63redit\x18\x07 \x01(\x04\x12\x0c\n\x04stop\x18\x08 \x01(\x08\x12%\n\x07reports\x18\t \x03(\x0b\x32\x14.stagemesh.v1.Report\x12\x0b\n\x03\x65nd\x18\n \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32\x15.stagemesh.v1.Failure\x12\x0e\n\x06\x63\x61ncel\x18\x0c \x01(\x08\x12\x10\n\x08released\x18\r \x03(\x04\x12,\n\x06status\x18\x0e \x01(\x0b\x32\x1c.stagemesh.v1.StatusResponse\x12)\n\tlost_link\x18\x0f \x01(\x0b\x32\x16.stagemesh.v1.LostLink\"+\n\x08LostLink\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"Q\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05route\x18\x02 \x03(\x0b\x32\x11.stagemesh.v1.Hop\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\"\x94\x01\n\x03Hop\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\x06\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x0e\n\x06output\x18\x05 \x01(\x08\x12&\n\x06params\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap\x12\x13\n\x0bserver_name\x18\x07 \x01(\t\"4\n\x05\x42lock\x12\r\n\x05\x63hunk\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\"]\n\x06Report\x12+\n\x07summary\x18\x01 \x01(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12&\n\x07traffic\x18\x02 \x03(\x0b\x32\x15.stagemesh.v1.Traffic\":\n\x07Traffic\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"7\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t2\xd7\x01\n\x0cStageService\x12?\n\x04\x43\x61ll\x12\x19.stagemesh.v1.CallRequest\x1a\x1a.stagemesh.v1.CallResponse0\x01\x12\x41\n\x04Link\x12\x19.stagemesh.v1.LinkRequest\x1a\x1a.stagemesh.v1.LinkResponse(\x01\x30\x01\x12\x43\n\x06Status\x12\x1b.stagemesh.v1.StatusRequest\x1a\x1c.stagemesh.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stagemesh/v1/stage.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\x1a\x17stagemesh/v1/mesh.proto\"\xad\x01\n\x0b\x43\x61llRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x35\n\x06params\x18\x02 \x03(\x0b\x32%.stagemesh.v1.CallRequest.ParamsEntry\x1a\x42\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Value:\x02\x38\x01\"\x99\x01\n\x0c\x43\x61llResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x87\x01\n\x0f\x45ncodedResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hunks\x18\x02 \x03(\x0c\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x0f\n\rStatusRequest\"\xa6\x01\n\x0eStatusResponse\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x31\n\x07replica\x18\x03 \x01(\x0b\x32 .stagemesh.v1.ReplicaDescription\x12.\n\x06params\x18\x04 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\x12\r\n\x05tasks\x18\x05 \x03(\t\"\x7f\n\x0bLinkRequest\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12\"\n\x05hello\x18\x02 \x01(\x0b\x32\x13.stagemesh.v1.Hello\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"\x84\x01\n\x0cLinkResponse\x12#\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Frame\x12&\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.stagemesh.v1.Welcome\x12\x15\n\rwants_receipt\x18\x03 \x01(\x08\x12\x10\n\x08receipts\x18\x04 \x01(\r\"~\n\x05Hello\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07session\x18\x02 \x01(\x06\x12%\n\x04pool\x18\x03 \x01(\x0b\x32\x17.stagemesh.v1.PoolOffer\x12-\n\x08shortcut\x18\x04 \x01(\x0b\x32\x1b.stagemesh.v1.ShortcutOffer\"-\n\rShortcutOffer\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\"3\n\tPoolOffer\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\n\n\x02\x66\x64\x18\x02 \x01(\r\x12\r\n\x05nonce\x18\x03 \x01(\x0c\";\n\x07Welcome\x12\x15\n\rpool_accepted\x18\x01 \x01(\x08\x12\x19\n\x11shortcut_accepted\x18\x02 \x01(\x08\"\xc1\x04\n\x05\x46rame\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12 \n\x04open\x18\x02 \x01(\x0b\x32\x12.stagemesh.v1.Open\x12\x17\n\x0f\x65lapsed_seconds\x18\x03 \x01(\x01\x12#\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x13.stagemesh.v1.Block\x12\x0e\n\x06\x63hunks\x18\x05 \x03(\x0c\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12\x0e\n\x06\x63redit\x18\x07 \x01(\x04\x12\x0c\n\x04stop\x18\x08 \x01(\x08\x12%\n\x07reports\x18\t \x03(\x0b\x32\x14.stagemesh.v1.Report\x12\x0b\n\x03\x65nd\x18\n \x01(\x08\x12&\n\x07\x66\x61ilure\x18\x0b \x01(\x0b\x32\x15.stagemesh.v1.Failure\x12\x0e\n\x06\x63\x61ncel\x18\x0c \x01(\x08\x12\x10\n\x08released\x18\r \x03(\x04\x12,\n\x06status\x18\x0e \x01(\x0b\x32\x1c.stagemesh.v1.StatusResponse\x12)\n\tlost_link\x18\x0f \x01(\x0b\x32\x16.stagemesh.v1.LostLink\x12*\n\tinterrupt\x18\x10 \x01(\x0b\x32\x17.stagemesh.v1.Interrupt\x12+\n\ncuda_offer\x18\x11 \x01(\x0b\x32\x17.stagemesh.v1.CudaOffer\x12\x1a\n\rcuda_accepted\x18\x12 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\rcuda_released\x18\x13 \x03(\x04\x42\x10\n\x0e_cuda_accepted\"\x1b\n\tCudaOffer\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"+\n\x08LostLink\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"Q\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12 \n\x05route\x18\x02 \x03(\x0b\x32\x11.stagemesh.v1.Hop\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\"\x94\x01\n\x03Hop\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07session\x18\x03 \x01(\x06\x12\x0f\n\x07sources\x18\x04 \x03(\t\x12\x0e\n\x06output\x18\x05 \x01(\x08\x12&\n\x06params\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap\x12\x13\n\x0bserver_name\x18\x07 \x01(\t\"B\n\x05\x42lock\x12\r\n\x05\x63hunk\x18\x01 \x01(\x04\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0c\n\x04\x63uda\x18\x04 \x01(\x08\"]\n\x06Report\x12+\n\x07summary\x18\x01 \x01(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12&\n\x07traffic\x18\x02 \x03(\x0b\x32\x15.stagemesh.v1.Traffic\":\n\x07Traffic\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"7\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05stage\x18\x03 \x01(\t2\xd7\x01\n\x0cStageService\x12?\n\x04\x43\x61ll\x12\x19.stagemesh.v1.CallRequest\x1a\x1a.stagemesh.v1.CallResponse0\x01\x12\x41\n\x04Link\x12\x19.stagemesh.v1.LinkRequest\x1a\x1a.stagemesh.v1.LinkResponse(\x01\x30\x01\x12\x43\n\x06Status\x12\x1b.stagemesh.v1.StatusRequest\x1a\x1c.stagemesh.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,35 +46,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=563
   _globals['_STATUSREQUEST']._serialized_end=578
   _globals['_STATUSRESPONSE']._serialized_start=581
-  _globals['_STATUSRESPONSE']._serialized_end=732
-  _globals['_LINKREQUEST']._serialized_start=734
-  _globals['_LINKREQUEST']._serialized_end=861
-  _globals['_LINKRESPONSE']._serialized_start=864
-  _globals['_LINKRESPONSE']._serialized_end=996
-  _globals['_HELLO']._serialized_start=998
-  _globals['_HELLO']._serialized_end=1124
-  _globals['_SHORTCUTOFFER']._serialized_start=1126
-  _globals['_SHORTCUTOFFER']._serialized_end=1171
-  _globals['_POOLOFFER']._serialized_start=1173
-  _globals['_POOLOFFER']._serialized_end=1224
-  _globals['_WELCOME']._serialized_start=1226
-  _globals['_WELCOME']._serialized_end=1285
-  _globals['_FRAME']._serialized_start=1288
-  _globals['_FRAME']._serialized_end=1707
-  _globals['_LOSTLINK']._serialized_start=1709
-  _globals['_LOSTLINK']._serialized_end=1752
-  _globals['_OPEN']._serialized_start=1754
-  _globals['_OPEN']._serialized_end=1835
-  _globals['_HOP']._serialized_start=1838
-  _globals['_HOP']._serialized_end=1986
-  _globals['_BLOCK']._serialized_start=1988
-  _globals['_BLOCK']._serialized_end=2040
-  _globals['_REPORT']._serialized_start=2042
-  _globals['_REPORT']._serialized_end=2135
-  _globals['_TRAFFIC']._serialized_start=2137
-  _globals['_TRAFFIC']._serialized_end=2195
-  _globals['_FAILURE']._serialized_start=2197
-  _globals['_FAILURE']._serialized_end=2252
-  _globals['_STAGESERVICE']._serialized_start=2255
-  _globals['_STAGESERVICE']._serialized_end=2470
+  _globals['_STATUSRESPONSE']._serialized_end=747
+  _globals['_LINKREQUEST']._serialized_start=749
+  _globals['_LINKREQUEST']._serialized_end=876
+  _globals['_LINKRESPONSE']._serialized_start=879
+  _globals['_LINKRESPONSE']._serialized_end=1011
+  _globals['_HELLO']._serialized_start=1013
+  _globals['_HELLO']._serialized_end=1139
+  _globals['_SHORTCUTOFFER']._serialized_start=1141
+  _globals['_SHORTCUTOFFER']._serialized_end=1186
+  _globals['_POOLOFFER']._serialized_start=1188
+  _globals['_POOLOFFER']._serialized_end=1239
+  _globals['_WELCOME']._serialized_start=1241
+  _globals['_WELCOME']._serialized_end=1300
+  _globals['_FRAME']._serialized_start=1303
+  _globals['_FRAME']._serialized_end=1880
+  _globals['_CUDAOFFER']._serialized_start=1882
+  _globals['_CUDAOFFER']._serialized_end=1909
+  _globals['_LOSTLINK']._serialized_start=1911
+  _globals['_LOSTLINK']._serialized_end=1954
+  _globals['_OPEN']._serialized_start=1956
+  _globals['_OPEN']._serialized_end=2037
+  _globals['_HOP']._serialized_start=2040
+  _globals['_HOP']._serialized_end=2188
+  _globals['_BLOCK']._serialized_start=2190
+  _globals['_BLOCK']._serialized_end=2256
+  _globals['_REPORT']._serialized_start=2258
+  _globals['_REPORT']._serialized_end=2351
+  _globals['_TRAFFIC']._serialized_start=2353
+  _globals['_TRAFFIC']._serialized_end=2411
+  _globals['_FAILURE']._serialized_start=2413
+  _globals['_FAILURE']._serialized_end=2468
+  _globals['_STAGESERVICE']._serialized_start=2471
+  _globals['_STAGESERVICE']._serialized_end=2686
 # @@protoc_insertion_point(module_scope)

@@ -52,16 +52,18 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("stage", "fingerprint", "replica", "params")
+    __slots__ = ("stage", "fingerprint", "replica", "params", "tasks")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     replica: _mesh_pb2.ReplicaDescription
     params: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.ParamDescription]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ...) -> None: ...
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ..., tasks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
     __slots__ = ("frames", "hello", "wants_receipt", "receipts")
@@ -126,7 +128,7 @@ class Welcome(_message.Message):
     def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +144,10 @@ class Frame(_message.Message):
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     LOST_LINK_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPT_FIELD_NUMBER: _ClassVar[int]
+    CUDA_OFFER_FIELD_NUMBER: _ClassVar[int]
+    CUDA_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    CUDA_RELEASED_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: Open
     elapsed_seconds: float
@@ -157,7 +163,17 @@ class Frame(_message.Message):
     released: _containers.RepeatedScalarFieldContainer[int]
     status: StatusResponse
     lost_link: LostLink
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ...) -> None: ...
+    interrupt: _mesh_pb2.Interrupt
+    cuda_offer: CudaOffer
+    cuda_accepted: bool
+    cuda_released: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CudaOffer(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    def __init__(self, handle: _Optional[bytes] = ...) -> None: ...
 
 class LostLink(_message.Message):
     __slots__ = ("address", "reason")
@@ -196,14 +212,16 @@ class Hop(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[bool] = ..., params: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
-    __slots__ = ("chunk", "offset", "size")
+    __slots__ = ("chunk", "offset", "size", "cuda")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
     chunk: int
     offset: int
     size: int
-    def __init__(self, chunk: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    cuda: bool
+    def __init__(self, chunk: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., cuda: _Optional[bool] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("summary", "traffic")

@@ -37,6 +37,7 @@ _REWRITES = (
 class Piper:
     """Speaks each chunk of text as it arrives, one chunk of PCM for each sentence."""
 
+    openai_tasks = ("speak",)
     params: ClassVar[dict[str, Param]] = {
         "speed": Param(float, 1.0, "How fast to speak; 1 is normal.", minimum=0.25, maximum=4),
     }

@@ -64,6 +64,7 @@ class _Turn:
 class Whisper:
     """Yields each turn's transcript, one chunk for each window of up to 30 seconds."""
 
+    openai_tasks = ("transcribe",)
     params: ClassVar[dict[str, Param]] = {
         "language": Param(str, None, "The spoken language, such as 'en'. Detected by default."),
     }

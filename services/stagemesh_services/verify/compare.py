@@ -48,7 +48,7 @@ def _joined(values: list[Any]) -> Any:
     if any(type(value) is not type(first) for value in values):
         return values
     if isinstance(first, str | bytes):
-        return first[:0].join(values)  # type: ignore[arg-type]
+        return first[:0].join(values)
     if isinstance(first, list):
         return [item for value in values for item in value]
     if isinstance(first, np.ndarray) and len({(v.ndim > 0, v.shape[1:]) for v in values}) == 1:

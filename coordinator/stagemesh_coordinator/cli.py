@@ -19,6 +19,7 @@ from stagemesh_coordinator.commands import (
     check,
     convert,
     coordinator,
+    deploy,
     run,
     serve,
     stage,
@@ -36,6 +37,7 @@ _COMMANDS: dict[ModuleType, str | int | None] = {
     check: None,
     verify: None,
     convert: None,
+    deploy: None,
     status: 0,
 }
 
@@ -49,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command)
+        if command is deploy:
+            deploy.add_leading_arguments(subparser)
         if pipelines != 0:
             subparser.add_argument(
                 "pipeline",

@@ -1,0 +1,1 @@
+"""Turns a pipeline into the files that run it under Docker Compose or Kubernetes."""

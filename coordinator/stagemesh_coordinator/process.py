@@ -12,6 +12,8 @@ from stagemesh.security import Security
 from stagemesh.serving import Server, stop_signal
 from stagemesh.tasks import first_of
 from stagemesh.v1 import mesh_pb2
+from stagemesh_coordinator.discovery import add_discovery
+from stagemesh_coordinator.http import add_routes
 from stagemesh_coordinator.membership import Membership
 from stagemesh_coordinator.service import MeshService
 from stagemesh_coordinator.supervisor import Supervisor
@@ -36,6 +38,9 @@ async def coordinate(
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
     server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
+    add_discovery(server.app, pipeline.name, membership, peers)
+    if http:
+        add_routes(server, http, security, pipeline, membership, service)
     await server.start(listen, http)
     service.http_address = server.http_address
 

@@ -1,0 +1,41 @@
+"""The coordinator's HTTP side: the OpenAI API and the console, over the same request path."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.security import Security, is_loopback
+from stagemesh.serving import Server
+from stagemesh_coordinator.http import audio, chat, console, guard, images, models
+from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.roles import Roles
+from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.service import MeshService
+
+
+def add_routes(
+    server: Server,
+    address: str,
+    security: Security,
+    pipeline: Pipeline,
+    membership: Membership,
+    service: MeshService,
+) -> None:
+    gateway = Gateway(service, Roles(pipeline, membership))
+    # First, so that it also words the refusals of the server's own check of the token.
+    server.app.middlewares.insert(0, guard.middleware(bool(security.token), is_loopback(address)))
+    for method, path, handler in (
+        ("GET", "/v1/models", models.listing),
+        ("GET", "/v1/models/{name:.+}", models.one),
+        ("POST", "/v1/chat/completions", chat.completions),
+        ("POST", "/v1/audio/transcriptions", audio.transcriptions),
+        ("POST", "/v1/audio/speech", audio.speech),
+        ("POST", "/v1/images/generations", images.generations),
+        ("GET", "/console/state", console.state),
+        ("POST", "/console/run", console.run),
+    ):
+        server.app.router.add_route(method, path, partial(handler, gateway))
+    for path in console.FILES:
+        server.app.router.add_get(path, console.page)
+        server.open_paths.add(path)

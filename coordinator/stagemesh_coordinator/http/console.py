@@ -1,0 +1,129 @@
+"""The console's page, and the two endpoints that only it uses."""
+
+from __future__ import annotations
+
+import base64
+import time
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+
+from stagemesh import metrics
+from stagemesh.chunk import CONTENT_FIELDS, INPUT, Chunk
+from stagemesh.media import Audio
+from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.http.exchange import Exchange, as_inputs
+from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.messages import read_messages
+from stagemesh_coordinator.http.roles import Roles
+from stagemesh_coordinator.http.sound import mono
+from stagemesh_coordinator.http.stream import EVENTS, Stream
+
+_FOLDER = Path(__file__).with_name("page")
+FILES = {f"/console/{path.name}": path for path in _FOLDER.iterdir()} | {
+    "/": _FOLDER / "index.html"
+}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+async def page(request: web.Request) -> web.Response:
+    path = FILES[request.path]
+    text = path.read_text("utf-8")
+    return web.Response(text=text, content_type=_TYPES[path.suffix], headers=_HEADERS)
+
+
+async def state(gateway: Gateway, request: web.Request) -> web.Response:
+    roles = gateway.roles
+    described = _json(await gateway.service.describe())
+    requests = _totals(metrics.STAGE_REQUESTS)
+    tokens = _totals(metrics.STAGE_TOKENS, direction="output")
+    for stage in described["stages"]:
+        name = stage["name"]
+        spec = roles.pipeline.stages[name]
+        stage |= {"runs": spec.model or spec.uses, "requests": requests[name]}
+        stage["tokens"] = tokens[name]
+        del stage["params"]
+    takes = {f for edge in roles.pipeline.edges_from(INPUT) for f in edge.only or CONTENT_FIELDS}
+    tasks = [task for task in ("chat", "speak", "draw") if roles.find(task)]
+    return web.json_response(described | {"takes": sorted(takes), "tasks": tasks or ["run"]})
+
+
+async def run(gateway: Gateway, request: web.Request) -> web.StreamResponse:
+    """Streams every chunk with the time at which it came, and then the summaries."""
+    fields = await read_json(request)
+    caller, roles = gateway.caller(request, fields, "console"), gateway.roles
+    task = fields.choice("task", ("chat", "speak", "draw", "run"))
+    messages = read_messages(fields, gateway.memory)
+    by_stage = fields.child("params", {})
+    params = {stage: by_stage.take(stage, dict) for stage in list(by_stage.rest)}
+    exchange = _exchange(roles) if task == "chat" else None
+    parts = {exchange.answerer: "answer"} if exchange else {}
+    if exchange and exchange.hearing:
+        parts[exchange.hearing.output] = "heard"
+    began = time.monotonic()
+
+    async def receive(chunks: list[Chunk]) -> None:
+        at = time.monotonic() - began
+        await stream.send(*(_shown(c) | {"at": at, "part": parts.get(c.source)} for c in chunks))
+
+    async with Stream(request, EVENTS, caller.headers) as stream:
+        if exchange:
+            summaries = await exchange.run(caller, messages, params, receive, False, True)
+        else:
+            role = None if task == "run" else roles.require(task)
+            entry, outputs = (role.entry, [role.output]) if role else ("", [])
+            inputs = as_inputs(messages)
+            summaries = [await caller.run(inputs, entry, outputs, params, receive, False)]
+        await stream.send(
+            {"summaries": list(map(_json, summaries)), "at": time.monotonic() - began}
+        )
+    return stream.response
+
+
+def _exchange(roles: Roles) -> Exchange:
+    try:
+        return Exchange(roles, spoken=True)
+    except ApiError:
+        return Exchange(roles, spoken=False)
+
+
+def _shown(chunk: Chunk) -> dict[str, Any]:
+    shown: dict[str, Any] = {"source": chunk.source, "text": chunk.text}
+    if chunk.audio:
+        pcm = Audio.from_samples(mono(chunk.audio), chunk.audio.sample_rate).pcm
+        shown["audio"] = {"pcm": base64.b64encode(pcm).decode(), "rate": chunk.audio.sample_rate}
+    if chunk.image:
+        kind = chunk.image.mime_type or "image/png"
+        shown["image"] = f"data:{kind};base64,{base64.b64encode(chunk.image.data).decode()}"
+    if isinstance(chunk.data.get("reasoning"), str):
+        shown["reasoning"] = chunk.data.pop("reasoning")
+    if chunk.data:
+        shown["data"] = f"{chunk.data!r:.2000}"
+    return shown
+
+
+def _json(message: Any) -> dict[str, Any]:
+    return MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+
+
+def _totals(counter: Any, **labels: str) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for sample in counter.collect()[0].samples:
+        if sample.name.endswith("_total") and labels.items() <= sample.labels.items():
+            stage = sample.labels["stage"]
+            totals[stage] = totals.get(stage, 0) + sample.value
+    return totals

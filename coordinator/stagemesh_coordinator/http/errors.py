@@ -1,0 +1,55 @@
+"""Failures in OpenAI's shape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError
+
+_STATUS = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.FAILED_PRECONDITION: 400,
+    StatusCode.OUT_OF_RANGE: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.ABORTED: 409,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.CANCELLED: 499,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
+
+    @classmethod
+    def of(cls, error: MeshError) -> ApiError:
+        where = f"stage '{error.stage}': " if error.stage else ""
+        status = _STATUS.get(error.code, 500)
+        return cls(where + error.message, None, status, error.code.name.lower())
+
+    def body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def unsupported(param: str, why: str) -> ApiError:
+    param = param[:200]
+    return ApiError(f"'{param}' is not supported: {why}", param, code="unsupported_parameter")

@@ -1,0 +1,121 @@
+"""Gets a conversation its next answer, by whichever stages that takes."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from dataclasses import replace
+
+from stagemesh.chunk import Chunk
+from stagemesh.media import Audio, Image
+from stagemesh.v1.mesh_pb2 import Summary
+from stagemesh_coordinator.http.errors import unsupported
+from stagemesh_coordinator.http.gateway import Caller, Receiver
+from stagemesh_coordinator.http.messages import Message
+from stagemesh_coordinator.http.options import Params
+from stagemesh_coordinator.http.roles import Role, Roles
+
+
+class Exchange:
+    def __init__(self, roles: Roles, spoken: bool) -> None:
+        self.role = roles.require("chat")
+        self.answerer = self.role.output
+        hearing = roles.find("transcribe")
+        # An answerer that also transcribes hears for itself.
+        self.hearing = hearing if hearing and roles.only_transcribes(hearing.entry) else None
+        self._hears_on_the_way = bool(
+            self.hearing and self.answerer in roles.onward(self.hearing.entry)
+        )
+        self.speaker: str | None = None
+        self._reading: Role | None = None
+        if spoken:
+            self._find_speaker(roles)
+
+    def _find_speaker(self, roles: Roles) -> None:
+        chatting = next((n for n in self.role.params if roles.does(n, "chat")), self.answerer)
+        # A stage that does both would take a wish for audio as one to read the question aloud.
+        if not roles.does(chatting, "speak"):
+            self.speaker = roles.output_after(chatting, "audio")
+        if self.speaker:
+            more = roles.params_between(chatting, self.speaker)
+        elif reading := roles.find("speak"):
+            self._reading, self.speaker, more = reading, reading.output, reading.params
+        else:
+            raise unsupported("modalities", f"no stage speaks the answer of '{self.answerer}'")
+        self.role = replace(self.role, params=self.role.params | more)
+
+    async def run(
+        self,
+        caller: Caller,
+        messages: list[Message],
+        params: Params,
+        receive: Receiver,
+        holds: bool,
+        with_transcript: bool = False,
+    ) -> list[Summary]:
+        """The summary of the answer, and then that of reading it aloud if that came after."""
+        await self._transcribe(caller, messages, params)
+        outputs = [self.answerer]
+        if with_transcript and self.hearing and self._hears_on_the_way:
+            outputs.append(self.hearing.output)
+        if self._reading is None:
+            outputs += [self.speaker] if self.speaker else []
+            return [await caller.run(as_inputs(messages), "", outputs, params, receive, holds)]
+        said: list[str] = []
+
+        async def keep(chunks: list[Chunk]) -> None:
+            said.extend(chunk.text for chunk in chunks if chunk.source == self.answerer)
+            await receive(chunks)
+
+        summaries = [await caller.run(as_inputs(messages), "", outputs, params, keep, True)]
+        if (text := "".join(said)).strip():
+            # The answer's max_tokens, say, is not meant for its speech.
+            params = {name: each for name, each in params.items() if name != self.answerer}
+            entry, outputs = self._reading.entry, [self._reading.output]
+            summaries.append(
+                await caller.run([Chunk(text=text)], entry, outputs, params, receive, holds)
+            )
+        return summaries
+
+    async def _transcribe(self, caller: Caller, messages: list[Message], params: Params) -> None:
+        """Puts words in the place of each recording that the graph could not put in its place."""
+        if (role := self.hearing) is None:
+            return
+        for message in messages:
+            if message is messages[-1] and len(message.parts) == 1 and self._hears_on_the_way:
+                break
+            for at, part in enumerate(message.parts):
+                if isinstance(part, Audio):
+                    message.parts[at] = await _words(caller, role, part, params)
+
+
+async def _words(caller: Caller, role: Role, audio: Audio, params: Params) -> str:
+    params = {name: each for name, each in params.items() if name in role.params}
+    digest = await asyncio.to_thread(hashlib.sha256, audio.file or audio.pcm)
+    digest.update(ascii((audio.sample_rate, params)).encode())
+    key = "heard:" + digest.hexdigest()
+    if (known := caller.gateway.memory.get(key)) is not None:
+        return known
+    heard: list[str] = []
+
+    async def keep(chunks: list[Chunk]) -> None:
+        heard.extend(chunk.text for chunk in chunks)
+
+    await caller.run([Chunk(audio=audio)], role.entry, [role.output], params, keep, True)
+    caller.gateway.memory.put(key, "".join(heard))
+    return "".join(heard)
+
+
+def as_inputs(messages: list[Message]) -> list[Chunk]:
+    media = [
+        Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part)
+        for message in messages
+        for part in message.parts
+        if not isinstance(part, str)
+    ]
+    *context, last = messages
+    # The question goes as text where it can, which the plainest stage understands.
+    if last.role != "user" or last.extra or not any(last.parts):
+        return [Chunk(messages=[each.plain() for each in messages]), *media]
+    history = [Chunk(messages=[each.plain() for each in context])] if context else []
+    return [*history, *media, *([Chunk(text=last.text)] if last.text else [])]

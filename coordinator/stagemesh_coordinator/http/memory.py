@@ -1,0 +1,27 @@
+"""What was lately said aloud, so that a conversation's history need not be heard again."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+_MAX_ENTRIES = 10_000
+_MAX_CHARACTERS = 4_000_000
+
+
+class Memory:
+    """Transcripts by key. The one that has gone unused for longest is forgotten first."""
+
+    def __init__(self) -> None:
+        self._texts: OrderedDict[str, str] = OrderedDict()
+        self._characters = 0
+
+    def get(self, key: str) -> str | None:
+        if key in self._texts:
+            self._texts.move_to_end(key)
+        return self._texts.get(key)
+
+    def put(self, key: str, text: str) -> None:
+        self._characters += len(text) - len(self._texts.pop(key, ""))
+        self._texts[key] = text
+        while len(self._texts) > _MAX_ENTRIES or self._characters > _MAX_CHARACTERS:
+            self._characters -= len(self._texts.popitem(last=False)[1])

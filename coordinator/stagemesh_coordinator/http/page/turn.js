@@ -1,0 +1,96 @@
+// One request on the page: what was asked, what came back, and its timeline.
+import { duration, element, tint } from "./dom.js";
+import { drawWaterfall } from "./waterfall.js";
+
+export class Turn {
+  heard = "";
+  answer = "";
+  #blocks = new Map();
+  #arrivals = new Map();
+  #summaries = [];
+  #total = 0;
+  #sounds = [];
+  #frame = 0;
+
+  constructor(text, images, spoken, player) {
+    this.player = player;
+    this.words = element("p", "", text || (spoken ? "(a recording)" : ""));
+    this.question = element("div", `question${spoken ? " spoken" : ""}`,
+      ...images.map((url) => picture(url, "An attached image")), this.words);
+    this.output = element("div", "output");
+    this.status = element("span", "status", "working");
+    this.footer = element("footer", "", this.status);
+    this.waterfall = element("div", "waterfall");
+    const talk = element("div", "talk", this.question, this.output, this.footer);
+    this.node = element("article", "card", talk, this.waterfall);
+  }
+
+  show(event) {
+    this.#total = event.at;
+    if (event.summaries) {
+      this.#summaries = event.summaries;
+      return;
+    }
+    const { source, part, text, reasoning, audio, image, data } = event;
+    if (text || reasoning || audio || image || data) {
+      if (!this.#arrivals.has(source)) this.#arrivals.set(source, []);
+      this.#arrivals.get(source).push(event.at);
+    }
+    if (reasoning) this.#block(source, "reasoning").append(reasoning);
+    if (part === "heard") {
+      if (text) this.words.textContent = this.heard += text;
+    } else if (text && (part || !(audio || this.#sounds.length))) {
+      this.#block(source, "text").append(text);
+      if (part) this.answer += text;
+    }
+    if (data && !part) this.#block(source, "data").append(`${data}\n`);
+    if (image) this.#block(source, "image").replaceChildren(picture(image, `From ${source}`));
+    if (audio) {
+      this.#sounds.push(this.player.decode(audio));
+      this.firstSound ??= event.at;
+      this.player.play(this.#sounds.at(-1));
+    }
+    this.#frame ||= requestAnimationFrame(() => this.#draw());
+  }
+
+  get complete() {
+    return this.#summaries.length > 0;
+  }
+
+  end(outcome, message) {
+    this.node.dataset.outcome = outcome;
+    if (message) this.output.append(element("p", "error", message));
+    const notes = [outcome === "done" ? `done in ${duration(this.#total)}` : outcome];
+    if (this.#sounds.length) {
+      notes.push(`first sound at ${duration(this.firstSound)}`);
+      const seconds = this.#sounds.reduce((sum, sound) => sum + sound.duration, 0);
+      const replay = element("button", "replay", `Replay ${seconds.toFixed(1)} s`);
+      replay.onclick = () => {
+        this.player.stop();
+        this.#sounds.forEach((sound) => this.player.play(sound));
+      };
+      this.footer.prepend(replay);
+    }
+    this.status.textContent = notes.join(" · ");
+    this.#draw();
+  }
+
+  #draw() {
+    this.#frame = 0;
+    drawWaterfall(this.waterfall, this.#arrivals, this.#summaries, this.#total);
+  }
+
+  #block(source, kind) {
+    const key = `${kind} ${source}`;
+    if (!this.#blocks.has(key)) {
+      const label = element("span", "label", kind === "reasoning" ? `${source}, reasoning` : source);
+      this.#blocks.set(key, element("p", kind));
+      this.output.append(tint(label, source), this.#blocks.get(key));
+    }
+    return this.#blocks.get(key);
+  }
+}
+
+export function picture(src, alt) {
+  return Object.assign(element("img"), { src, alt });
+}

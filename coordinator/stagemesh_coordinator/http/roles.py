@@ -1,0 +1,105 @@
+"""Which stages do each task, from the graph and from what the stages declare."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stagemesh.chunk import INPUT
+from stagemesh.pipeline.spec import Pipeline
+from stagemesh.v1.stage_pb2 import StatusResponse
+from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.membership import Membership
+
+_MAKES = {"chat": "text", "transcribe": "text", "speak": "audio", "draw": "image"}
+_VERBS = {
+    "chat": "answer",
+    "transcribe": "transcribe",
+    "speak": "read text aloud",
+    "draw": "make images",
+}
+TASKS = tuple(_MAKES)
+
+
+@dataclass(frozen=True)
+class Role:
+    # Where the input goes; "" is wherever the pipeline's own edges take it.
+    entry: str
+    output: str
+    # The stages that take the caller's parameters, each with the types of those it declares.
+    params: dict[str, dict[str, str]]
+
+
+class Roles:
+    def __init__(self, pipeline: Pipeline, membership: Membership) -> None:
+        self.pipeline = pipeline
+        self._membership = membership
+        # Kept while a stage is down, since what a pipeline can do does not change.
+        self._declared: dict[str, StatusResponse] = {}
+
+    def require(self, task: str) -> Role:
+        if (role := self.find(task)) is not None:
+            return role
+        if unknown := [name for name in self.pipeline.stages if name not in self._declared]:
+            message = f"stage '{unknown[0]}': no replica is ready"
+            raise ApiError(message, status=503, code="unavailable")
+        raise ApiError(
+            f"the pipeline '{self.pipeline.name}' cannot {_VERBS[task]}: that needs a stage with "
+            f"'{task}' in its openai_tasks, and `output: {_MAKES[task]}` on it or on one after it",
+            status=404,
+            code="unsupported_task",
+        )
+
+    def find(self, task: str) -> Role | None:
+        self._learn()
+        stages = list(self.pipeline.stages)
+        doers = [name for name in stages if self.does(name, task)]
+        # Of several that chat, the last has the final word.
+        for name in reversed(doers) if task == "chat" else doers:
+            if output := self.output_after(name, _MAKES[task]):
+                return self._role(task, name, output)
+        if task in ("chat", "draw") and len(self._declared) == len(stages):
+            for name in reversed(stages):
+                is_plain = not self._declared[name].tasks
+                if is_plain and self.pipeline.stages[name].output == _MAKES[task]:
+                    return self._role(task, "", name)
+        return None
+
+    def does(self, stage: str, task: str) -> bool:
+        return stage in self._declared and task in self._declared[stage].tasks
+
+    def output_after(self, stage: str, kind: str) -> str | None:
+        """The first stage with that type of output, from `stage` on."""
+        stages = self.pipeline.stages
+        return next((name for name in self.onward(stage) if stages[name].output == kind), None)
+
+    def onward(self, stage: str) -> list[str]:
+        """`stage` and all that it feeds, however indirectly, in order."""
+        reached = {stage}
+        for name in (INPUT, *self.pipeline.stages):
+            if name in reached:
+                reached.update(edge.target for edge in self.pipeline.edges_from(name))
+        return [name for name in self.pipeline.stages if name in reached]
+
+    def params_between(self, first: str, last: str) -> dict[str, dict[str, str]]:
+        return {
+            name: {param.name: param.type for param in self._declared[name].params}
+            for name in self.onward(first)
+            if last in self.onward(name) and name in self._declared
+        }
+
+    def _role(self, task: str, doer: str, output: str) -> Role:
+        if doer and task != "chat":
+            return Role(doer, output, self.params_between(doer, output))
+        # Nearest to the output first. A transcriber's `temperature` is not the answer's.
+        params = reversed(self.params_between(INPUT, output).items())
+        return Role("", output, {n: each for n, each in params if not self.only_transcribes(n)})
+
+    def only_transcribes(self, stage: str) -> bool:
+        return self.does(stage, "transcribe") and not self.does(stage, "chat")
+
+    def _learn(self) -> None:
+        for name in self.pipeline.stages.keys() - self._declared.keys():
+            for replica in self._membership.replicas[name]:
+                if replica.state == "ready":
+                    self._declared[name] = StatusResponse()
+                    self._declared[name].CopyFrom(replica.status)

@@ -33,11 +33,16 @@ async def shout(request):
         yield Chunk(text=chunk.text.upper() + request.params.get("suffix", ""))
 
 
-async def puppet(request):
+def puppet(request):
     """Relays, or does what its `do` parameter names."""
+    chunks = globals()[request.params.get("do", "relay")](request)
+    return noted(request, chunks) if "log" in request.params else chunks
+
+
+async def noted(request, chunks):
     note(request, "start")
     try:
-        async for chunk in globals()[request.params.get("do", "relay")](request):
+        async for chunk in chunks:
             yield chunk
     except asyncio.CancelledError:
         note(request, "cancelled")
@@ -242,3 +247,50 @@ class Watched:
                 self.broken.set()
                 await asyncio.sleep(3600)
             yield chunk
+
+
+async def ramble(request):
+    """Answers "forever" without end and anything else once. It knows nothing of interruptions."""
+    async for chunk in request.inputs:
+        while chunk.text == "forever":
+            yield Chunk(text="x" * request.params["size"])
+            await asyncio.sleep(request.params["pause"])
+        yield Chunk(text=chunk.text, messages=chunk.messages, segment_end=chunk.segment_end)
+
+
+async def remember(request):
+    seen = []
+    while True:
+        with request.interruptible():
+            async for chunk in request.inputs:
+                seen.append(chunk.text)
+                yield Chunk(data={"seen": seen, "heard": list(request.heard.items())})
+                while chunk.text == "forever":
+                    yield Chunk(text="x" * 100_000)
+            return
+
+
+async def on_gpu(request):
+    """Numbered GPU tensors, all from one buffer that is overwritten for the next."""
+    import torch
+
+    buffer = torch.empty(request.params["size"] // 4, dtype=torch.int32, device="cuda")
+    for number in range(request.params["n"]):
+        yield Chunk(embeds=buffer.fill_(number), data={"host": np.full(100_000, number)})
+
+
+async def check_on_gpu(request):
+    """Reports on each tensor only when the next has come, so that a reused block would show."""
+    held = None
+    async for chunk in request.inputs:
+        if held is not None:
+            values = [int(held.embeds.min()), int(held.embeds.max()), int(held.data["host"][-1])]
+            yield Chunk(token_ids=values, text=str(getattr(held.embeds, "device", "cpu")))
+        held = chunk
+
+
+def check_in_torch(request):
+    return check_on_gpu(request)
+
+
+check_in_torch.tensors = "torch"

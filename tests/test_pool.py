@@ -9,7 +9,7 @@ from stagemesh.wire.pool import POOL_BYTES, PeerPool, Pool
 
 def test_a_block_is_released_when_its_last_view_dies():
     pool, released = Pool(), []
-    [offset] = pool.allocate([8])
+    offset = pool.allocate(8)
     pool.write(offset, np.arange(8, dtype=np.uint8))
     view = PeerPool.open(pool.offer, released.append).view(offset, 8).view(np.uint16)[1:]
     assert view.tolist() == [0x0302, 0x0504, 0x0706] and released == []
@@ -17,13 +17,13 @@ def test_a_block_is_released_when_its_last_view_dies():
     assert released == [offset]
 
 
-def test_freed_space_is_reused_and_a_failed_allocation_takes_none():
+def test_freed_space_is_reused():
     pool = Pool()
-    first, second = pool.allocate([5000, 5000])
+    first, second = pool.allocate(5000), pool.allocate(5000)
     assert second >= first + 5000
     pool.free([first])
-    assert pool.allocate([100, POOL_BYTES]) is None
-    assert pool.allocate([5000]) == [first]
+    assert pool.allocate(POOL_BYTES) is None
+    assert pool.allocate(5000) == first
 
 
 def test_only_the_offered_pool_is_opened(tmp_path):

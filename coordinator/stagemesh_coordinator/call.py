@@ -11,10 +11,10 @@ from grpc import StatusCode
 from stagemesh import metrics
 from stagemesh.chunk import CONTENT_FIELDS, INPUT
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
-from stagemesh.limits import MIB
+from stagemesh.limits import MAX_HEARD_BYTES, MIB
 from stagemesh.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
-from stagemesh.v1.mesh_pb2 import StageSummary, Summary
+from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open
 from stagemesh.wire import codec
 from stagemesh.wire.flow import Inbound, Outbound
@@ -43,6 +43,7 @@ class Call:
         self._opening = opening
         self._max_request_mb = max_request_mb
         self._input_bytes = 0
+        self._turns = 0
         self._tracer = tracer
         self._key = key
         self._plan = plan
@@ -79,6 +80,7 @@ class Call:
         if self._input_bytes > self._max_request_mb * MIB:
             raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
         codec.check(chunk)
+        self._turns += chunk.segment_end
         edges = self._plan.input_edges
         to = chunk.to[:]
         for name in to:
@@ -93,6 +95,19 @@ class Call:
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
                     outbound.put(part.SerializeToString())
+
+    def interrupt(self, interrupt: Interrupt) -> None:
+        if interrupt.turn >= self._turns:
+            raise invalid(f"turn {interrupt.turn} cannot be interrupted: it has not been closed")
+        if interrupt.ByteSize() > MAX_HEARD_BYTES:
+            raise exhausted(f"`heard` is over the limit of {MAX_HEARD_BYTES} bytes")
+        self.replies.skip_to(interrupt.turn + 1)
+        for name, replica in self.route.items():
+            # Along the edges it cannot overtake the route; directly it reaches every stage at once.
+            if name in self._inputs:
+                self._inputs[name].interrupt(interrupt)
+            else:
+                replica.link.send(Frame(key=self._key, interrupt=interrupt))
 
     async def wait_for_credit(self) -> None:
         for outbound in self._inputs.values():

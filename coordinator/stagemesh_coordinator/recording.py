@@ -25,6 +25,8 @@ def _series(metric: Any, *labels: str) -> Any:
 
 def declare(stages: Iterable[str]) -> None:
     """Starts counters at 0, so that rate() sees their first increase."""
+    for code in StatusCode:
+        _series(metrics.REQUESTS, code.name)
     for stage in stages:
         for outcome in _OUTCOMES:
             _series(metrics.STAGE_REQUESTS, stage, outcome)
@@ -32,6 +34,8 @@ def declare(stages: Iterable[str]) -> None:
             _series(metrics.STAGE_TOKENS, stage, direction)
         for histogram in (metrics.STAGE_QUEUE, metrics.STAGE_FIRST_CHUNK, metrics.STAGE_DURATION):
             _series(histogram, stage)
+        for counter in (metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
+            _series(counter, stage)
 
 
 def record_report(report: Report) -> None:
@@ -46,6 +50,9 @@ def record_report(report: Report) -> None:
         _series(metrics.STAGE_TOKENS, stage, "input").inc(summary.input_tokens)
     if summary.output_tokens:
         _series(metrics.STAGE_TOKENS, stage, "output").inc(summary.output_tokens)
+    if summary.audio_seconds:
+        _series(metrics.STAGE_AUDIO, stage).inc(summary.audio_seconds)
+        _series(metrics.STAGE_UNDERRUNS, stage).inc(summary.audio_underruns)
     for traffic in report.traffic:
         record_traffic(stage, traffic.target, traffic.transport, traffic.size)
 

@@ -197,6 +197,8 @@ async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
     assembler = Assembler()
     try:
         while True:
+            if message.HasField("interrupt"):
+                call.interrupt(message.interrupt)
             for chunk in message.inputs:
                 assembler.check_complete()
                 call.put_input(chunk)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from functools import cached_property
 from typing import Any, Self
@@ -18,8 +17,6 @@ from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 from stagemesh.wire.status import from_rpc_error
 
-_END = object()
-
 
 class AsyncStream(calls.Responses):
     """The chunks of one request. Leaving an `async with`, or dropping the stream, cancels it."""
@@ -32,21 +29,18 @@ class AsyncStream(calls.Responses):
         options: dict[str, Any],
     ) -> None:
         super().__init__(request.request_id)
-        self._chunks: deque[Chunk] = deque()
-        self._sending: asyncio.Task[Exception | None] | None = None
         streamed = calls.add_whole_input(request, inputs)
         if streamed is None:
             self._call = stub.Generate(request, **options)
         else:
             self._call = stub.Converse(**options)
-            sending = self._sending = asyncio.create_task(_send(self._call, request, streamed))
-            self._call.add_done_callback(lambda _: sending.get_loop().call_soon(sending.cancel))
+            self._sender = _Sender(self._call, request, streamed)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        while not self._chunks:
+        while (chunk := self._take()) is None:
             try:
                 response = await self._call.read()
             except grpc.RpcError as error:
@@ -59,13 +53,12 @@ class AsyncStream(calls.Responses):
                 raise self._why_cancelled() from None
             if response is grpc.aio.EOF:
                 raise StopAsyncIteration
-            self._chunks.extend(self._read(response))
-        return self._chunks.popleft()
+            self._read(response)
+        return chunk
 
     def _why_cancelled(self) -> Exception:
-        sending = self._sending
-        if sending and sending.done() and not sending.cancelled() and (error := sending.result()):
-            return error
+        if self._sender is not None and self._sender.error is not None:
+            return self._sender.error
         if self._cancelled:
             return StopAsyncIteration()
         return MeshError(grpc.StatusCode.CANCELLED, "the call was cancelled or its client closed")
@@ -87,26 +80,49 @@ class AsyncStream(calls.Responses):
                 self._call.cancel()
 
 
-async def _send(call: Any, request: mesh_pb2.GenerateRequest, inputs: Any) -> Exception | None:
-    """Feeds a Converse call. Returns what the caller's own iterator raised, if it did."""
+class _Sender:
+    """Feeds a Converse call from a task, so that an interruption need not wait for the input."""
 
-    async def write(message: mesh_pb2.ConverseRequest) -> None:
+    def __init__(self, call: Any, request: mesh_pb2.GenerateRequest, inputs: Any) -> None:
+        self.error: Exception | None = None
+        self._call = call
+        self._conversation = calls.Conversation()
+        self._outbox: asyncio.Queue[mesh_pb2.ConverseRequest | None] = asyncio.Queue()
+        self._outbox.put_nowait(calls.converse_opening(request))
+        self._tasks = [asyncio.create_task(each) for each in (self._feed(inputs), self._write())]
+        call.add_done_callback(self._stop)
+
+    def interrupt(self, heard: str) -> int | None:
+        if (message := self._conversation.interruption(heard)) is None:
+            return None
+        self._outbox.put_nowait(message)
+        return message.interrupt.turn
+
+    async def _feed(self, inputs: Any) -> None:
         try:
-            await call.write(message)
-        except (grpc.RpcError, asyncio.InvalidStateError):
-            raise asyncio.CancelledError from None  # The call is over; its reader learns why.
+            async for item in inputs if isinstance(inputs, AsyncIterable) else _each(inputs):
+                for message in self._conversation.messages(item):
+                    self._outbox.put_nowait(message)
+                    await self._outbox.join()
+            self._outbox.put_nowait(None)
+        except Exception as error:
+            # Cancelled, not closed: half an input must not pass for a whole one.
+            self.error = error
+            self._call.cancel()
+        finally:
+            self._conversation.is_open = False
 
-    try:
-        await write(calls.converse_opening(request))
-        async for item in inputs if isinstance(inputs, AsyncIterable) else _each(inputs):
-            for message in calls.converse_messages(item):
-                await write(message)
-    except Exception as error:
-        # Cancelled, not closed: half an input must not pass for a whole one.
-        call.cancel()
-        return error
-    await call.done_writing()
-    return None
+    async def _write(self) -> None:
+        # When the call is over, its reader learns why.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while (message := await self._outbox.get()) is not None:
+                await self._call.write(message)
+                self._outbox.task_done()
+            await self._call.done_writing()
+
+    def _stop(self, _: object) -> None:
+        for task in self._tasks:
+            task.cancel()
 
 
 async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:

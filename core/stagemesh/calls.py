@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from stagemesh.chunk import Chunk
-from stagemesh.errors import invalid
+from stagemesh.chunk import INTERRUPTED, Chunk
+from stagemesh.errors import MeshError, invalid
 from stagemesh.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.v1 import chunk_pb2
-from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Summary
+from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, Summary
 from stagemesh.wire import codec
 from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
@@ -102,17 +103,40 @@ def converse_opening(request: GenerateRequest) -> ConverseRequest:
     return ConverseRequest.FromString(request.SerializeToString())
 
 
-def converse_messages(item: str | Chunk | chunk_pb2.Chunk) -> Iterator[ConverseRequest]:
-    message = item if isinstance(item, chunk_pb2.Chunk) else encode_input(item)
-    payload = message.SerializeToString()
-    if len(payload) <= FRAGMENT_BYTES:
-        yield ConverseRequest(inputs=[message])
-        return
-    check_chunk_size(len(payload))
-    packer = Packer()
-    packer.queue.append(payload)
-    while packer.queue:
-        yield ConverseRequest(fragment=packer.take()[1])
+class Conversation:
+    """The sending side of a Converse call, as far as the two clients share it."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self._turns = 0
+
+    def messages(self, item: str | Chunk | chunk_pb2.Chunk) -> Iterator[ConverseRequest]:
+        message = item if isinstance(item, chunk_pb2.Chunk) else encode_input(item)
+        payload = message.SerializeToString()
+        if len(payload) <= FRAGMENT_BYTES:
+            self._turns += message.segment_end
+            yield ConverseRequest(inputs=[message])
+            return
+        check_chunk_size(len(payload))
+        packer = Packer()
+        packer.queue.append(payload)
+        while packer.queue:
+            fragment = packer.take()[1]
+            self._turns += message.segment_end and not packer.queue
+            yield ConverseRequest(fragment=fragment)
+
+    def interruption(self, heard: str) -> ConverseRequest | None:
+        """For the last turn that was closed, if one was."""
+        if not self.is_open:
+            raise _input_has_ended()
+        if not self._turns:
+            return None
+        return ConverseRequest(interrupt=Interrupt(turn=self._turns - 1, heard=heard))
+
+
+def _input_has_ended() -> MeshError:
+    message = "only a conversation whose input is still open can be interrupted; use cancel()"
+    return MeshError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 class Responses:
@@ -121,13 +145,40 @@ class Responses:
     def __init__(self, request_id: str) -> None:
         self.request_id = request_id
         self.summary: Summary | None = None
+        self._chunks: deque[Chunk] = deque()
         self._assembler = Assembler()
         self._cancelled = False
+        self._sender: Any = None
+        self._first_wanted_turn = 0
 
-    def _read(self, response: Any) -> list[Chunk]:
-        chunks = [codec.decode(message) for message in response.chunks]
+    def interrupt(self, heard: str = "") -> None:
+        """Stops the answer to the last turn that was sent, and keeps the conversation.
+
+        The history keeps `heard` in place of that answer. Of its chunks, only those that close
+        the turn are still to come, with the finish_reason "interrupted".
+        """
+        if self._sender is None:
+            raise _input_has_ended()
+        if (turn := self._sender.interrupt(heard)) is not None:
+            self._first_wanted_turn = turn + 1
+
+    def _read(self, response: Any) -> None:
+        self._chunks.extend([codec.decode(message) for message in response.chunks])
         if response.HasField("fragment") and (whole := self._assembler.add(response.fragment)):
-            chunks.append(codec.decode(codec.parse(whole)))
+            self._chunks.append(codec.decode(codec.parse(whole)))
         if response.HasField("summary"):
             self.summary = response.summary
-        return chunks
+
+    def _take(self) -> Chunk | None:
+        while self._chunks:
+            chunk = self._chunks.popleft()
+            if chunk.turn >= self._first_wanted_turn:
+                return chunk
+            if chunk.segment_end:
+                return Chunk(
+                    segment_end=True,
+                    finish_reason=INTERRUPTED,
+                    turn=chunk.turn,
+                    source=chunk.source,
+                )
+        return None

@@ -11,6 +11,9 @@ from stagemesh.media import Audio, Image
 INPUT = "input"
 CLIENT = "client"
 
+# The finish_reason with which the mesh closes a turn that the client cut short.
+INTERRUPTED = "interrupted"
+
 # The fields that an edge's `only` can select. The others are bookkeeping and always pass.
 CONTENT_FIELDS = (
     "text",

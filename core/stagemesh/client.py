@@ -28,29 +28,27 @@ class Stream(calls.Responses):
         options: dict[str, Any],
     ) -> None:
         super().__init__(request.request_id)
-        self._chunks: deque[Chunk] = deque()
-        self._sender: _Sender | None = None
         streamed = calls.add_whole_input(request, inputs)
         if streamed is None:
             self._call = stub.Generate(request, **options)
         else:
-            self._sender = _Sender(request, iter(streamed))
-            self._call = self._sender.start(stub, options)
+            self._sender = _Sender(stub, request, iter(streamed), options)
+            self._call = self._sender.call
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        while not self._chunks:
+        while (chunk := self._take()) is None:
             try:
-                self._chunks.extend(self._read(next(self._call)))
+                self._read(next(self._call))
             except grpc.RpcError as error:
                 if self._sender is not None and self._sender.error is not None:
                     raise self._sender.error from None
                 if self._cancelled:
                     raise StopIteration from None
                 raise from_rpc_error(error) from None
-        return self._chunks.popleft()
+        return chunk
 
     def cancel(self) -> None:
         """Stops the request in every stage. Iteration ends after the chunks already received."""
@@ -69,29 +67,65 @@ class Stream(calls.Responses):
 
 
 class _Sender:
-    """Feeds a Converse call from gRPC's thread. Apart from Stream, so as not to keep that alive."""
+    """Feeds a Converse call from a thread, so that an interruption need not wait for the input."""
 
-    def __init__(self, request: mesh_pb2.GenerateRequest, inputs: Iterator[Any]) -> None:
+    def __init__(
+        self,
+        stub: MeshServiceStub,
+        request: mesh_pb2.GenerateRequest,
+        inputs: Iterator[Any],
+        options: dict[str, Any],
+    ) -> None:
         self.error: Exception | None = None
-        self._request = request
-        self._inputs = inputs
-        self._started = threading.Event()
+        self._conversation = calls.Conversation()
+        self._outbox = deque([calls.converse_opening(request)])
+        self._changed = threading.Condition()
+        self.call = stub.Converse(self._messages(), **options)
+        if not self.call.add_callback(self._close):
+            self._close()
+        threading.Thread(target=self._feed, args=(inputs,), daemon=True).start()
 
-    def start(self, stub: MeshServiceStub, options: dict[str, Any]) -> Any:
-        self._call = stub.Converse(self._messages(), **options)
-        self._started.set()
-        return self._call
+    def interrupt(self, heard: str) -> int | None:
+        with self._changed:
+            if (message := self._conversation.interruption(heard)) is None:
+                return None
+            self._outbox.append(message)
+            self._changed.notify_all()
+            return message.interrupt.turn
 
-    def _messages(self) -> Iterator[mesh_pb2.ConverseRequest]:
-        yield calls.converse_opening(self._request)
+    def _feed(self, inputs: Iterator[Any]) -> None:
         try:
-            for item in self._inputs:
-                yield from calls.converse_messages(item)
+            for item in inputs:
+                with self._changed:
+                    for message in self._conversation.messages(item):
+                        self._outbox.append(message)
+                        self._changed.notify_all()
+                        while self._outbox and self._conversation.is_open:
+                            self._changed.wait()
+                    if not self._conversation.is_open:
+                        return
         except Exception as error:
             # Cancelled, not closed: half an input must not pass for a whole one.
             self.error = error
-            self._started.wait()
-            self._call.cancel()
+            self.call.cancel()
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        with self._changed:
+            self._conversation.is_open = False
+            self._changed.notify_all()
+
+    def _messages(self) -> Iterator[mesh_pb2.ConverseRequest]:
+        while True:
+            with self._changed:
+                while not self._outbox and self._conversation.is_open:
+                    self._changed.wait()
+                if not self._outbox:
+                    return
+                message = self._outbox.popleft()
+                self._changed.notify_all()
+            yield message
 
 
 class Client(calls.Connection):

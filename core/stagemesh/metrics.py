@@ -55,6 +55,10 @@ STAGE_DURATION = _seconds(
 STAGE_TOKENS = _counter(
     "stagemesh_stage_tokens_total", "Tokens read and written.", "stage", "direction"
 )
+STAGE_AUDIO = _counter("stagemesh_stage_audio_seconds_total", "Seconds of PCM made.", "stage")
+STAGE_UNDERRUNS = _counter(
+    "stagemesh_stage_audio_underruns_total", "PCM chunks that came too late to play.", "stage"
+)
 EDGE_BYTES = _counter(
     "stagemesh_edge_bytes_total", "Bytes sent along an edge.", "stage", "to", "transport"
 )
@@ -74,3 +78,10 @@ ENGINE_STEP_SECONDS = Histogram(
     buckets=_SECONDS,
 )
 WORKER_REQUESTS = Gauge("stagemesh_worker_requests", "Requests in this replica.", registry=WORKER)
+WORKER_WAITING = Gauge(
+    "stagemesh_worker_requests_waiting", "Those queued for compute.", registry=WORKER
+)
+GPU_USED = Gauge(
+    "stagemesh_gpu_memory_used_bytes", "What all processes hold of a GPU.", ["gpu"], registry=WORKER
+)
+GPU_TOTAL = Gauge("stagemesh_gpu_memory_total_bytes", "A GPU's memory.", ["gpu"], registry=WORKER)

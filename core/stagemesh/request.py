@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from stagemesh.chunk import Chunk
@@ -34,6 +35,16 @@ class Request(Protocol):
     @property
     def outputs(self) -> frozenset[str]:
         """The output types that the client asked for, of any stage. Empty in a direct call."""
+
+    @property
+    def heard(self) -> Mapping[int, str]:
+        """For each turn that the client interrupted, the part of the answer that it says it got."""
+
+    def interruptible(self) -> AbstractContextManager[None]:
+        """An interruption ends this block, and the stage goes on after it with the next turn.
+
+        Outside such a block, it cancels the stage, which is called again for the next turn.
+        """
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
         """One inbound edge. The client's is "input"."""

@@ -23,6 +23,7 @@ from stagemesh.security import Security, SecurityError
 from stagemesh.serving import ListenError, Server, stop_signal
 from stagemesh.tasks import first_of
 from stagemesh.v1 import stage_pb2
+from stagemesh_services.gpu_gauges import watch_gpu_memory
 from stagemesh_services.loading import LoadedStage, load_stage
 from stagemesh_services.worker import Worker
 
@@ -72,6 +73,9 @@ async def _work(parent: Parent) -> None:
     worker = Worker(parent.pipeline, settings["stage"], security)
     metrics.prepare_to_serve(metrics.WORKER)
     metrics.WORKER_REQUESTS.set_function(lambda: worker.active_requests)
+    metrics.WORKER_WAITING.set_function(lambda: worker.waiting_requests)
+    if settings["device"] == "cuda":
+        watch_gpu_memory()
     service = stage_pb2.DESCRIPTOR.services_by_name["StageService"]
     tokens = security.caller_tokens(settings["listen"], settings["http"])
     render = _Labelled(settings["stage"]).render

@@ -10,10 +10,11 @@ from typing import Any, Protocol, Self
 from stagemesh.chunk import Chunk, has_content
 from stagemesh.errors import exhausted
 from stagemesh.limits import MIB
+from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec
+from stagemesh.wire.cuda_pool import CudaBlock
 from stagemesh.wire.flow import Parcel
 from stagemesh.wire.signal import Signal
-from stagemesh.wire.tensors import Bytes
 
 
 class Feeder(Protocol):
@@ -37,6 +38,7 @@ class Lane:
         # Bytes queued whose credit has been returned early, and whose has not.
         self.buffered = 0
         self._unpaid = 0
+        self._context = chunk_pb2.Chunk()
         self._inbox = inbox
         self._feeder: Feeder | None = None
 
@@ -50,6 +52,20 @@ class Lane:
             self.queue.extend(parcels)
             self._unpaid += sum([parcel[2] for parcel in parcels])
             self.arrivals.extend([self._inbox.announce()] * len(parcels))
+            if self.turn < self._inbox.first_wanted_turn:
+                self.skip()
+
+    def skip(self) -> None:
+        """Drops the chunks of interrupted turns. Their `messages` move on to the next turn."""
+        while self.queue and self.turn < self._inbox.first_wanted_turn:
+            message = codec.parse(self.queue[0][0])
+            self._remove_first()
+            self.turn += message.segment_end
+            self._context.messages.extend(message.messages)
+        if self._context.messages and self.turn >= self._inbox.first_wanted_turn:
+            self.queue.appendleft((self._context.SerializeToString(), (), 0))
+            self.arrivals.appendleft(0)
+            self._context.Clear()
 
     def end(self) -> None:
         self.ended = True
@@ -79,15 +95,22 @@ class Lane:
 
     async def pop(self, as_torch: bool) -> Chunk | None:
         """The next chunk, or None if another reader took it while it was being decoded."""
-        parcel = payload, attached, cost = self.queue[0]
-        if len(payload) < MIB:
+        parcel = payload, attached, _ = self.queue[0]
+        if len(payload) < MIB and not (attached and any(map(_is_borrowed, attached))):
             chunk = codec.decode(codec.parse(payload), attached, as_torch)
         else:
             # Still queued meanwhile, so a reader that is cancelled here loses nothing.
             chunk = await asyncio.to_thread(_decode, payload, attached, as_torch)
             if not self.queue or self.queue[0] is not parcel:
                 return None
-        self.queue.popleft()
+        self._remove_first()
+        chunk.source, chunk.turn, chunk.to = self.source, self.turn, None
+        if chunk.segment_end:
+            self.turn += 1
+        return chunk
+
+    def _remove_first(self) -> None:
+        cost = self.queue.popleft()[2]
         self.arrivals.popleft()
         self.taken += 1
         if self.buffered:
@@ -96,14 +119,15 @@ class Lane:
             self._unpaid -= cost
             if self._feeder is not None:
                 self._feeder.grant(cost)
-        chunk.source, chunk.turn, chunk.to = self.source, self.turn, None
-        if chunk.segment_end:
-            self.turn += 1
-        return chunk
 
 
-def _decode(payload: bytes, attached: Sequence[Bytes], as_torch: bool) -> Chunk:
-    return codec.decode(codec.parse(payload), attached, as_torch)
+def _is_borrowed(attachment: Any) -> bool:
+    return isinstance(attachment, CudaBlock)
+
+
+def _decode(payload: bytes, attached: Sequence[Any], as_torch: bool) -> Chunk:
+    owned = [each.copy_out() if _is_borrowed(each) else each for each in attached]
+    return codec.decode(codec.parse(payload), owned, as_torch)
 
 
 class Inbox:
@@ -113,6 +137,7 @@ class Inbox:
         self.lanes: dict[str, Lane] = {}
         # Awaited when a reader goes on after a chunk that closed a turn, with the turns closed.
         self.after_turn: Callable[[int], Awaitable[None]] | None = None
+        self.first_wanted_turn = 0
         self._as_torch = as_torch
         self._max_buffer_mb = max_buffer_mb
         self._turn = 0
@@ -128,6 +153,13 @@ class Inbox:
         self._news.notify()
         self._clock += 1
         return self._clock
+
+    def skip_to(self, turn: int) -> None:
+        self.first_wanted_turn = max(self.first_wanted_turn, turn)
+        self._turn = max(self._turn, turn)
+        for lane in self.lanes.values():
+            lane.skip()
+        self.announce()
 
     @property
     def is_starved(self) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from stagemesh.chunk import CLIENT, Chunk, has_content
+from stagemesh.chunk import CLIENT, INTERRUPTED, Chunk, has_content
 from stagemesh.errors import unknown_name
+from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel
 from stagemesh_services.inbox import Lane
+from stagemesh_services.playback import Playback
 
 
 class Pipe(Credit):
@@ -34,7 +34,7 @@ class Pipe(Credit):
         await self.wait_for_credit()
         # Copied, as on any edge: the producer is free to reuse its tensors.
         size = sum(tensor.nbytes for tensor in detached)
-        copies = await off_loop(size, lambda: [np.array(tensors.to_bytes(t)) for t in detached])
+        copies = await off_loop(size, lambda: [tensors.snapshot(each) for each in detached])
         self.put(payload, copies)
 
     def stop(self) -> None:
@@ -50,6 +50,8 @@ class Target:
     sink: Outbound | Pipe | Any
     end: Callable[[], None]
     only: Collection[str] | None = None
+    # Turns closed toward it. Behind the outlet's own count while a closing chunk awaits credit.
+    turn: int = 0
 
 
 class Outlet:
@@ -61,6 +63,7 @@ class Outlet:
         self.chunks = 0
         self.tokens = 0
         self.first_chunk_at: float | None = None
+        self.playback: Playback | None = None
         self._stage = stage
         self._consumers = consumers
 
@@ -72,6 +75,9 @@ class Outlet:
         message.source = self._stage
         if self.turn:
             message.turn = self.turn
+        if chunk.audio is not None:
+            self.playback = self.playback or Playback()
+            self.playback.add(message.audio, self.turn)
         if chunk.segment_end:
             self.turn += 1
         if self.first_chunk_at is None and has_content(chunk):
@@ -88,6 +94,19 @@ class Outlet:
                 await target.sink.send(payload, detached)
             else:
                 target.sink.put(payload)
+            if chunk.segment_end:
+                target.turn += 1
+
+    def skip_to(self, turn: int) -> None:
+        """Closes the turns before it, whatever the credit. An `emit` in progress must not go on."""
+        self.turn = turn
+        for target in self.targets.values():
+            for number in range(target.turn, turn):
+                closing = chunk_pb2.Chunk(
+                    segment_end=True, finish_reason=INTERRUPTED, turn=number, source=self._stage
+                )
+                target.sink.put(closing.SerializeToString())
+            target.turn = turn
 
     async def _emit_part(
         self, chunk: Chunk, only: Collection[str], turn: int, target: Target

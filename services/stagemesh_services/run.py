@@ -12,6 +12,7 @@ from grpc import StatusCode
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Edge, Pipeline
+from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Frame, Hop, Open, Report
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
@@ -117,6 +118,8 @@ class Run:
         if frame.HasField("open"):
             inbound = self._inbound[link] = Inbound(link, self._key)
             self._lanes[link.peer].attach(inbound)
+        if frame.HasField("interrupt"):
+            self._interrupt(frame.interrupt)
         if link in self._inbound:
             lane = self._lanes[link.peer]
             lane.put(self._inbound[link].unpack(frame, blocks))
@@ -131,6 +134,15 @@ class Run:
             if frame.stop:
                 outbound.discard()
                 writer.drop_target(name)
+
+    def _interrupt(self, interrupt: Interrupt) -> None:
+        """It comes along each inbound edge, and from the coordinator. The first to come counts."""
+        if interrupt.turn not in self.main.heard:
+            for name, outbound, _ in self._outbound.values():
+                if name != CLIENT and not outbound.closed:
+                    outbound.interrupt(interrupt)
+            for step in self._steps:
+                step.interrupt(interrupt.turn, interrupt.heard)
 
     def seconds_stalled(self, now: float) -> float:
         return max([step.seconds_stalled(now) for step in self._steps], default=0)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import inspect
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from typing import Any
 
 from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, unknown_name
+from stagemesh.errors import MeshError
 from stagemesh.logs import REQUEST
 from stagemesh.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
@@ -21,41 +19,12 @@ from stagemesh.v1.stage_pb2 import Open
 from stagemesh_services.inbox import Inbox
 from stagemesh_services.loading import Code
 from stagemesh_services.outlet import Outlet
+from stagemesh_services.stage_request import StageRequest
 
 log = logging.getLogger(__name__)
 
 # How long a stage that never awaits may keep the event loop from the other requests.
 _TURN_SECONDS = 0.002
-
-
-class StageRequest:
-    """The `stagemesh.Request` that user code is given."""
-
-    def __init__(self, step: Step, opening: Open, params: dict[str, Any]) -> None:
-        self.id = opening.request_id
-        self.traceparent = opening.traceparent
-        self.params = params
-        self._route, self._output_types = opening.route, step.output_types
-        self.inputs: AsyncIterator[Chunk] = step.inbox
-        self._inbox = step.inbox
-        self._outlet = step.outlet
-        self._sources = step.sources
-
-    @property
-    def targets(self) -> frozenset[str]:
-        return frozenset(self._outlet.targets)
-
-    @property
-    def outputs(self) -> frozenset[str]:
-        return frozenset(self._output_types[hop.stage] for hop in self._route if hop.output)
-
-    def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
-        if stage not in self._sources and stage not in self._inbox.lanes:
-            raise ValueError(unknown_name("source", stage, self._sources))
-        return self._inbox.read(stage)
-
-    async def gather(self) -> dict[str, list[Chunk]]:
-        return await self._inbox.gather()
 
 
 class Step:
@@ -74,7 +43,9 @@ class Step:
         self.inbox = Inbox(code.as_torch, max_buffer_mb)
         self.outlet = Outlet(stage, consumers)
         self.meter = Meter()
+        self.heard: dict[int, str] = {}
         self.finished = False
+        self._interrupted = False
         self._stage = stage
         self._code = code
         self._task: asyncio.Task[None] | None = None
@@ -107,15 +78,36 @@ class Step:
             self._task.cancel()
         self._cancelled = True
 
+    def interrupt(self, turn: int, heard: str) -> None:
+        self.heard[turn] = heard
+        self.inbox.skip_to(turn + 1)
+        if self._task is not None and self.outlet.turn <= turn:
+            self.outlet.skip_to(turn + 1)
+            if self._running and not self._interrupted and not self._cancelled:
+                self._interrupted = True
+                self._task.cancel()
+
+    def absorb_interruption(self) -> bool:
+        """Whether the CancelledError in flight is an interruption, which is then over."""
+        if not self._interrupted or self._cancelled or asyncio.current_task() is not self._task:
+            return False
+        self._interrupted = False
+        self._task.uncancel()  # type: ignore[union-attr]
+        return True
+
     async def _run(self, request: StageRequest) -> None:
         self._running = True
         METER.set(self.meter)
         REQUEST.set((request.id, request.traceparent))
         failure = None
         try:
-            if not self._cancelled and await self.inbox.has_input():
-                self._started_at = time.monotonic()
-                await self._pump(self._code.function(request))
+            while not self._cancelled:  # Again after each interruption that the stage lets through.
+                with request.interruptible():
+                    if await self.inbox.has_input():
+                        self._started_at = self._started_at or time.monotonic()
+                        await self._pump(self._code.function(request))
+                    if not self.absorb_interruption():
+                        break
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
                 failure = as_mesh_error(error, self._stage)
@@ -134,27 +126,30 @@ class Step:
         if on_done is not None:
             on_done(error)
 
-    async def _pump(self, chunks: AsyncIterator[Chunk]) -> None:
+    async def _pump(self, chunks: AsyncGenerator[Chunk, None]) -> None:
         emit, clock = self.outlet.emit, time.monotonic
         due = clock() + _TURN_SECONDS
+        advance = chunks.__anext__()
         try:
-            async for chunk in chunks:
-                if self._cancelled:  # The stage swallowed its CancelledError.
-                    break
-                await emit(chunk)
+            while True:
+                try:
+                    chunk = await advance
+                except StopAsyncIteration:
+                    return
+                if self._cancelled or self._interrupted:
+                    raise asyncio.CancelledError  # The stage swallowed its own.
+                try:
+                    await emit(chunk)
+                    if clock() > due:
+                        await asyncio.sleep(0)
+                        due = clock() + _TURN_SECONDS
+                    advance = chunks.__anext__()
+                except asyncio.CancelledError as cancelled:
+                    # A stage that is paused at a yield hears of it as one that awaits does.
+                    advance = chunks.athrow(cancelled)
                 del chunk  # Or its tensors would live until the stage yields again.
-                if clock() > due:
-                    await asyncio.sleep(0)
-                    due = clock() + _TURN_SECONDS
-        except asyncio.CancelledError as cancelled:
-            if inspect.isasyncgen(chunks):
-                # A stage that is paused at a yield hears of it in the same way as one that awaits.
-                with contextlib.suppress(StopAsyncIteration):
-                    await chunks.athrow(cancelled)
-            raise
         finally:
-            if isinstance(chunks, AsyncGenerator):
-                await chunks.aclose()
+            await chunks.aclose()
 
     async def _close_turn(self, turns: int) -> None:
         # A stage that reads on is done with the turn. One that reads in another task may not be.
@@ -181,6 +176,8 @@ class Step:
             chunks=self.outlet.chunks,
             queue_seconds=self.meter.queue_seconds,
         )
+        if playback := self.outlet.playback:
+            summary.audio_seconds, summary.audio_underruns = playback.seconds, playback.underruns
         if self._started_at is not None:
             summary.start_seconds = self._started_at - admitted_at
             summary.duration_seconds = (self._ended_at or time.monotonic()) - self._started_at

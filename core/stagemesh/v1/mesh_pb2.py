@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from stagemesh.v1 import chunk_pb2 as stagemesh_dot_v1_dot_chunk__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17stagemesh/v1/mesh.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\"\xec\x01\n\x0fGenerateRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x39\n\x06params\x18\x03 \x03(\x0b\x32).stagemesh.v1.GenerateRequest.ParamsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05\x65ntry\x18\x05 \x01(\t\x1a\x45\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap:\x02\x38\x01\"\x9d\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\x96\x02\n\x0f\x43onverseRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x39\n\x06params\x18\x03 \x03(\x0b\x32).stagemesh.v1.ConverseRequest.ParamsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05\x65ntry\x18\x05 \x01(\t\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x1a\x45\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap:\x02\x38\x01\"\x9d\x01\n\x10\x43onverseResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"O\n\x07Summary\x12*\n\x06stages\x18\x01 \x03(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12\x18\n\x10\x64uration_seconds\x18\x02 \x01(\x01\"\xf3\x01\n\x0cStageSummary\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x14\n\x0cinput_tokens\x18\x02 \x01(\x04\x12\x15\n\routput_tokens\x18\x03 \x01(\x04\x12\x0e\n\x06\x63hunks\x18\x04 \x01(\x04\x12\x1a\n\rstart_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12 \n\x13\x66irst_chunk_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10\x64uration_seconds\x18\x08 \x01(\x01\x42\x10\n\x0e_start_secondsB\x16\n\x14_first_chunk_seconds\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"\x94\x01\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x06stages\x18\x02 \x03(\x0b\x32\x1e.stagemesh.v1.StageDescription\x12,\n\x05\x65\x64ges\x18\x03 \x03(\x0b\x32\x1d.stagemesh.v1.EdgeDescription\x12\x14\n\x0chttp_address\x18\x04 \x01(\t\"\x94\x01\n\x10StageDescription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12.\n\x06params\x18\x03 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\x12\x32\n\x08replicas\x18\x04 \x03(\x0b\x32 .stagemesh.v1.ReplicaDescription\"o\n\x10ParamDescription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12*\n\rdefault_value\x18\x03 \x01(\x0b\x32\x13.stagemesh.v1.Value\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"\x9a\x01\n\x12ReplicaDescription\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63tive_requests\x18\x04 \x01(\r\x12\x18\n\x10waiting_requests\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\x12\x14\n\x0chttp_address\x18\x07 \x01(\t\"1\n\x0f\x45\x64geDescription\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t2\xb9\x02\n\x0bMeshService\x12K\n\x08Generate\x12\x1d.stagemesh.v1.GenerateRequest\x1a\x1e.stagemesh.v1.GenerateResponse0\x01\x12M\n\x08\x43onverse\x12\x1d.stagemesh.v1.ConverseRequest\x1a\x1e.stagemesh.v1.ConverseResponse(\x01\x30\x01\x12\x43\n\x06\x43\x61ncel\x12\x1b.stagemesh.v1.CancelRequest\x1a\x1c.stagemesh.v1.CancelResponse\x12I\n\x08\x44\x65scribe\x12\x1d.stagemesh.v1.DescribeRequest\x1a\x1e.stagemesh.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17stagemesh/v1/mesh.proto\x12\x0cstagemesh.v1\x1a\x18stagemesh/v1/chunk.proto\"\xec\x01\n\x0fGenerateRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x39\n\x06params\x18\x03 \x03(\x0b\x32).stagemesh.v1.GenerateRequest.ParamsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05\x65ntry\x18\x05 \x01(\t\x1a\x45\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap:\x02\x38\x01\"\x9d\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"\xc2\x02\n\x0f\x43onverseRequest\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x39\n\x06params\x18\x03 \x03(\x0b\x32).stagemesh.v1.ConverseRequest.ParamsEntry\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05\x65ntry\x18\x05 \x01(\t\x12(\n\x08\x66ragment\x18\x06 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12*\n\tinterrupt\x18\x07 \x01(\x0b\x32\x17.stagemesh.v1.Interrupt\x1a\x45\n\x0bParamsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.stagemesh.v1.ValueMap:\x02\x38\x01\"(\n\tInterrupt\x12\x0c\n\x04turn\x18\x01 \x01(\r\x12\r\n\x05heard\x18\x02 \x01(\t\"\x9d\x01\n\x10\x43onverseResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63hunks\x18\x02 \x03(\x0b\x32\x13.stagemesh.v1.Chunk\x12(\n\x08\x66ragment\x18\x03 \x01(\x0b\x32\x16.stagemesh.v1.Fragment\x12&\n\x07summary\x18\x04 \x01(\x0b\x32\x15.stagemesh.v1.Summary\"O\n\x07Summary\x12*\n\x06stages\x18\x01 \x03(\x0b\x32\x1a.stagemesh.v1.StageSummary\x12\x18\n\x10\x64uration_seconds\x18\x02 \x01(\x01\"\xa3\x02\n\x0cStageSummary\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x14\n\x0cinput_tokens\x18\x02 \x01(\x04\x12\x15\n\routput_tokens\x18\x03 \x01(\x04\x12\x0e\n\x06\x63hunks\x18\x04 \x01(\x04\x12\x1a\n\rstart_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\x12 \n\x13\x66irst_chunk_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x10\x64uration_seconds\x18\x08 \x01(\x01\x12\x15\n\raudio_seconds\x18\t \x01(\x01\x12\x17\n\x0f\x61udio_underruns\x18\n \x01(\x04\x42\x10\n\x0e_start_secondsB\x16\n\x14_first_chunk_seconds\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"#\n\x0e\x43\x61ncelResponse\x12\x11\n\tcancelled\x18\x01 \x01(\x08\"\x11\n\x0f\x44\x65scribeRequest\"\x94\x01\n\x10\x44\x65scribeResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x06stages\x18\x02 \x03(\x0b\x32\x1e.stagemesh.v1.StageDescription\x12,\n\x05\x65\x64ges\x18\x03 \x03(\x0b\x32\x1d.stagemesh.v1.EdgeDescription\x12\x14\n\x0chttp_address\x18\x04 \x01(\t\"\x94\x01\n\x10StageDescription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06output\x18\x02 \x01(\t\x12.\n\x06params\x18\x03 \x03(\x0b\x32\x1e.stagemesh.v1.ParamDescription\x12\x32\n\x08replicas\x18\x04 \x03(\x0b\x32 .stagemesh.v1.ReplicaDescription\"o\n\x10ParamDescription\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12*\n\rdefault_value\x18\x03 \x01(\x0b\x32\x13.stagemesh.v1.Value\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"\x9a\x01\n\x12ReplicaDescription\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63tive_requests\x18\x04 \x01(\r\x12\x18\n\x10waiting_requests\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t\x12\x14\n\x0chttp_address\x18\x07 \x01(\t\"1\n\x0f\x45\x64geDescription\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t2\xb9\x02\n\x0bMeshService\x12K\n\x08Generate\x12\x1d.stagemesh.v1.GenerateRequest\x1a\x1e.stagemesh.v1.GenerateResponse0\x01\x12M\n\x08\x43onverse\x12\x1d.stagemesh.v1.ConverseRequest\x1a\x1e.stagemesh.v1.ConverseResponse(\x01\x30\x01\x12\x43\n\x06\x43\x61ncel\x12\x1b.stagemesh.v1.CancelRequest\x1a\x1c.stagemesh.v1.CancelResponse\x12I\n\x08\x44\x65scribe\x12\x1d.stagemesh.v1.DescribeRequest\x1a\x1e.stagemesh.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,31 +43,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATERESPONSE']._serialized_start=307
   _globals['_GENERATERESPONSE']._serialized_end=464
   _globals['_CONVERSEREQUEST']._serialized_start=467
-  _globals['_CONVERSEREQUEST']._serialized_end=745
+  _globals['_CONVERSEREQUEST']._serialized_end=789
   _globals['_CONVERSEREQUEST_PARAMSENTRY']._serialized_start=235
   _globals['_CONVERSEREQUEST_PARAMSENTRY']._serialized_end=304
-  _globals['_CONVERSERESPONSE']._serialized_start=748
-  _globals['_CONVERSERESPONSE']._serialized_end=905
-  _globals['_SUMMARY']._serialized_start=907
-  _globals['_SUMMARY']._serialized_end=986
-  _globals['_STAGESUMMARY']._serialized_start=989
-  _globals['_STAGESUMMARY']._serialized_end=1232
-  _globals['_CANCELREQUEST']._serialized_start=1234
-  _globals['_CANCELREQUEST']._serialized_end=1269
-  _globals['_CANCELRESPONSE']._serialized_start=1271
-  _globals['_CANCELRESPONSE']._serialized_end=1306
-  _globals['_DESCRIBEREQUEST']._serialized_start=1308
-  _globals['_DESCRIBEREQUEST']._serialized_end=1325
-  _globals['_DESCRIBERESPONSE']._serialized_start=1328
-  _globals['_DESCRIBERESPONSE']._serialized_end=1476
-  _globals['_STAGEDESCRIPTION']._serialized_start=1479
-  _globals['_STAGEDESCRIPTION']._serialized_end=1627
-  _globals['_PARAMDESCRIPTION']._serialized_start=1629
-  _globals['_PARAMDESCRIPTION']._serialized_end=1740
-  _globals['_REPLICADESCRIPTION']._serialized_start=1743
-  _globals['_REPLICADESCRIPTION']._serialized_end=1897
-  _globals['_EDGEDESCRIPTION']._serialized_start=1899
-  _globals['_EDGEDESCRIPTION']._serialized_end=1948
-  _globals['_MESHSERVICE']._serialized_start=1951
-  _globals['_MESHSERVICE']._serialized_end=2264
+  _globals['_INTERRUPT']._serialized_start=791
+  _globals['_INTERRUPT']._serialized_end=831
+  _globals['_CONVERSERESPONSE']._serialized_start=834
+  _globals['_CONVERSERESPONSE']._serialized_end=991
+  _globals['_SUMMARY']._serialized_start=993
+  _globals['_SUMMARY']._serialized_end=1072
+  _globals['_STAGESUMMARY']._serialized_start=1075
+  _globals['_STAGESUMMARY']._serialized_end=1366
+  _globals['_CANCELREQUEST']._serialized_start=1368
+  _globals['_CANCELREQUEST']._serialized_end=1403
+  _globals['_CANCELRESPONSE']._serialized_start=1405
+  _globals['_CANCELRESPONSE']._serialized_end=1440
+  _globals['_DESCRIBEREQUEST']._serialized_start=1442
+  _globals['_DESCRIBEREQUEST']._serialized_end=1459
+  _globals['_DESCRIBERESPONSE']._serialized_start=1462
+  _globals['_DESCRIBERESPONSE']._serialized_end=1610
+  _globals['_STAGEDESCRIPTION']._serialized_start=1613
+  _globals['_STAGEDESCRIPTION']._serialized_end=1761
+  _globals['_PARAMDESCRIPTION']._serialized_start=1763
+  _globals['_PARAMDESCRIPTION']._serialized_end=1874
+  _globals['_REPLICADESCRIPTION']._serialized_start=1877
+  _globals['_REPLICADESCRIPTION']._serialized_end=2031
+  _globals['_EDGEDESCRIPTION']._serialized_start=2033
+  _globals['_EDGEDESCRIPTION']._serialized_end=2082
+  _globals['_MESHSERVICE']._serialized_start=2085
+  _globals['_MESHSERVICE']._serialized_end=2398
 # @@protoc_insertion_point(module_scope)

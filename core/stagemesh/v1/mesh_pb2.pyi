@@ -41,7 +41,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class ConverseRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment")
+    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment", "interrupt")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,13 +55,23 @@ class ConverseRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPT_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
     request_id: str
     entry: str
     fragment: _chunk_pb2.Fragment
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ...) -> None: ...
+    interrupt: Interrupt
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., interrupt: _Optional[_Union[Interrupt, _Mapping]] = ...) -> None: ...
+
+class Interrupt(_message.Message):
+    __slots__ = ("turn", "heard")
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    HEARD_FIELD_NUMBER: _ClassVar[int]
+    turn: int
+    heard: str
+    def __init__(self, turn: _Optional[int] = ..., heard: _Optional[str] = ...) -> None: ...
 
 class ConverseResponse(_message.Message):
     __slots__ = ("request_id", "chunks", "fragment", "summary")
@@ -84,7 +94,7 @@ class Summary(_message.Message):
     def __init__(self, stages: _Optional[_Iterable[_Union[StageSummary, _Mapping]]] = ..., duration_seconds: _Optional[float] = ...) -> None: ...
 
 class StageSummary(_message.Message):
-    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds")
+    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds", "audio_seconds", "audio_underruns")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +103,8 @@ class StageSummary(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_UNDERRUNS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     input_tokens: int
     output_tokens: int
@@ -101,7 +113,9 @@ class StageSummary(_message.Message):
     queue_seconds: float
     first_chunk_seconds: float
     duration_seconds: float
-    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ...) -> None: ...
+    audio_seconds: float
+    audio_underruns: int
+    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., audio_seconds: _Optional[float] = ..., audio_underruns: _Optional[int] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from stagemesh.limits import MIB
+from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Block, Frame, Open
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
-from stagemesh.wire.pool import Pool
+from stagemesh.wire.sharing import Place, free
 from stagemesh.wire.signal import Signal
 
 WINDOW_BYTES = 1 * MIB
@@ -64,11 +65,12 @@ class Outbound(Credit):
     def __init__(self, link: Link, key: int) -> None:
         super().__init__()
         self.link = link
-        self.traffic = {"inline": 0, "fragments": 0, "shm": 0}
+        self.traffic = {"inline": 0, "fragments": 0, "shm": 0, "cuda_ipc": 0}
         self._key = key
         self._opening: tuple[Open, float] | None = None
         self._packer = Packer()
         self._blocks: list[Block] = []
+        self._interrupts: list[Interrupt] = []
         self._count = 0
         self._last: Frame | None = None
         self._scheduled = False
@@ -100,20 +102,25 @@ class Outbound(Credit):
             sizes = [tensor.nbytes for tensor in detached]
             check_chunk_size(sum(sizes))
             await self.link.greeted.wait()
-            pool = self.link.pool
-            if pool is not None and (offsets := pool.allocate(sizes)):
-                await _fill(pool, offsets, detached)
-                self._announce(offsets, sizes)
+            if self.link.lender and (places := await self.link.lender.reserve(detached)):
+                await _fill(places, detached)
+                self._announce(places, sizes)
             else:
                 payload = await off_loop(sum(sizes), codec.inline, payload, detached)
         self.put(payload)
 
-    def _announce(self, offsets: list[int], sizes: list[int]) -> None:
+    def _announce(self, places: list[Place], sizes: list[int]) -> None:
         # Also on an edge that closed meanwhile: the consumer is the one that frees blocks.
-        for offset, size in zip(offsets, sizes, strict=True):
-            self._blocks.append(Block(chunk=self._count, offset=offset, size=size))
-        self.credit -= sum(sizes)
-        self.traffic["shm"] += sum(sizes)
+        for (pool, offset), size in zip(places, sizes, strict=True):
+            cuda = pool.transport == "cuda_ipc"
+            self._blocks.append(Block(chunk=self._count, offset=offset, size=size, cuda=cuda))
+            self.credit -= size
+            self.traffic[pool.transport] += size
+        self._schedule()
+
+    def interrupt(self, interrupt: Interrupt) -> None:
+        """It overtakes what has been queued, and nothing sent later overtakes it."""
+        self._interrupts.append(interrupt)
         self._schedule()
 
     def finish(self, last: Frame) -> None:
@@ -141,6 +148,12 @@ class Outbound(Credit):
             frame.open.CopyFrom(opening)
             frame.elapsed_seconds = time.monotonic() - admitted_at
             size += opening.ByteSize()
+        if self._interrupts:
+            frame.interrupt.CopyFrom(self._interrupts.pop(0))
+            size += frame.interrupt.ByteSize()
+            if self._interrupts:  # One a frame, since each may be large.
+                self._schedule()
+                return size
         if self._blocks:
             frame.blocks.extend(self._blocks)
             size += 32 * len(self._blocks)
@@ -160,17 +173,17 @@ class Outbound(Credit):
         return size
 
 
-async def _fill(pool: Pool, offsets: list[int], detached: Sequence[Any]) -> None:
+async def _fill(places: list[Place], detached: Sequence[Any]) -> None:
     def copy() -> None:
-        for offset, tensor in zip(offsets, detached, strict=True):
-            pool.write(offset, tensors.to_bytes(tensor))
+        for (pool, offset), tensor in zip(places, detached, strict=True):
+            pool.write(offset, tensor)
 
     copying = asyncio.ensure_future(off_loop(sum(each.nbytes for each in detached), copy))
     try:
         await asyncio.shield(copying)
     except BaseException:
         # A cancelled copy runs on in its thread, so its blocks are not free until it is over.
-        copying.add_done_callback(lambda _: pool.free(offsets))
+        copying.add_done_callback(lambda _: free(places))
         raise
 
 

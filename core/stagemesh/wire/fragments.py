@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from stagemesh.errors import exhausted, invalid
@@ -45,6 +46,11 @@ class Packer:
             self.queue.popleft()
             self._offset = 0
         return fragment
+
+    def rewrite(self, function: Callable[[Any], Any]) -> None:
+        """Replaces, or with None drops, each chunk that has not begun to leave."""
+        begun = [self.queue.popleft()] if self._offset else []
+        self.queue = deque([*begun, *(new for new in map(function, self.queue) if new is not None)])
 
     def clear(self) -> None:
         self.queue.clear()

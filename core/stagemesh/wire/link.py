@@ -25,7 +25,8 @@ from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welc
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire import shortcut
 from stagemesh.wire.fragments import FRAGMENT_BYTES
-from stagemesh.wire.pool import PeerPool, Pool
+from stagemesh.wire.pool import Pool
+from stagemesh.wire.sharing import Borrower, Lender
 from stagemesh.wire.signal import Signal
 from stagemesh.wire.tensors import Bytes
 
@@ -47,16 +48,15 @@ class Link:
     def __init__(self, peer: str, on_frame: Callable[[Link, Frame, list[Bytes]], None]) -> None:
         self.peer = peer
         self.closed = False
-        # Set once it is known whether the peer shares `pool`, or that it never will.
+        # Set once it is known whether the peer shares memory, or that it never will.
         self.greeted = asyncio.Event()
-        self.pool: Pool | None = None
-        self._peer_pool: PeerPool | None = None
+        self.lender: Lender | None = None
+        self._borrower: Borrower | None = None
         self._on_frame = on_frame
         self._queue: deque[Frame | Writer] = deque()
         self._news = Signal()
         self._unread = 0
         self._receipts_owed = 0
-        self._loop = asyncio.get_running_loop()
         self._call: grpc.aio.Call | None = None
 
     def send(self, item: Frame | Writer) -> None:
@@ -74,7 +74,8 @@ class Link:
                 first = await call.read()
                 if first is grpc.aio.EOF:
                     return "it closed the connection"
-                self.pool = pool if first.welcome.pool_accepted else None
+                if pool is not None and first.welcome.pool_accepted:
+                    self.lender = Lender(pool, self.send)
                 local = listener.accept() if listener and first.welcome.shortcut_accepted else None
             await self._run(call, local, LinkResponse, LinkRequest)
             return "it closed the connection"
@@ -98,13 +99,16 @@ class Link:
         if self._call is not None:
             self._call.cancel()
 
-    async def accept(self, context: grpc.aio.ServicerContext, hello: Hello) -> None:
+    async def accept(
+        self, context: grpc.aio.ServicerContext, hello: Hello, wants_cuda: Callable[[], bool]
+    ) -> None:
         """Runs the link as its callee until it breaks."""
         try:
             if hello.HasField("pool"):
-                self._peer_pool = PeerPool.open(hello.pool, self._release)
+                borrower = Borrower(hello.pool, self.send, wants_cuda)
+                self._borrower = borrower if borrower.pool else None
             local = shortcut.connect(hello.shortcut) if hello.HasField("shortcut") else None
-            welcome = Welcome(pool_accepted=bool(self._peer_pool), shortcut_accepted=bool(local))
+            welcome = Welcome(pool_accepted=bool(self._borrower), shortcut_accepted=bool(local))
             await context.write(LinkResponse(welcome=welcome))
             await self._run(context, local, LinkRequest, LinkResponse)
         finally:
@@ -129,14 +133,13 @@ class Link:
                 self._news.notify()
 
     def _receive(self, frame: Frame) -> None:
-        blocks: list[Bytes] = []
-        if self._peer_pool is not None and frame.blocks:
+        if not frame.key and (sharer := self.lender or self._borrower):
+            return sharer.receive(frame)
+        blocks = []
+        if self._borrower is not None and frame.blocks:
             # Viewed even when the request is gone: dropping the view is what frees the block.
-            blocks = [self._peer_pool.view(block.offset, block.size) for block in frame.blocks]
-        if self.pool is not None and not frame.key:
-            self.pool.free(list(frame.released))
-        else:
-            self._on_frame(self, frame, blocks)
+            blocks = [self._borrower.view(block) for block in frame.blocks]
+        self._on_frame(self, frame, blocks)
 
     async def _write(self, stream: Any, message_type: Any) -> None:
         while True:
@@ -164,13 +167,11 @@ class Link:
                 size += item.write_frame(frames.add())  # type: ignore[union-attr]
         return size >= FRAGMENT_BYTES or len(frames) >= _HEAVY_FRAMES
 
-    def _release(self, offset: int) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop closed before the tensor died.
-            self._loop.call_soon_threadsafe(self.send, Frame(released=[offset]))
-
     def _close(self) -> None:
         self.closed = True
-        self.pool = self._peer_pool = None
+        if self.lender is not None:
+            self.lender.close()
+        self.lender = self._borrower = None
         self._queue.clear()
         self.greeted.set()
 

@@ -11,13 +11,14 @@ import fcntl
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from stagemesh.limits import MIB
 from stagemesh.v1.stage_pb2 import PoolOffer
-from stagemesh.wire.tensors import Bytes
+from stagemesh.wire.tensors import Bytes, to_bytes
 
 # Address space only: a page costs memory once it is written, and low offsets are reused first.
 POOL_BYTES = 512 * MIB
@@ -25,10 +26,46 @@ _NAME = "stagemesh-pool"
 _NONCE_BYTES = 16
 
 
-class Pool:
-    """The producer's side."""
+class Blocks:
+    """Which parts of a pool are taken. The first page is never given out."""
+
+    transport: str
 
     def __init__(self) -> None:
+        self._used: list[tuple[int, int]] = []
+
+    def allocate(self, size: int) -> int | None:
+        """The lowest offset with room, or None."""
+        start = mmap.PAGESIZE
+        for used_start, used_end in self._used:
+            if used_start - start >= size:
+                break
+            start = used_end
+        if start + size > POOL_BYTES:
+            return None
+        bisect.insort(self._used, (start, start + size + -size % mmap.PAGESIZE))
+        return start
+
+    def free(self, offsets: Iterable[int]) -> None:
+        freed = set(offsets)
+        self._used = [block for block in self._used if block[0] not in freed]
+
+    def write(self, offset: int, tensor: Any) -> None:
+        raise NotImplementedError
+
+
+def check_bounds(offset: int, size: int, pool_size: int) -> None:
+    if offset < mmap.PAGESIZE or not size or offset + size > pool_size:
+        raise ValueError(f"a block of {size} bytes at {offset} lies outside the pool")
+
+
+class Pool(Blocks):
+    """The producer's side."""
+
+    transport = "shm"
+
+    def __init__(self) -> None:
+        super().__init__()
         self._fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self._fd)
         os.ftruncate(self._fd, POOL_BYTES)
@@ -38,30 +75,9 @@ class Pool:
         nonce = os.urandom(_NONCE_BYTES)
         os.pwrite(self._fd, nonce, 0)
         self.offer = PoolOffer(pid=os.getpid(), fd=self._fd, nonce=nonce)
-        self._used: list[tuple[int, int]] = []
 
-    def allocate(self, sizes: list[int]) -> list[int] | None:
-        """An offset for each size, or None when they do not all fit."""
-        offsets: list[int] = []
-        for size in sizes:
-            start = mmap.PAGESIZE
-            for used_start, used_end in self._used:
-                if used_start - start >= size:
-                    break
-                start = used_end
-            if start + size > POOL_BYTES:
-                self.free(offsets)
-                return None
-            bisect.insort(self._used, (start, start + size + -size % mmap.PAGESIZE))
-            offsets.append(start)
-        return offsets
-
-    def write(self, offset: int, data: Bytes) -> None:
-        self._memory[offset : offset + len(data)] = data
-
-    def free(self, offsets: list[int]) -> None:
-        freed = set(offsets)
-        self._used = [block for block in self._used if block[0] not in freed]
+    def write(self, offset: int, tensor: Any) -> None:
+        self._memory[offset : offset + tensor.nbytes] = to_bytes(tensor)
 
 
 class PeerPool:
@@ -88,8 +104,7 @@ class PeerPool:
             return None
 
     def view(self, offset: int, size: int) -> Bytes:
-        if offset < mmap.PAGESIZE or not size or offset + size > len(self._memory):
-            raise ValueError(f"a block of {size} bytes at {offset} lies outside the pool")
+        check_bounds(offset, size, len(self._memory))
         block = np.frombuffer(self._memory, np.uint8, size, offset)
         weakref.finalize(block, self._on_release, offset).atexit = False
         return block

@@ -7,9 +7,12 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from stagemesh.chunk import INTERRUPTED
 from stagemesh.errors import MeshError
+from stagemesh.v1.chunk_pb2 import Chunk
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
+from stagemesh.wire import codec
 from stagemesh.wire.fragments import Packer
 
 
@@ -20,15 +23,35 @@ class Replies:
         self._request_id = request_id
         self._on_drained = on_drained
         self._packer = Packer()
+        self._first_wanted_turn = 0
         self._result: Summary | MeshError | None = None
         self._news = asyncio.Event()
         # When the write that is in progress began.
         self.writing_since: float | None = None
 
     def put(self, payloads: Iterable[Any]) -> None:
+        if self._first_wanted_turn:
+            payloads = filter(None, map(self._unless_interrupted, payloads))
         self._packer.queue.extend(payloads)
         if self._packer.queue:
             self._news.set()
+        else:
+            self._on_drained()
+
+    def skip_to(self, turn: int) -> None:
+        """Drops the output of earlier turns, queued or yet to come, but for their closing."""
+        self._first_wanted_turn = max(self._first_wanted_turn, turn)
+        self._packer.rewrite(self._unless_interrupted)
+
+    def _unless_interrupted(self, payload: bytes) -> bytes | None:
+        chunk = codec.parse(payload)
+        if chunk.turn >= self._first_wanted_turn:
+            return payload
+        if not chunk.segment_end:
+            return None
+        return Chunk(
+            segment_end=True, finish_reason=INTERRUPTED, turn=chunk.turn, source=chunk.source
+        ).SerializeToString()
 
     def announce(self) -> None:
         """Sends the id now, for a client that did not choose it and may want to cancel."""

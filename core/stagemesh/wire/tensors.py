@@ -56,10 +56,24 @@ def to_bytes(tensor: Any) -> Bytes:
     if isinstance(tensor, np.ndarray):
         little_endian = tensor.dtype.newbyteorder("<") if tensor.dtype.byteorder == ">" else None
         return np.ascontiguousarray(tensor, little_endian).reshape(-1).view(np.uint8)
+    return torch_bytes(tensor).cpu().numpy()
+
+
+def torch_bytes(tensor: Any) -> Any:
+    """As `to_bytes`, but left on the tensor's device."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     # Not reshape(-1): that keeps the odd stride of a one-element slice, which view() refuses.
     flat = dense.as_strided((dense.numel(),), (1,))
-    return flat.view(sys.modules["torch"].uint8).cpu().numpy()
+    return flat.view(sys.modules["torch"].uint8)
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return getattr(tensor, "is_cuda", False)
+
+
+def snapshot(tensor: Any) -> Any:
+    """A copy of the tensor's bytes, on its device."""
+    return torch_bytes(tensor).clone() if is_on_gpu(tensor) else np.array(to_bytes(tensor))
 
 
 def check_size(message: chunk_pb2.Tensor, size: int) -> None:
@@ -80,14 +94,14 @@ def check_size(message: chunk_pb2.Tensor, size: int) -> None:
         raise invalid(f"a tensor of shape {shape} is over the limit of {MAX_CHUNK_BYTES} bytes")
 
 
-def from_bytes(message: chunk_pb2.Tensor, data: Bytes, as_torch: bool) -> Any:
-    """A view of `data` as the tensor that `message` describes."""
+def from_bytes(message: chunk_pb2.Tensor, data: Any, as_torch: bool) -> Any:
+    """A view of `data`, bytes in NumPy or on a GPU, as the tensor that `message` describes."""
     dtype, shape = _dtype(message.dtype), tuple(message.shape)
     if not as_torch:
-        return data.view(dtype).reshape(shape)
+        return to_bytes(data).view(dtype).reshape(shape)
     import torch
 
     torch_dtype = getattr(torch, dtype.name)
-    if not data.size:
+    if not len(data):
         return torch.empty(shape, dtype=torch_dtype)
-    return torch.from_numpy(data).view(torch_dtype).reshape(shape)
+    return torch.as_tensor(data).view(torch_dtype).reshape(shape)

@@ -1,0 +1,122 @@
+import asyncio
+import time
+
+import pytest
+from grpc import StatusCode
+
+from meshes import Talk, events, eventually, mesh_fixture
+from stagemesh import AsyncClient, Chunk, MeshError
+
+running, mesh = mesh_fixture(
+    {"ears": {}, "mind": {"output": "text"}, "mouth": {"output": "audio"}},
+    [
+        {"from": "input", "to": "ears", "only": ["token_ids"]},
+        {"from": "input", "to": "mind", "only": ["text", "messages"]},
+        "ears mind",
+        {"from": "mind", "to": "mouth", "send": "stages:relay"},
+    ],
+)
+
+
+def turn(text, **fields):
+    return Chunk(text=text, segment_end=True, **fields)
+
+
+def until_closed(stream, number, outputs=2):
+    chunks = []
+    while sum(chunk.segment_end and chunk.turn == number for chunk in chunks) < outputs:
+        chunks.append(next(stream))
+    return chunks
+
+
+@pytest.mark.parametrize(
+    "pace",
+    [{"size": 1, "pause": 0.01}, {"size": 1, "pause": 3600}, {"size": 400_000, "pause": 0}],
+    ids=["streaming", "computing", "out of credit"],
+)
+def test_every_stage_stops_the_turn_and_the_conversation_goes_on(mesh, tmp_path, pace):
+    talk, log = Talk(), tmp_path / "log"
+    params = {"mind": {"do": "ramble", "log": str(log), **pace}}
+    stream = mesh.generate(talk, params=params, timeout=60)
+    for number in (0, 2):
+        talk.say(turn("forever"))
+        assert next(stream).text.startswith("x")
+        time.sleep(0.2)
+        stream.interrupt()
+        rest = sorted(until_closed(stream, number), key=lambda chunk: chunk.source)
+        assert rest == [
+            Chunk(segment_end=True, finish_reason="interrupted", turn=number, source=source)
+            for source in ("mind", "mouth")
+        ]
+        eventually(lambda: events(log)[-1] == "cancelled")
+        talk.say(turn("hello"))
+        answer = until_closed(stream, number + 1)
+        assert [(chunk.text, chunk.turn) for chunk in answer if chunk.text] == [
+            ("hello", number + 1)
+        ] * 2
+    talk.end()
+    assert list(stream) == []
+
+
+def test_a_stage_can_keep_its_state_and_learns_what_was_heard(mesh):
+    talk = Talk()
+    stream = mesh.generate(talk, outputs=["mind"], params={"mind": {"do": "remember"}}, timeout=60)
+    talk.say(turn("forever"))
+    while not next(stream).text:
+        pass
+    stream.interrupt("xx")
+    talk.say(turn("short"))
+    until_closed(stream, 1, outputs=1)
+    # A listener can be behind an answer that is already complete.
+    stream.interrupt("sh")
+    talk.say(turn("last"))
+    talk.end()
+    last = [chunk.data for chunk in stream if chunk.data][-1]
+    assert [text for text in last["seen"] if text] == ["forever", "short", "last"]
+    assert last["heard"] == [[0, "xx"], [1, "sh"]]
+
+
+def test_unread_input_is_dropped_but_for_its_messages(mesh, tmp_path):
+    talk, log = Talk(), tmp_path / "log"
+    params = {"mind": {"do": "sleep", "seconds": 1, "log": str(log)}}
+    stream = mesh.generate(talk, outputs=["mind"], params=params, timeout=60)
+    system = [{"role": "system", "content": "Be brief."}]
+    talk.say(turn("dropped", messages=system))
+    eventually(lambda: events(log))
+    stream.interrupt()
+    talk.say(turn("kept"))
+    talk.end()
+    got = [
+        (chunk.text, chunk.messages)
+        for chunk in stream
+        if chunk.turn and not chunk == Chunk(segment_end=True, turn=1, source="mind")
+    ]
+    assert got == [("", system), ("kept", [])]
+
+
+def test_the_async_client_interrupts(mesh):
+    async def main():
+        turns = asyncio.Queue()
+
+        async def say():
+            while text := await turns.get():
+                yield turn(text)
+
+        async with AsyncClient(mesh.address) as client:
+            params = {"mind": {"do": "ramble", "size": 1, "pause": 0}}
+            stream = client.generate(say(), outputs=["mouth"], params=params, timeout=60)
+            stream.interrupt()  # There is no turn yet, so nothing happens.
+            turns.put_nowait("forever")
+            await anext(stream)
+            stream.interrupt()
+            turns.put_nowait("hello")
+            turns.put_nowait("")
+            return [chunk.text or chunk.finish_reason async for chunk in stream]
+
+    assert list(filter(None, asyncio.run(main()))) == ["interrupted", "hello"]
+
+
+def test_a_request_without_open_input_cannot_be_interrupted(mesh):
+    with pytest.raises(MeshError, match="use cancel") as caught:
+        mesh.generate("x").interrupt()
+    assert caught.value.code is StatusCode.FAILED_PRECONDITION

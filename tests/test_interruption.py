@@ -89,7 +89,7 @@ def test_unread_input_is_dropped_but_for_its_messages(mesh, tmp_path):
     got = [
         (chunk.text, chunk.messages)
         for chunk in stream
-        if chunk.turn and not chunk == Chunk(segment_end=True, turn=1, source="mind")
+        if chunk.turn and chunk != Chunk(segment_end=True, turn=1, source="mind")
     ]
     assert got == [("", system), ("kept", [])]
 

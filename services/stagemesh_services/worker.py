@@ -168,7 +168,7 @@ class Worker:
             why = await link.dial(channel, Hello(source=self._name), metadata)
             if self._consumers.get(address) is link:
                 del self._consumers[address]
-            # Only coordinators know what is at stake: a request can be over here, and not have left.
+            # A request can be over here and not have left, so only coordinators know who is hit.
             self._tell_coordinators(Frame(lost_link=LostLink(address=address, reason=why)))
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:

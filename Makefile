@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+WITH_VLLM := .venv/.installed-vllm
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
 
 .PHONY: demo test lint format protos constraints
@@ -9,7 +10,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.prot
 demo: $(INSTALLED)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
-test: lint
+test: $(WITH_VLLM) lint
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -25,9 +26,22 @@ format: $(INSTALLED)
 protos: $(INSTALLED)
 	$(PROTOC) --python_out=core --pyi_out=core --grpc_python_out=core
 
-# vLLM takes part in the resolution, so that it can always be installed beside the rest.
+.PHONY: check-protos release-protos peers
+
+check-protos:
+	buf lint
+	buf breaking --against protos/released.binpb
+
+# At a release. From then on check-protos refuses whatever would break a client of it.
+release-protos: check-protos
+	buf build --exclude-source-info --output protos/released.binpb
+
+# For `python -m benchmarks.relay`.
+peers: $(INSTALLED)
+	benchmarks/relay/install_peers.sh
+
 constraints: $(BIN)/uv
-	echo vllm==0.32.0 | $(BIN)/uv pip compile - pyproject.toml --all-extras --group dev --quiet \
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --quiet \
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 
 $(BIN)/uv:
@@ -36,4 +50,9 @@ $(BIN)/uv:
 
 $(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
 	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[models]' --group dev
+	touch $@
+
+# Several gigabytes, so only the tests ask for it.
+$(WITH_VLLM): $(INSTALLED)
+	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm]'
 	touch $@

@@ -172,7 +172,6 @@ def test_a_stage_that_cannot_load_says_why(checkpoint, tmp_path):
     tiny.causal_checkpoint(tmp_path / "short")
     tiny.causal_model(num_hidden_layers=3).config.save_pretrained(tmp_path / "short")
     for model, args, reason in [
-        (checkpoint, {"engine": "vllm"}, "vllm engine is not available"),
         (checkpoint, {"max_batchsize": 1}, "did you mean 'max_batch_size'"),
         (None, {}, "needs a `model`"),
         (str(tmp_path / "absent"), {}, "no folder"),

@@ -9,6 +9,7 @@ from stagemesh.launcher import launch
 from stagemesh.media import Audio, Image
 from stagemesh.params import Param
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.plugin import ModelPlugin
 from stagemesh.request import Request
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Client",
     "Image",
     "MeshError",
+    "ModelPlugin",
     "Param",
     "PipelineError",
     "Request",

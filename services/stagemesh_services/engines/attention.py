@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,9 @@ class Piece(NamedTuple):
     blocks: list[int]
     # The rows for those of `token_ids` that are EMBEDDED.
     embeds: torch.Tensor | None = None
+    # For hooks.
+    slot: int = 0
+    last_id: int | None = None
 
     @property
     def end(self) -> int:
@@ -59,6 +62,9 @@ class PackedBatch:
         self._cells = self._tensor(
             [p.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for p, at in rows]
         )
+
+    def rows(self) -> list[slice]:
+        return [slice(*bounds) for bounds in pairwise(self._first_rows)]
 
     def attend(
         self,

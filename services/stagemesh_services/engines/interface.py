@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from grpc import StatusCode
 
-from stagemesh.errors import invalid
+from stagemesh.chunk import Chunk
+from stagemesh.errors import MeshError, invalid
+from stagemesh.plugin import PluginRequest
 
 # In a prompt, stands for the next row of the `embeds` that come with it.
 EMBEDDED = -1
+WATCH_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +29,19 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
 
 
+class StepOutput(NamedTuple):
+    """What the hooks gave when a sequence's positions from `start` to `end` ran."""
+
+    start: int
+    end: int
+    data: dict[str, Any]
+    hidden: torch.Tensor | None
+
+
 class Token(NamedTuple):
-    id: int
+    id: int | None  # None for the output of a step in the middle of a prompt
     finish_reason: str = ""  # "stop" or "length" on the last one
+    output: StepOutput | None = None
 
 
 class Session(Protocol):
@@ -38,8 +52,12 @@ class Session(Protocol):
     ) -> AsyncGenerator[Token, None]:
         """Continues `prompt`, reusing the work on whatever start it shares with the last one.
 
-        Closing the generator stops the work, and not reading it pauses the work.
+        Closing the generator stops the work, and not reading it pauses the work if the engine
+        can. Rows of `embeds` that an earlier prompt had must be the same.
         """
+
+    def feed(self, chunk: Chunk) -> None:
+        """Hands a chunk to the plugin's `on_input`."""
 
     def close(self) -> None: ...
 
@@ -49,9 +67,22 @@ class Engine(Protocol):
     vocab_size: int
     hidden_size: int
 
-    def session(self) -> Session: ...
+    def session(self, request: PluginRequest | None = None) -> Session: ...
+
+    async def watch(self) -> None:
+        """Raises when the engine has died."""
 
     def close(self) -> None: ...
+
+
+def stopped_error() -> MeshError:
+    return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")
+
+
+def shared_start(first: list[int], second: list[int]) -> int:
+    """How many tokens are the same from the start."""
+    limit = min(len(first), len(second))
+    return next((at for at in range(limit) if first[at] != second[at]), limit)
 
 
 def check_prompt(engine: Engine, prompt: list[int], embeds: torch.Tensor | None) -> None:

@@ -9,9 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
+from stagemesh.plugin import Batch
 from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece
 from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
-from stagemesh_services.engines.interface import EMBEDDED
+from stagemesh_services.engines.hooks import Hooks
+from stagemesh_services.engines.interface import EMBEDDED, StepOutput
 from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 
 # Not cuDNN's, which compiles a plan for every new shape.
@@ -66,16 +68,47 @@ class Runner:
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
         """Adds the pieces to the cache. Returns the logits after each: [pieces, vocabulary]."""
         batch = PackedBatch(pieces, self.cache, self._windows, self.device)
-        if given := [piece.embeds for piece in pieces if piece.embeds is not None]:
-            embeds = self._model.get_input_embeddings()(batch.token_ids.clamp(min=0))
-            embeds[batch.token_ids == EMBEDDED] = torch.cat([rows.to(embeds) for rows in given])
-            inputs = {"inputs_embeds": embeds[None]}
-        else:
-            inputs = {"input_ids": batch.token_ids[None]}
+        if any(piece.embeds is not None for piece in pieces):
+            return self._logits(batch, {"inputs_embeds": self._embed(pieces, batch)[None]})
+        return self._logits(batch, {"input_ids": batch.token_ids[None]})
+
+    @torch.inference_mode()
+    def forward_with_hooks(
+        self, pieces: list[Piece], hooks: Hooks
+    ) -> tuple[torch.Tensor, list[StepOutput]]:
+        packed = PackedBatch(pieces, self.cache, self._windows, self.device)
+        batch = Batch(
+            slots=[piece.slot for piece in pieces],
+            rows=packed.rows(),
+            positions=[range(piece.start, piece.end) for piece in pieces],
+            last_ids=[piece.last_id for piece in pieces],
+            embeds=self._embed(pieces, packed),
+        )
+        inputs = hooks.before(batch)
+        inputs["inputs_embeds"] = inputs["inputs_embeds"][None]
+        outputs: list[StepOutput] = []
+
+        # Inside the model's own forward, which may scale or cap the logits after its head.
+        def after_layers(module: Any, args: Any, result: Any) -> None:
+            hidden, outputs[:] = hooks.after(result[0][0], batch)
+            result[0][0] = hidden.clone()
+
+        with self._model.base_model.register_forward_hook(after_layers):
+            logits = self._logits(packed, inputs)
+        if not outputs:
+            raise NotImplementedError("the model's hidden states are not its base_model's output")
+        return logits, outputs
+
+    def _embed(self, pieces: list[Piece], batch: PackedBatch) -> torch.Tensor:
+        embeds = self._model.get_input_embeddings()(batch.token_ids.clamp(min=0))
+        if given := [piece.embeds.to(embeds) for piece in pieces if piece.embeds is not None]:
+            embeds[batch.token_ids == EMBEDDED] = torch.cat(given)
+        return embeds
+
+    def _logits(self, batch: PackedBatch, inputs: dict[str, Any]) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
             output = self._model(
-                **inputs,
-                position_ids=batch.positions[None],
+                **{"position_ids": batch.positions[None]} | inputs,
                 logits_to_keep=batch.last_rows,
                 use_cache=False,
                 packed_batch=batch,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stagemesh.meter import Meter, current_meter
-from stagemesh_services.engines.interface import Sampling, Token
+from stagemesh_services.engines.interface import Sampling, Token, shared_start
 from stagemesh_services.engines.kv_cache import blocks_for
 
 # How many tokens a job may be ahead of its reader before it pauses.
@@ -25,6 +25,10 @@ class Sequence:
     cached: int = 0
     blocks: list[int] = field(default_factory=list)
     embeds: torch.Tensor | None = None
+    slot: int = 0
+    # Whether more of this turn's input is on its way to the plugin.
+    input_open: bool = False
+    error: Exception | None = None
 
     @property
     def uncached(self) -> int:
@@ -47,10 +51,12 @@ class Job:
         self.results: asyncio.Queue[Token | Exception] = asyncio.Queue()
         self.written = 0
         self.read = 0
+        # False while the plugin waits for input.
+        self.ready = True
 
 
 class Scheduler:
-    """A job is running, waiting for room, or paused for its reader. Engine thread only."""
+    """A job is running, waiting for room, or paused for its reader or input. Engine thread only."""
 
     def __init__(self, blocks: int, max_batch_size: int, prefill_tokens: int) -> None:
         self.running: list[Job] = []
@@ -66,10 +72,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         sequence = job.sequence
         # The last token always runs, for its logits.
-        limit = min(sequence.cached, len(job.prompt) - 1)
-        sequence.cached = next(
-            (at for at in range(limit) if sequence.tokens[at] != job.prompt[at]), limit
-        )
+        sequence.cached = min(sequence.cached, shared_start(sequence.tokens, job.prompt[:-1]))
         sequence.tokens, sequence.embeds = list(job.prompt), job.embeds
         self._keep_blocks(sequence, blocks_for(sequence.cached))
         job.meter.enter_queue()
@@ -96,7 +99,7 @@ class Scheduler:
 
     def schedule(self) -> list[tuple[Job, int]]:
         """The jobs of the next step, each with the number of its tokens to run."""
-        self._follow_readers()
+        self._pause_and_resume()
         self._grow_running()
         while self.waiting and len(self.running) < self._max_batch_size:
             if not self._reserve(self.waiting[0].sequence):
@@ -115,14 +118,16 @@ class Scheduler:
                 step.append((job, count))
         return step
 
-    def _follow_readers(self) -> None:
-        for job in [job for job in self.running if job.written - job.read >= MAX_UNREAD]:
-            self._stop_running(job)
-            self.paused.append(job)
-        for job in [job for job in self.paused if job.written - job.read <= MAX_UNREAD // 2]:
-            self.paused.remove(job)
-            job.meter.enter_queue()
-            self.waiting.append(job)
+    def _pause_and_resume(self) -> None:
+        for job in [*self.running, *self.waiting]:
+            if not job.ready or job.written - job.read >= MAX_UNREAD:
+                self.remove(job)
+                self.paused.append(job)
+        for job in list(self.paused):
+            if job.ready and job.written - job.read <= MAX_UNREAD // 2:
+                self.paused.remove(job)
+                job.meter.enter_queue()
+                self.waiting.append(job)
 
     def _grow_running(self) -> None:
         """Finds a cell for each job's next token. In a full cache the newest job steps back."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
@@ -16,15 +16,25 @@ import torch
 from grpc import StatusCode
 
 from stagemesh import metrics
+from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
 from stagemesh.params import Param
+from stagemesh.plugin import PluginRequest
 from stagemesh_services.engines.attention import Piece
-from stagemesh_services.engines.interface import EMBEDDED, Sampling, Session, Token, check_prompt
+from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
+from stagemesh_services.engines.interface import (
+    EMBEDDED,
+    WATCH_SECONDS,
+    Sampling,
+    Session,
+    StepOutput,
+    Token,
+    check_prompt,
+    stopped_error,
+)
 from stagemesh_services.engines.runner import Runner
 from stagemesh_services.engines.sampler import NOT_FINITE, sample
 from stagemesh_services.engines.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
-
-logger = logging.getLogger(__name__)
 
 ARGS = {
     "max_batch_size": Param(int, 32, "The most requests in one step.", minimum=1),
@@ -34,6 +44,8 @@ ARGS = {
 }
 
 Result = tuple[Job, Token | Exception]
+# The token that follows a piece, and what the hooks gave; or what went wrong.
+Outcome = tuple[int, StepOutput | None] | Exception
 
 
 class TorchEngine:
@@ -46,6 +58,7 @@ class TorchEngine:
         prefill_tokens: int | None = None,
         kv_cache_mib: int | None = None,
         context_length: int | None = None,
+        hooks: HookSettings | None = None,
     ) -> None:
         self._runner = runner = Runner(model, max_batch_size, context_length, kv_cache_mib)
         self.context_length = runner.context_length
@@ -53,6 +66,9 @@ class TorchEngine:
         self.hidden_size = runner.hidden_size
         prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 2048)
         self._scheduler = Scheduler(runner.cache.blocks, max_batch_size, prefill_tokens)
+        layers = model.config.get_text_config().num_hidden_layers
+        self._hooks = Hooks(hooks, model, layers, prefill_tokens) if hooks else None
+        self._slots = itertools.count()
         self._generator = torch.Generator(runner.device)
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
         self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
@@ -62,8 +78,17 @@ class TorchEngine:
         self._thread = threading.Thread(target=self._serve, name="torch-engine", daemon=True)
         self._thread.start()
 
-    def session(self) -> Session:
-        return _Session(self)
+    def session(self, request: PluginRequest | None = None) -> Session:
+        sequence = Sequence(slot=next(self._slots))
+        if hooks := self._hooks:
+            add = partial(hooks.add, sequence.slot, request or PluginRequest("", {}, {}))
+            self._commands.put(partial(self._call_hook, sequence, add))
+        return _Session(self, sequence)
+
+    async def watch(self) -> None:
+        while self._thread.is_alive():
+            await asyncio.sleep(WATCH_SECONDS)
+        raise stopped_error()
 
     def close(self) -> None:
         self._stopped = True
@@ -80,14 +105,14 @@ class TorchEngine:
         job.meter.input_tokens += len(prompt)
         with self._stop_lock:
             if self._stopped:
-                raise _stopped_error()
-            self._commands.put(partial(self._scheduler.add, job))
+                raise stopped_error()
+            self._commands.put(partial(self._add, job))
         try:
             while True:
                 result = await job.results.get()
                 if isinstance(result, Exception):
                     raise result
-                job.read += 1
+                job.read += result.id is not None
                 if job.written - job.read == MAX_UNREAD // 2:
                     self._wake()  # the job may be paused
                 yield result
@@ -95,9 +120,6 @@ class TorchEngine:
                     return
         finally:
             self._commands.put(partial(self._scheduler.remove, job))
-
-    def _release(self, sequence: Sequence) -> None:
-        self._commands.put(partial(self._scheduler.release, sequence))
 
     def _wake(self) -> None:
         self._commands.put(lambda: None)
@@ -108,6 +130,8 @@ class TorchEngine:
         try:
             while not self._stopped:
                 self._take_commands()
+                if self._hooks:
+                    self._ask_ready(self._hooks)
                 if step := self._scheduler.schedule():
                     self._batch_size.observe(len(step))
                     with self._step_seconds.time():
@@ -119,44 +143,86 @@ class TorchEngine:
             with self._stop_lock:
                 self._stopped = True
             self._take_commands()
-            _deliver([(job, _stopped_error()) for job in self._scheduler.jobs()])
+            _deliver([(job, stopped_error()) for job in self._scheduler.jobs()])
 
     def _take_commands(self) -> None:
         while not self._commands.empty():
             self._commands.get()()
 
-    def _run(self, step: list[tuple[Job, int]]) -> list[int | Exception]:
-        """The token that follows each job's piece, or what went wrong with it."""
-        pieces = [_next_piece(job.sequence, count) for job, count in step]
+    def _add(self, job: Job) -> None:
+        if job.sequence.error:
+            _deliver([(job, job.sequence.error)])
+        else:
+            self._scheduler.add(job)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._scheduler.release(sequence)
+        if self._hooks:
+            self._hooks.remove(sequence.slot)
+
+    def _feed(self, sequence: Sequence, chunk: Chunk) -> None:
+        assert self._hooks
+        sequence.input_open = not chunk.segment_end
+        self._call_hook(sequence, partial(self._hooks.plugin.on_input, sequence.slot, chunk))
+
+    def _ask_ready(self, hooks: Hooks) -> None:
+        def ask(job: Job) -> None:
+            job.ready = bool(hooks.plugin.ready(job.sequence.slot))
+            if not job.ready and not job.sequence.input_open:
+                message = "the plugin waits for input, but the turn's input has ended"
+                raise MeshError(StatusCode.FAILED_PRECONDITION, message)
+
+        for job in self._scheduler.jobs():
+            self._call_hook(job.sequence, partial(ask, job))
+
+    @torch.inference_mode()
+    def _call_hook(self, sequence: Sequence, hook: Callable[[], None]) -> None:
+        """If it raises, the request's present or next answer fails."""
+        if sequence.error:
+            return
         try:
-            logits = self._runner.forward(pieces)
-            return list(sample(logits, [job for job, _ in step], self._generator))
+            hook()
+        except Exception as error:
+            sequence.error = failure = as_failure(error)
+            _deliver([(job, failure) for job in self._scheduler.jobs() if job.sequence is sequence])
+            self._scheduler.release(sequence)
+
+    def _run(self, step: list[tuple[Job, int]]) -> list[Outcome]:
+        pieces = [_next_piece(job, count) for job, count in step]
+        try:
+            outputs: list[Any] = [None] * len(step)
+            if self._hooks:
+                logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
+            else:
+                logits = self._runner.forward(pieces)
+            tokens = sample(logits, [job for job, _ in step], self._generator)
+            return list(zip(tokens, outputs, strict=True))
         except Exception as error:
             if len(step) == 1:
-                logger.exception("a request failed in the torch engine")
-                return [_failure(error)]
+                return [as_failure(error)]
         # Running changes nothing until postprocess, so each can try again alone.
         return [outcome for each in step for outcome in self._run([each])]
 
-    def _postprocess(
-        self, step: list[tuple[Job, int]], outcomes: list[int | Exception]
-    ) -> list[Result]:
+    def _postprocess(self, step: list[tuple[Job, int]], outcomes: list[Outcome]) -> list[Result]:
         results: list[Result] = []
         for (job, count), outcome in zip(step, outcomes, strict=True):
-            if outcome == NOT_FINITE:
+            if isinstance(outcome, tuple) and outcome[0] == NOT_FINITE:
                 outcome = MeshError(StatusCode.INTERNAL, "the model's logits are not finite")
             if isinstance(outcome, Exception):
                 self._scheduler.release(job.sequence)
                 results.append((job, outcome))
                 continue
+            token, output = outcome
             job.sequence.cached += count
-            if job.sequence.uncached:
-                continue  # more of the prompt is to come
-            job.sequence.tokens.append(outcome)
+            if job.sequence.uncached:  # more of the prompt is to come
+                if output:
+                    results.append((job, Token(None, output=output)))
+                continue
+            job.sequence.tokens.append(token)
             job.written += 1
             if finish_reason := self._finish_reason(job):
                 self._scheduler.remove(job)
-            results.append((job, Token(outcome, finish_reason)))
+            results.append((job, Token(token, finish_reason, output)))
         return results
 
     def _finish_reason(self, job: Job) -> str:
@@ -169,27 +235,31 @@ class TorchEngine:
 
 
 class _Session:
-    def __init__(self, engine: TorchEngine) -> None:
+    def __init__(self, engine: TorchEngine, sequence: Sequence) -> None:
         self._engine = engine
-        self._sequence = Sequence()
+        self._sequence = sequence
 
     def generate(
         self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
     ) -> AsyncGenerator[Token, None]:
         return self._engine._generate(self._sequence, prompt, sampling, embeds)
 
+    def feed(self, chunk: Chunk) -> None:
+        self._engine._commands.put(partial(self._engine._feed, self._sequence, chunk))
+
     def close(self) -> None:
-        self._engine._release(self._sequence)
+        self._engine._commands.put(partial(self._engine._release, self._sequence))
 
 
-def _next_piece(sequence: Sequence, count: int) -> Piece:
-    start = sequence.cached
+def _next_piece(job: Job, count: int) -> Piece:
+    sequence, start = job.sequence, job.sequence.cached
     tokens = sequence.tokens[start : start + count]
-    if sequence.embeds is None or EMBEDDED not in tokens:
-        return Piece(tokens, start, sequence.blocks)
-    first = sequence.tokens[:start].count(EMBEDDED)
-    rows = sequence.embeds[first : first + tokens.count(EMBEDDED)]
-    return Piece(tokens, start, sequence.blocks, rows)
+    embeds = None
+    if sequence.embeds is not None and EMBEDDED in tokens:
+        first = sequence.tokens[:start].count(EMBEDDED)
+        embeds = sequence.embeds[first : first + tokens.count(EMBEDDED)]
+    last_id = sequence.tokens[-1] if job.written else None
+    return Piece(tokens, start, sequence.blocks, embeds, sequence.slot, last_id)
 
 
 def _deliver(results: list[Result]) -> None:
@@ -205,13 +275,3 @@ def _deliver(results: list[Result]) -> None:
 def _put_all(results: list[Result]) -> None:
     for job, result in results:
         job.results.put_nowait(result)
-
-
-def _failure(error: Exception) -> MeshError:
-    out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    code = StatusCode.RESOURCE_EXHAUSTED if out_of_memory else StatusCode.INTERNAL
-    return MeshError(code, f"{type(error).__name__}: {error}")
-
-
-def _stopped_error() -> MeshError:
-    return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +14,8 @@ import torch
 from stagemesh import Chunk, Param, Request
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
+from stagemesh.pipeline.spec import ENGINES, Transform
+from stagemesh.plugin import PluginRequest
 from stagemesh_services.checkpoints import (
     check_checkpoint,
     load_generation_config,
@@ -19,14 +23,19 @@ from stagemesh_services.checkpoints import (
     load_tokenizer,
 )
 from stagemesh_services.engines import torch_engine
-from stagemesh_services.engines.conversation import Conversation, Message, read_turns
+from stagemesh_services.engines.conversation import Conversation, Message
+from stagemesh_services.engines.hooks import HookSettings, Progress
 from stagemesh_services.engines.interface import Engine, Sampling, Token
 from stagemesh_services.engines.runner import choose_dtype
 from stagemesh_services.engines.text_stream import Detokenizer, StopStrings
+from stagemesh_services.engines.turns import TurnReader
+from stagemesh_services.models import references
 
 ARGS = {
-    "engine": Param(str, "torch", choices=("torch", "vllm")),
+    "engine": Param(str, "auto", choices=ENGINES),
     "dtype": Param(str, "auto", choices=("auto", "float32", "bfloat16", "float16")),
+    "hidden_states": Param(bool, False, "Streams the hidden state of every position."),
+    "hidden_layer": Param(int, None, "Takes them after this many layers.", minimum=0),
     **torch_engine.ARGS,
 }
 _MAX_STOPS = 64
@@ -37,6 +46,8 @@ class Chat:
     """A model family subclasses this, and overrides what stands under "For subclasses"."""
 
     tensors = "torch"
+    openai_tasks: tuple[str, ...] = ("chat",)
+    reference = references.CHAT
     params: ClassVar[dict[str, Param]] = {
         "system": Param(str, None, "The system message, unless the messages have one."),
         "max_tokens": Param(int, 1024, "The most tokens in one answer.", minimum=1),
@@ -56,19 +67,38 @@ class Chat:
     }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        args = resolve(ARGS, args, "argument")
-        if args.pop("engine") != "torch":
-            raise invalid("the vllm engine is not available in this version; use `engine: torch`")
         if not model:
             raise invalid("the chat stage needs a `model`: a checkpoint's folder or Hub id")
+        given = {name: value for name, value in args.items() if name != "plugin"}
+        on_vllm = _runs_on_vllm(given.get("engine", "auto"), device)
+        ours = {name: value for name, value in given.items() if name in ARGS or not on_vllm}
+        ours = resolve(ARGS, ours, "argument")
+        hooks = _hook_settings(args.get("plugin"), ours, on_vllm)
+        self._has_plugin = hooks.plugin is not None
+        self._feeds_plugin = hooks.defines("on_input")
+
         check_checkpoint(model)
-        network = self.torch_model(model, choose_dtype(args.pop("dtype"), device)).to(device)
         self._tokenizer = load_tokenizer(model)
-        generation_config = load_generation_config(model)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        generation_config = load_generation_config(model)
         self._defaults = _sampling_defaults(generation_config)
         self._eos_ids = _eos_ids(generation_config, self._tokenizer)
-        self._engine: Engine = torch_engine.TorchEngine(network, **args)
+
+        self._engine: Engine
+        if on_vllm:
+            from stagemesh_services.engines.vllm_engine import VllmEngine
+
+            for name in ("engine", "hidden_states", "hidden_layer"):
+                given.pop(name, None)
+            defaults = self.vllm_args(model)
+            self._engine = VllmEngine(model, device, given, defaults, self.vllm_models, hooks)
+        else:
+            network = self.torch_model(model, choose_dtype(ours["dtype"], device)).to(device)
+            sizes = {name: ours[name] for name in torch_engine.ARGS}
+            self._engine = torch_engine.TorchEngine(network, **sizes, hooks=hooks)
+
+    async def watch(self) -> None:
+        await self._engine.watch()
 
     def close(self) -> None:
         self._engine.close()
@@ -78,21 +108,36 @@ class Chat:
         stops = _checked_stops(request.params["stop"])
         template_args = self.template_args(request.params)
         conversation = Conversation(self._tokenizer, request.params["system"], template_args)
-        turns = read_turns(request.inputs, self._engine.context_length, self._longest_token)
-        with closing(self._engine.session()) as session:
-            async for turn in turns:
+        reader = TurnReader(
+            request.inputs,
+            self._engine.context_length,
+            self._longest_token,
+            self._has_plugin,
+            self._feeds_plugin,
+        )
+        progress = Progress()
+        with ExitStack() as stack:
+            session = None
+            while turn := await reader.next_turn():
                 prompt = await asyncio.to_thread(conversation.prompt, turn)
                 if prompt is None:
                     continue
+                if session is None:
+                    session = self._engine.session(self._plugin_request(request, reader))
+                    stack.callback(session.close)
                 before = prompt[-1:] if conversation.continues_text else []
+                progress.begin(prompt)
                 tokens = session.generate(prompt, sampling, conversation.embeds)
                 said = []
                 async with (
-                    aclosing(self._answer(tokens, before, stops)) as raw,
+                    reader.feeding(session.feed),
+                    aclosing(self._answer(tokens, before, stops, progress)) as raw,
                     aclosing(self.parse_answer(raw, request.params)) as answer,
                 ):
                     async for chunk in answer:
-                        said.append(chunk)
+                        if chunk.segment_end:
+                            chunk.data["prompt_tokens"] = len(prompt)
+                        said.append(_without_hidden_states(chunk))
                         yield chunk
                 token_ids = [token for chunk in said for token in chunk.token_ids]
                 conversation.answered(self.history_message(said), token_ids)
@@ -127,24 +172,38 @@ class Chat:
 
     # The rest.
 
+    def _plugin_request(self, request: Request, reader: TurnReader) -> PluginRequest | None:
+        if not self._has_plugin:
+            return None
+        return PluginRequest(request.id, request.params, reader.take_data())
+
     async def _answer(
-        self, tokens: AsyncGenerator[Token, None], before: list[int], stops: list[str]
+        self,
+        tokens: AsyncGenerator[Token, None],
+        before: list[int],
+        stops: list[str],
+        progress: Progress,
     ) -> AsyncGenerator[Chunk, None]:
-        stop_strings = StopStrings(stops)
+        stop_strings, detokenizer = StopStrings(stops), None
         async with aclosing(tokens):
-            token = await anext(tokens)
-            # Only now has the engine checked the prompt's ids.
-            detokenizer = Detokenizer(self._decode, before)
             while True:
-                text = "" if token.finish_reason == "stop" else detokenizer.push(token.id)
-                if token.finish_reason:
+                token, reason, output = await anext(tokens)
+                data = progress.take(token, output)
+                if token is None:
+                    if data:
+                        yield Chunk(data=data)
+                    continue
+                # Not sooner: only now has the engine checked the prompt's ids.
+                detokenizer = detokenizer or Detokenizer(self._decode, before)
+                text = "" if reason == "stop" else detokenizer.push(token)
+                if reason:
                     text += detokenizer.flush()
-                text = stop_strings.push(text, last=bool(token.finish_reason))
-                if reason := "stop" if stop_strings.found else token.finish_reason:
+                text = stop_strings.push(text, last=bool(reason))
+                chunk = Chunk(text=text, token_ids=[token], data=data)
+                if reason := "stop" if stop_strings.found else reason:
                     break
-                yield Chunk(text=text, token_ids=[token.id])
-                token = await anext(tokens)
-        yield Chunk(text=text, token_ids=[token.id], finish_reason=reason, segment_end=True)
+                yield chunk
+        yield replace(chunk, finish_reason=reason, segment_end=True)
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(
@@ -163,6 +222,32 @@ class Chat:
                 for name, default in self._defaults.items()
             },
         )
+
+
+def _runs_on_vllm(engine: Any, device: str) -> bool:
+    installed = find_spec("vllm") is not None
+    if engine == "vllm" and not installed:
+        raise invalid("`engine: vllm` needs the package vllm: pip install 'stagemesh[vllm]'")
+    return engine == "vllm" or (engine == "auto" and installed and device != "cpu")
+
+
+def _hook_settings(plugin: Any, args: dict[str, Any], on_vllm: bool) -> HookSettings:
+    if not isinstance(plugin, Transform | None):
+        raise invalid("`plugin` is a key of the stage, not one of its args")
+    if args["hidden_layer"] is not None and not args["hidden_states"]:
+        raise invalid("hidden_layer is read only with `hidden_states: true`")
+    hooks = HookSettings(plugin, args["hidden_states"], args["hidden_layer"])
+    for hook in ("on_input", "ready"):
+        if hooks.defines(hook) and on_vllm:
+            raise invalid(f"vLLM cannot run a plugin that defines {hook}; use `engine: torch`")
+    return hooks
+
+
+def _without_hidden_states(chunk: Chunk) -> Chunk:
+    """History has no use for them, and a long answer's are large."""
+    if "hidden_states" not in chunk.data:
+        return chunk
+    return replace(chunk, data={k: v for k, v in chunk.data.items() if k != "hidden_states"})
 
 
 def _sampling_defaults(config: Any) -> dict[str, Any]:

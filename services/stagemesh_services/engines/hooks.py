@@ -1,0 +1,170 @@
+"""A stage's plugin and its hidden states, as both engines run them."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError, invalid
+from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.spec import Transform
+from stagemesh.plugin import Batch, ModelPlugin, PluginRequest
+from stagemesh_services.engines.interface import StepOutput, shared_start
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HookSettings:
+    plugin: Transform | None = None
+    hidden_states: bool = False
+    # An index into transformers' `hidden_states`. None is the last.
+    hidden_layer: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.plugin is not None or self.hidden_states
+
+    def plugin_class(self) -> type[ModelPlugin]:
+        if self.plugin is None:
+            return _NoPlugin
+        target = import_target(self.plugin.uses, None)
+        if not (isinstance(target, type) and issubclass(target, ModelPlugin)):
+            raise invalid(f"plugin '{self.plugin.uses}' must subclass stagemesh.ModelPlugin")
+        if missing := sorted(target.__abstractmethods__):
+            raise invalid(f"plugin '{self.plugin.uses}' must define {' and '.join(missing)}")
+        return target
+
+    def defines(self, hook: str) -> bool:
+        return getattr(self.plugin_class(), hook) is not getattr(ModelPlugin, hook)
+
+
+class _NoPlugin(ModelPlugin):
+    def on_add_request(self, slot: int, request: PluginRequest) -> None:
+        pass
+
+    def on_remove_request(self, slot: int) -> None:
+        pass
+
+
+class Hooks:
+    """Lives where the model does. A step is `before`, the model's layers, then `after`."""
+
+    def __init__(self, settings: HookSettings, model: Any, layers: int, step_tokens: int) -> None:
+        self.plugin = settings.plugin_class()(
+            model, settings.plugin.args if settings.plugin else {}
+        )
+        self.slots: set[int] = set()
+        self._emit = settings.hidden_states
+        self._layer = None if settings.hidden_layer == layers else settings.hidden_layer
+        self._captured: Any = None
+        if self._layer:
+            if self._layer > layers:
+                raise invalid(f"hidden_layer is {self._layer}, but the model has {layers} layers")
+            _find_layers(model, layers)[self._layer - 1].register_forward_hook(self._capture)
+        with torch.inference_mode():
+            self.plugin.dummy_run(step_tokens)
+
+    @torch.inference_mode()
+    def add(self, slot: int, request: PluginRequest) -> None:
+        self.plugin.on_add_request(slot, request)
+        self.slots.add(slot)
+
+    @torch.inference_mode()
+    def remove(self, slot: int) -> None:
+        if slot in self.slots:
+            self.slots.remove(slot)
+            try:
+                self.plugin.on_remove_request(slot)
+            except Exception:
+                logger.exception("on_remove_request failed")  # The request is over.
+
+    def before(self, batch: Batch) -> dict[str, Any]:
+        """The model's keyword arguments, `inputs_embeds` among them."""
+        extra = self.plugin.prepare_extra_inputs(batch)
+        if not isinstance(extra, dict):
+            raise TypeError(f"prepare_extra_inputs must return a dict, got {extra!r:.80}")
+        embeds = _like(batch.embeds, extra.get("inputs_embeds", batch.embeds), "inputs_embeds")
+        if self._layer == 0:
+            self._captured = embeds.clone()
+        return {**extra, "inputs_embeds": embeds}
+
+    def after(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, list[StepOutput]]:
+        changed, by_slot = self.plugin.postprocess(hidden, {s: {} for s in batch.slots}, batch)
+        hidden = _like(hidden, changed, "the hidden states from postprocess")
+        if strays := [key for key in by_slot if key not in batch.slots]:
+            raise ValueError(f"multimodal_outputs maps the batch's slots to dicts, got {strays}")
+        emitted = hidden if self._layer is None else self._captured
+        outputs = []
+        for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
+            data = _snapshot(dict(by_slot.get(slot, {})))
+            states = emitted[rows].clone() if self._emit else None
+            outputs.append(StepOutput(positions.start, positions.stop, data, states))
+        return hidden, outputs
+
+    def _capture(self, layer: Any, inputs: Any, output: Any) -> None:
+        # A layer of vLLM's leaves adding its residual to the next.
+        parts = output[:2] if isinstance(output, tuple) else (output,)
+        self._captured = sum(part for part in parts if part is not None).flatten(0, -2)
+
+
+def _find_layers(model: Any, count: int) -> Any:
+    for module in model.modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+            return module
+    raise invalid(f"hidden_layer is set, but {type(model).__name__} has no list of its layers")
+
+
+def _like(original: torch.Tensor, given: Any, what: str) -> torch.Tensor:
+    if not isinstance(given, torch.Tensor) or given.shape != original.shape:
+        got = list(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
+        raise ValueError(f"{what} must be a tensor of shape {list(original.shape)}, got {got}")
+    return given.to(original)
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy, since the next step may run, and reuse a buffer, before this is sent."""
+    if isinstance(value, dict):
+        return {name: _snapshot(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_snapshot(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if hasattr(value, "copy") else value
+
+
+def as_failure(error: Exception) -> MeshError:
+    """How a request ends when its step raised. Call it while handling `error`."""
+    if isinstance(error, MeshError):
+        return error
+    logger.exception("a request failed in the engine")
+    out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    code = StatusCode.RESOURCE_EXHAUSTED if out_of_memory else StatusCode.INTERNAL
+    return MeshError(code, f"{type(error).__name__}: {error}")
+
+
+class Progress:
+    """How much of a request's sequence has been sent on, so that no position is sent twice."""
+
+    def __init__(self) -> None:
+        self._tokens: list[int] = []
+        self._sent = 0
+
+    def begin(self, prompt: list[int]) -> None:
+        self._sent = min(self._sent, shared_start(self._tokens, prompt), len(prompt) - 1)
+        self._tokens = list(prompt)
+
+    def take(self, token: int | None, output: StepOutput | None) -> dict[str, Any]:
+        """The `data` for a step's chunk."""
+        if token is not None:
+            self._tokens.append(token)
+        if output is None or output.end <= self._sent:
+            return {}
+        start, self._sent = max(self._sent, output.start), output.end
+        if output.hidden is None:
+            return output.data
+        hidden = output.hidden[start - output.start :]
+        return {**output.data, "hidden_states": hidden, "hidden_start": start}

@@ -1,0 +1,85 @@
+"""Carries what hooks give from vLLM's worker to the stage. vLLM's outputs have no room for it."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+from typing import Any
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError, exhausted
+from stagemesh.limits import MIB
+from stagemesh.pipeline.spec import Limits
+from stagemesh.v1.chunk_pb2 import Value
+from stagemesh.wire.values import Decoder, Encoder
+from stagemesh_services.engines.interface import StepOutput, stopped_error
+
+# Names the folder in which the stage listens while vLLM starts.
+FOLDER_VARIABLE = "_STAGEMESH_VLLM_FOLDER"
+# The number of vLLM's request, and the size of what follows.
+_HEADER = struct.Struct("<QQ")
+# vLLM cannot pause a request for its reader.
+MAX_UNREAD_BYTES = Limits().max_buffer_mb * MIB
+
+
+def pack(value: Any) -> bytes:
+    if isinstance(value, MeshError):
+        value = {"code": value.code.name, "message": value.message}
+    message = Value()
+    Encoder().value(value, message)
+    return message.SerializeToString()
+
+
+def unpack(payload: bytes) -> Any:
+    """Raises a packed error. Nothing else is a dict at the top."""
+    value = Decoder(as_torch=True).value(Value.FromString(payload))
+    if isinstance(value, dict):
+        raise MeshError(StatusCode[value["code"]], value["message"])
+    return value
+
+
+def frame(number: int, output: StepOutput | MeshError) -> bytes:
+    payload = pack(output)
+    return _HEADER.pack(number, len(payload)) + payload
+
+
+class Mailbox:
+    """The step outputs of one of vLLM's requests."""
+
+    def __init__(self) -> None:
+        self._payloads: asyncio.Queue[bytes] = asyncio.Queue()
+        self._bytes = 0
+        self._overflowed = False
+
+    def put(self, payload: bytes) -> None:
+        if self._overflowed:
+            return
+        if self._bytes > MAX_UNREAD_BYTES:
+            self._overflowed = True
+            limit = f"{MAX_UNREAD_BYTES // MIB} MiB"
+            payload = pack(exhausted(f"over {limit} of output is unread, and vLLM cannot pause"))
+        self._bytes += len(payload)
+        self._payloads.put_nowait(payload)
+
+    async def get(self) -> StepOutput:
+        payload = await self._payloads.get()
+        self._bytes -= len(payload)
+        return StepOutput(*unpack(payload))
+
+
+async def deliver(connection: socket.socket, mailboxes: dict[int, Mailbox]) -> None:
+    """Runs until the worker is gone. What has no mailbox any more is dropped."""
+    reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MIB)
+    try:
+        while True:
+            number, size = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+            payload = await reader.readexactly(size)
+            if mailbox := mailboxes.get(number):
+                mailbox.put(payload)
+    except (asyncio.IncompleteReadError, ConnectionError):
+        for mailbox in mailboxes.values():
+            mailbox.put(pack(stopped_error()))
+    finally:
+        writer.close()

@@ -1,0 +1,301 @@
+"""vLLM's `AsyncLLM` as an engine. Everything here runs on one event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any
+
+import torch
+from grpc import StatusCode
+from vllm import SamplingParams
+from vllm.engine.protocol import StreamingInput
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from stagemesh.chunk import Chunk
+from stagemesh.errors import MeshError, invalid
+from stagemesh.meter import current_meter
+from stagemesh.plugin import PluginRequest
+from stagemesh_services.engines.hooks import HookSettings
+from stagemesh_services.engines.interface import (
+    WATCH_SECONDS,
+    Sampling,
+    Session,
+    Token,
+    check_prompt,
+    stopped_error,
+)
+from stagemesh_services.engines.lifeline import Lifelines
+from stagemesh_services.engines.vllm_channel import Mailbox, deliver, pack, unpack
+from stagemesh_services.engines.vllm_start import start
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        checkpoint: str,
+        device: str,
+        args: dict[str, Any],
+        model_defaults: dict[str, Any],
+        models: dict[str, str],
+        hooks: HookSettings,
+    ) -> None:
+        self._lifelines = Lifelines()
+        self.llm, self._channel = start(
+            checkpoint, device, args, model_defaults, models, hooks, self._lifelines
+        )
+        config = self.llm.vllm_config
+        self.context_length: int = config.model_config.max_model_len
+        self.vocab_size: int = config.model_config.get_vocab_size()
+        self.hidden_size: int = config.model_config.get_inputs_embeds_size()
+        self._hooked = bool(hooks)
+        self._max_batch_size: int = config.scheduler_config.max_num_seqs
+        self._block_tokens: int = config.cache_config.block_size
+        self._cache_tokens: int = config.cache_config.kv_cache_size_tokens
+        self._numbers = itertools.count()
+        # The oldest first.
+        self._streams: dict[_Stream, None] = {}
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def session(self, request: PluginRequest | None = None) -> Session:
+        if self._channel is not None:
+            self._spawn(deliver(self._channel, self._mailboxes))
+            self._channel = None
+        return _Session(self, request or PluginRequest("", {}, {}))
+
+    async def watch(self) -> None:
+        while not self.llm.errored:
+            await asyncio.sleep(WATCH_SECONDS)
+        raise stopped_error()
+
+    def close(self) -> None:
+        self.llm.shutdown()
+        self._lifelines.cut()
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _make_room(self) -> None:
+        """Ends idle streams whose place others may need: vLLM would keep it for them for ever."""
+        block = self._block_tokens
+        held = sum(stream.most_tokens + block for stream in self._streams)
+        for stream in [stream for stream in self._streams if stream.idle]:
+            if len(self._streams) <= self._max_batch_size and held < self._cache_tokens - block:
+                return
+            held -= stream.most_tokens + block
+            stream.end()
+
+
+class _Stream:
+    """One request of vLLM's. Between answers it idles, and keeps its KV cache for the next."""
+
+    def __init__(self, engine: VllmEngine, slot: int) -> None:
+        self.idle = False
+        self.most_tokens = 0
+        self.tokens: asyncio.Queue[Token | MeshError] = asyncio.Queue()
+        self.mailbox = Mailbox()
+        self.task: asyncio.Task[None] | None = None
+        self._engine = engine
+        self._slot = slot
+        self._number = next(engine._numbers)
+        self._cached: list[int] = []
+        self._segments: asyncio.Queue[Any] = asyncio.Queue()
+        engine._mailboxes[self._number] = self.mailbox
+
+    def can_continue(self, prompt: list[int]) -> bool:
+        cached = self._cached
+        return self.idle and len(prompt) > len(cached) and prompt[: len(cached)] == cached
+
+    def ask(self, prompt: list[int], embeds: torch.Tensor | None, params: Any) -> None:
+        engine = self._engine
+        if embeds is None:
+            segment = {"type": "token", "prompt_token_ids": prompt[len(self._cached) :]}
+            self._segments.put_nowait(StreamingInput(segment, params))
+        if self.task is None:
+            source = (
+                self._read_segments() if embeds is None else _embeds_input(engine, embeds, params)
+            )
+            self.task = engine._spawn(self._collect(source, params))
+        self._cached = list(prompt)
+        self.idle, self.most_tokens = False, len(prompt) + params.max_tokens
+        engine._streams.pop(self, None)
+        engine._streams[self] = None
+        engine._make_room()
+
+    def end(self) -> None:
+        """Aborts it inside the engine. What it has given can still be read."""
+        self.idle = False
+        if self in self._engine._streams and self.task:
+            del self._engine._streams[self]
+            self.task.cancel()
+
+    def discard(self) -> None:
+        self.end()
+        self._engine._mailboxes.pop(self._number, None)
+
+    async def _read_segments(self) -> AsyncGenerator[Any, None]:
+        while True:
+            yield await self._segments.get()
+
+    async def _collect(self, source: Any, params: Any) -> None:
+        """A task of its own, so that an answer goes idle even if nobody is reading it."""
+        llm, name = self._engine.llm, f"{self._slot}-{self._number}"
+        outputs = llm.generate(source, params, name)
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    self._take(output.outputs[0].token_ids, output.outputs[0].finish_reason)
+        except Exception as error:
+            self.tokens.put_nowait(_failure(error))
+        finally:
+            self.idle = False
+            self._engine._streams.pop(self, None)
+            # vLLM's own abort misses a request that is cancelled while it is being added.
+            with suppress(EngineDeadError):
+                await llm.abort(name)
+
+    def _take(self, ids: list[int], finish_reason: str | None) -> None:
+        if finish_reason and (finish_reason not in ("stop", "length") or not ids):
+            raise MeshError(StatusCode.INTERNAL, f"vLLM ended the request: {finish_reason}")
+        self._cached += ids
+        for index, token in enumerate(ids, 1):
+            self.tokens.put_nowait(Token(token, (finish_reason or "") if index == len(ids) else ""))
+        if finish_reason:
+            self._cached.pop()  # It was sampled but never run, and vLLM forgets it.
+            self.idle, self.most_tokens = True, len(self._cached)
+            self._engine._make_room()
+
+
+class _Session:
+    def __init__(self, engine: VllmEngine, request: PluginRequest) -> None:
+        self._engine = engine
+        self._request = request
+        self._slot = next(engine._numbers)
+        self._stream: _Stream | None = None
+        self._adding: asyncio.Task[Any] | None = None
+
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
+    ) -> AsyncGenerator[Token, None]:
+        engine = self._engine
+        check_prompt(engine, prompt, embeds)
+        if embeds is not None and len(embeds) != len(prompt):
+            raise invalid(
+                "vLLM cannot take embeds in segments, only as the whole prompt of a request's "
+                "only turn; use `engine: torch`"
+            )
+        try:
+            params = _sampling_params(sampling, engine.context_length - len(prompt))
+            if engine._hooked:
+                await self._add_slot()
+        except Exception as error:
+            raise _failure(error) from error
+        stream = await self._stream_for(prompt)
+        stream.ask(prompt, embeds, params)
+        meter = current_meter()
+        meter.input_tokens += len(prompt)
+        if queued := len(engine._streams) > engine._max_batch_size:
+            meter.enter_queue()
+        finished = False
+        try:
+            for length in itertools.count(len(prompt)):
+                token = await stream.tokens.get()
+                if queued:
+                    queued = False
+                    meter.leave_queue()
+                if isinstance(token, MeshError):
+                    raise token
+                if engine._hooked:
+                    while (output := await stream.mailbox.get()).end < length:
+                        yield Token(None, output=output)
+                    token = token._replace(output=output)
+                finished = bool(token.finish_reason)
+                yield token
+                if finished:
+                    return
+        finally:
+            if queued:
+                meter.leave_queue()
+            if not finished:
+                stream.discard()
+
+    def feed(self, chunk: Chunk) -> None:
+        raise NotImplementedError("vLLM takes no input in the middle of an answer")
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.discard()
+        if self._adding:
+            self._engine._spawn(self._remove_slot(self._adding))
+
+    async def _stream_for(self, prompt: list[int]) -> _Stream:
+        if old := self._stream:
+            if old.can_continue(prompt):
+                return old
+            old.discard()
+            await self._stream_gone()  # A slot is in a batch only once.
+        self._stream = _Stream(self._engine, self._slot)
+        return self._stream
+
+    async def _stream_gone(self) -> None:
+        if self._stream and self._stream.task:
+            await asyncio.wait([self._stream.task])
+
+    async def _add_slot(self) -> None:
+        if self._adding is None:
+            request = pack([self._request.id, self._request.params, self._request.data])
+            call = self._engine.llm.collective_rpc("add_slot", args=(self._slot, request))
+            self._adding = self._engine._spawn(call)
+            for reply in await asyncio.shield(self._adding):
+                unpack(reply)
+
+    async def _remove_slot(self, adding: asyncio.Task[Any]) -> None:
+        with suppress(EngineDeadError):
+            await adding
+            await self._stream_gone()
+            await self._engine.llm.collective_rpc("remove_slot", args=(self._slot,))
+
+
+def _embeds_input(engine: VllmEngine, embeds: torch.Tensor, params: Any) -> dict[str, Any]:
+    config = engine.llm.model_config
+    if not config.enable_prompt_embeds:
+        raise invalid("this stage takes no embeds, since enable_prompt_embeds is false")
+    prompt = {"type": "embeds", "prompt_embeds": embeds.to("cpu", config.dtype)}
+    if params.repetition_penalty != 1:
+        # Or it would penalise whatever ids an earlier request left in its buffer.
+        prompt |= {"prompt_token_ids": [0] * len(embeds), "is_token_ids": [False] * len(embeds)}
+    return prompt
+
+
+def _sampling_params(sampling: Sampling, room: int) -> Any:
+    return SamplingParams(
+        max_tokens=min(sampling.max_tokens, room),
+        temperature=sampling.temperature if sampling.top_p else 0.0,
+        top_p=sampling.top_p or 1.0,
+        top_k=min(sampling.top_k, 2**31 - 1),
+        repetition_penalty=sampling.repetition_penalty,
+        seed=None if sampling.seed is None else sampling.seed % 2**63,
+        stop_token_ids=list(sampling.stop_ids),
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _failure(error: Exception) -> MeshError:
+    if isinstance(error, MeshError):
+        return error
+    if isinstance(error, EngineDeadError):
+        return stopped_error()
+    if isinstance(error, VLLMClientError | ValueError):
+        return invalid(f"vLLM refused the request: {error}")
+    cause = error.__cause__ or error
+    return MeshError(StatusCode.INTERNAL, f"{type(cause).__name__}: {cause}")

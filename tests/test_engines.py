@@ -1,0 +1,413 @@
+"""One suite for both engines, through real meshes. vLLM is the real one, on the CPU."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from uuid import uuid4
+
+import numpy as np
+import pytest
+import torch
+from grpc import StatusCode
+
+import stagemesh
+import tiny
+import vllm_on_cpu
+from meshes import (
+    TESTS,
+    Talk,
+    background,
+    events,
+    eventually,
+    failure,
+    free_address,
+    is_alive,
+    is_ready,
+    replicas,
+    write_pipeline,
+)
+from stagemesh import Chunk
+
+CONTEXT = 2048
+MODEL = tiny.causal_model(max_position_embeddings=CONTEXT)
+TOKENIZER = tiny.byte_tokenizer()
+PROMPT = list(range(10, 50))
+BATCH = 3
+ENDLESS = {"max_tokens": CONTEXT}
+
+
+@pytest.fixture(scope="module", params=vllm_on_cpu.ENGINES)
+def mesh(request, tmp_path_factory):
+    """`plain` has no hooks; `probed` feeds `relay`; `steered` has no supervisor."""
+    folder, engine = tmp_path_factory.mktemp("engines"), request.param
+    (folder / "plugins.py").symlink_to(TESTS / "plugins.py")
+    (folder / "steering.py").symlink_to(TESTS.parent / "examples" / "steering.py")
+    checkpoint = tiny.causal_checkpoint(folder / "model", max_position_embeddings=CONTEXT)
+    log, address = folder / "log", free_address()
+
+    def chat(args, vllm_args, **keys):
+        args = {"dtype": "float32", "max_batch_size": BATCH, "prefill_tokens": 32} | args
+        return {
+            "uses": "chat",
+            "model": checkpoint,
+            "engine": engine,
+            "devices": "cpu",
+            "args": vllm_on_cpu.ARGS | vllm_args | args if engine == "vllm" else args,
+            "params": {"max_tokens": 8, "ignore_eos": True},
+            "output": "text",
+            **keys,
+        }
+
+    stages = {
+        "plain": chat({}, {"enable_prefix_caching": True}),
+        # Room for one full context, and little more.
+        "probed": chat(
+            {"hidden_states": True, "kv_cache_mib": 1 + (engine == "vllm")},
+            {},
+            plugin={"uses": "plugins:Probe", "args": {"log": str(log)}},
+        ),
+        "relay": {"uses": "plugins:relay", "output": "data"},
+        "steered": chat(
+            {"hidden_states": True, "hidden_layer": 1},
+            {"tensor_parallel_size": 2},
+            plugin={"uses": "steering:Steering", "args": {"layer": 0}},
+            address=address,
+        ),
+    }
+    path = write_pipeline(folder, stages, ["probed relay"])
+    with ExitStack() as stack:
+        stack.enter_context(vllm_on_cpu.environment())
+        alone = stack.enter_context(
+            background("stage", path, "steered", "--listen", address, "--http", "127.0.0.1:0")
+        )
+        client = stack.enter_context(stagemesh.launch(path))
+        when_ready = events(log)
+        eventually(lambda: is_ready(client) or alone.poll(), seconds=240)
+        yield SimpleNamespace(
+            client=client, engine=engine, log=log, when_ready=when_ready, alone=alone
+        )
+
+
+def ask(mesh, stage, inputs, request_id="", **params):
+    owner = "probed" if stage == "relay" else stage
+    return mesh.client.generate(
+        inputs, outputs=[stage], params={owner: params}, request_id=request_id, timeout=120
+    )
+
+
+def ids_of(chunks):
+    return [token for chunk in chunks for token in chunk.token_ids]
+
+
+def hidden_of(chunks):
+    return np.concatenate([c.data["hidden_states"] for c in chunks if "hidden_states" in c.data])
+
+
+def one_answer(chunks):
+    answer = []
+    for chunk in chunks:
+        answer.append(chunk)
+        if chunk.segment_end:
+            return answer
+    raise AssertionError(f"the answer has no end: {answer}")
+
+
+def logged(mesh, kind, request_id):
+    lines = [event.split(":") for event in events(mesh.log)]
+    return [tuple(map(int, line[2:])) for line in lines if line[:2] == [kind, request_id]]
+
+
+def assert_added_and_removed_once(mesh, request_id):
+    eventually(lambda: logged(mesh, "remove", request_id))
+    list(ask(mesh, "probed", Chunk(token_ids=[5])))  # time for a second removal, or another step
+    kinds = [event.split(":")[0] for event in events(mesh.log) if request_id in event]
+    assert (kinds[0], set(kinds[1:-1]) - {"run"}, kinds[-1]) == ("add", set(), "remove")
+
+
+def greedy(prompt, count=8, **options):
+    return tiny.greedy(MODEL, prompt, count, eos_token_id=None, **options)
+
+
+def chat_prompt(*texts):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@torch.no_grad()
+def embed(ids):
+    return MODEL.get_input_embeddings()(torch.tensor(ids))
+
+
+@torch.no_grad()
+def hidden_states(ids, layer=-1):
+    return MODEL(torch.tensor([ids]), output_hidden_states=True).hidden_states[layer][0].numpy()
+
+
+def descendants(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    children = {int(child) for file in files for child in file.read_text().split()}
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+@pytest.mark.parametrize("stage", ["plain", "probed", "steered"])
+def test_every_kind_of_prompt_gives_transformers_tokens(mesh, stage):
+    prompt = chat_prompt("Hello, and how are you today?")
+    for chunk in (
+        Chunk(text="Hello, and how are you today?"),
+        Chunk(messages=[{"role": "user", "content": "Hello, and how are you today?"}]),
+        Chunk(token_ids=prompt),
+        Chunk(embeds=embed(prompt)),
+    ):
+        answer = list(ask(mesh, stage, chunk))
+        assert ids_of(answer) == greedy(prompt)
+        assert "".join(c.text for c in answer) == TOKENIZER.decode(greedy(prompt), True)
+        assert (answer[-1].finish_reason, answer[-1].data["prompt_tokens"]) == ("length", 47)
+
+
+def test_more_requests_than_a_batch_get_their_own_tokens(mesh):
+    prompts = [PROMPT[n:] * (n + 1) for n in range(8)]
+    chunks = [Chunk(embeds=embed(p)) if len(p) % 3 else Chunk(token_ids=p) for p in prompts]
+    with ThreadPoolExecutor(8) as pool:
+        answers = pool.map(lambda chunk: ids_of(ask(mesh, "plain", chunk)), chunks)
+    assert list(answers) == list(map(greedy, prompts))
+
+
+def test_an_answer_ends_at_the_end_token_or_the_context(mesh):
+    prompt = next([n] for n in range(3, 259) if tiny.EOS in greedy([n], 12))
+    answer = list(ask(mesh, "plain", Chunk(token_ids=prompt), ignore_eos=False, max_tokens=20))
+    assert (ids_of(answer), answer[-1].finish_reason) == (tiny.greedy(MODEL, prompt, 20), "stop")
+    answer = list(ask(mesh, "plain", Chunk(token_ids=[5] * (CONTEXT - 2)), max_tokens=2**40))
+    assert (len(ids_of(answer)), answer[-1].finish_reason) == (2, "length")
+
+
+def test_sampling_parameters_apply(mesh):
+    def sampled(chunk=Chunk(token_ids=PROMPT), **params):  # noqa: B008
+        return ids_of(ask(mesh, "plain", chunk, max_tokens=24, **params))
+
+    hot = {"temperature": 1.5}
+    assert sampled(**hot, seed=-1) == sampled(**hot, seed=-1) != sampled(**hot, seed=2)
+    assert sampled(**hot, top_k=1) == sampled(**hot, top_p=0) == greedy(PROMPT, 24)
+    assert sampled(repetition_penalty=3) == greedy(PROMPT, 24, repetition_penalty=3.0)
+    options = {"do_sample": False, "max_new_tokens": 24, "eos_token_id": None}
+    expected = MODEL.generate(inputs_embeds=embed(PROMPT)[None], repetition_penalty=3.0, **options)
+    assert sampled(Chunk(embeds=embed(PROMPT)), repetition_penalty=3) == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("chunk", "reason"),
+    [
+        (Chunk(token_ids=[5] * 2048), "2048 tokens, but the context holds 2048"),
+        (Chunk(text="x" * 3000), "3018 tokens, but the context holds 2048"),
+        (Chunk(embeds=torch.zeros(2049, 64)), "2049 tokens, but the context holds 2048"),
+        (Chunk(token_ids=[259]), "outside the vocabulary of 259"),
+        (Chunk(embeds=torch.zeros(2, 63)), "63 wide, but the model's are 64"),
+        (Chunk(embeds=torch.zeros(2, 64, dtype=torch.int64)), "must be floats"),
+        (Chunk(embeds=torch.zeros(0, 64)), "must be floats of shape"),
+        (Chunk(embeds=torch.full((2, 64), torch.nan)), "must be finite"),
+    ],
+)
+def test_a_bad_prompt_is_invalid(mesh, chunk, reason):
+    error = failure(ask(mesh, "plain", chunk))
+    assert error.code is StatusCode.INVALID_ARGUMENT
+    assert reason in error.message
+
+
+def test_hidden_states_reach_the_next_stage(mesh):
+    answer = list(ask(mesh, "relay", Chunk(token_ids=PROMPT)))
+    expected = hidden_states(PROMPT + greedy(PROMPT)[:-1])
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4, rtol=0)
+    assert [chunk.data["hidden_start"] for chunk in answer] == [0, 32, *range(40, 47)]
+
+
+@pytest.mark.parametrize("stage", ["plain", "probed"])
+def test_segments_are_appended_to_the_running_request(mesh, stage):
+    talk, name, sequence, everything = Talk(), uuid4().hex, [], []
+    stream = iter(ask(mesh, stage, talk, name))
+    for segment in (PROMPT, [7], [8, 9, 10]):
+        talk.say(Chunk(token_ids=segment, segment_end=True))
+        answer = one_answer(stream)
+        sequence += segment
+        assert ids_of(answer) == greedy(sequence)
+        assert answer[-1].data["prompt_tokens"] == len(sequence)
+        sequence += ids_of(answer)
+        everything += answer
+    talk.end()
+    assert list(stream) == []
+    if stage == "probed":
+        # Each position ran once, so the KV cache was kept.
+        ran = [at for bounds in logged(mesh, "run", name) for at in range(*bounds)]
+        assert ran == list(range(len(sequence) - 1))
+        np.testing.assert_allclose(hidden_of(everything), hidden_states(sequence[:-1]), atol=1e-4)
+        assert_added_and_removed_once(mesh, name)
+
+
+def test_a_turn_that_rewrites_the_history_is_still_one_request(mesh):
+    name = uuid4().hex
+    turns = [
+        Chunk(text="one", segment_end=True),
+        Chunk(text="two", segment_end=True),
+        Chunk(messages=[{"role": "user", "content": "only"}]),
+    ]
+    stream = iter(ask(mesh, "probed", turns, name))
+    first, second, third = one_answer(stream), one_answer(stream), one_answer(stream)
+    said = "".join(chunk.text for chunk in first)
+    assert ids_of(second) == greedy(chat_prompt("one", said, "two"))
+    assert ids_of(third) == greedy(chat_prompt("only"))
+    shared = len("?user\non")
+    expected = hidden_states(chat_prompt("only") + ids_of(third)[:-1])[shared:]
+    assert third[0].data["hidden_start"] == shared
+    np.testing.assert_allclose(hidden_of(third), expected, atol=1e-4)
+    assert_added_and_removed_once(mesh, name)
+
+
+def test_embeds_in_segments_work_or_are_refused(mesh):
+    turns = [Chunk(embeds=embed(PROMPT), segment_end=True), Chunk(embeds=embed([7, 8]))]
+    stream = iter(ask(mesh, "plain", turns))
+    assert ids_of(one_answer(stream)) == greedy(PROMPT)
+    if mesh.engine == "torch":
+        assert ids_of(stream) == greedy([*PROMPT, *greedy(PROMPT), 7, 8])
+    else:
+        error = failure(stream)
+        assert error.code is StatusCode.INVALID_ARGUMENT
+        assert "vLLM cannot take embeds in segments" in error.message
+
+
+@pytest.mark.parametrize(("count", "prompt"), [(BATCH + 1, PROMPT), (BATCH, PROMPT * 36)])
+def test_idle_conversations_keep_nobody_from_the_batch_or_the_cache(mesh, count, prompt):
+    talks = [Talk() for _ in range(count)]
+    streams = [iter(ask(mesh, "probed", talk)) for talk in talks]
+    first = greedy(prompt)
+    for talk, stream in zip(talks, streams, strict=True):
+        talk.say(Chunk(token_ids=prompt, segment_end=True))
+        assert ids_of(one_answer(stream)) == first
+    second = greedy([*prompt, *first, 7])
+    for talk, stream in zip(talks, streams, strict=True):
+        talk.say(Chunk(token_ids=[7]))
+        talk.end()
+        answer = list(stream)
+        assert ids_of(answer) == second
+        # What had to be computed again is not sent again.
+        assert (answer[0].data["hidden_start"], len(hidden_of(answer))) == (len(prompt) + 7, 9)
+
+
+def test_a_preempted_request_gives_each_hidden_state_once(mesh):
+    length = {"torch": 600, "vllm": 1250}[mesh.engine]  # three prompts fit, but not their answers
+    prompt, names = (PROMPT * 40)[:length], [uuid4().hex for _ in range(BATCH)]
+    streams = [ask(mesh, "probed", Chunk(token_ids=prompt), n, max_tokens=300) for n in names]
+    with ThreadPoolExecutor(BATCH) as pool:
+        answers = list(pool.map(list, streams))
+    assert any([start for start, _ in logged(mesh, "run", name)].count(0) > 1 for name in names)
+    for answer in answers:
+        expected = hidden_states(prompt + ids_of(answer)[:-1])
+        np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+
+
+def test_dummy_run_comes_before_ready(mesh):
+    assert mesh.when_ready == ["dummy:32"]
+
+
+def test_data_reaches_the_plugin_and_its_outputs_the_next_stage(mesh):
+    tag = {"big": 2**62, "codes": np.arange(3, dtype=np.int16)}
+    answer = list(ask(mesh, "relay", [Chunk(data={"tag": tag}), Chunk(token_ids=[5, 6])]))
+    assert [chunk.data["last_id"] for chunk in answer] == [None, *greedy([5, 6])[:-1]]
+    back = answer[-1].data["tag"]
+    assert (back["big"], back["codes"].dtype, back["codes"].tolist()) == (2**62, "int16", [0, 1, 2])
+
+
+def test_extra_inputs_reach_the_model(mesh):
+    shift = torch.linspace(-0.5, 0.5, 64)
+    answer = ids_of(ask(mesh, "probed", Chunk(token_ids=PROMPT, data={"shift": shift})))
+    with MODEL.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows + shift):
+        assert answer == greedy(PROMPT)
+    assert answer != greedy(PROMPT)
+
+
+def test_tokens_come_from_what_postprocess_returns(mesh):
+    answer = list(ask(mesh, "relay", Chunk(token_ids=PROMPT, data={"scale": -1})))
+    with MODEL.model.norm.register_forward_hook(lambda _, __, rows: -rows):
+        assert ids_of(answer) == greedy(PROMPT)
+    expected = -hidden_states(PROMPT + ids_of(answer)[:-1])
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+
+
+def test_cancelling_stops_the_engine_and_removes_once(mesh):
+    name = uuid4().hex
+    stream = ask(mesh, "probed", Chunk(token_ids=[5]), name, **ENDLESS)
+    next(iter(stream))
+    stream.cancel()
+    assert_added_and_removed_once(mesh, name)
+    assert len(logged(mesh, "run", name)) < CONTEXT - 1
+    # Cancelled at any moment, requests leave the whole batch free.
+    for _ in range(3 * BATCH):
+        ask(mesh, "probed", Chunk(token_ids=[5]), **ENDLESS).cancel()
+    streams = [ask(mesh, "probed", Chunk(token_ids=[5]), **ENDLESS) for _ in range(BATCH)]
+    assert any(chunk.data["batch_size"] == BATCH for chunk in streams[0])
+    for stream in streams:
+        stream.cancel()
+
+
+@pytest.mark.parametrize("hook", ["on_add_request", "prepare_extra_inputs", "postprocess"])
+def test_a_hook_that_raises_fails_its_own_request_alone(mesh, hook):
+    name, shift = uuid4().hex, torch.linspace(-0.5, 0.5, 64)
+    chunk = Chunk(token_ids=PROMPT, data={"shift": shift})
+    other = iter(ask(mesh, "probed", chunk, max_tokens=200))
+    first = next(other)
+    error = failure(ask(mesh, "probed", Chunk(token_ids=[5], data={"fail": hook}), name))
+    assert (error.code, error.stage) == (StatusCode.INTERNAL, "probed")
+    assert error.message == f"RuntimeError: asked to fail in {hook}"
+    answer = [first, *other]
+    with MODEL.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows + shift):
+        expected = hidden_states(PROMPT + ids_of(answer)[:-1])
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+    if hook == "on_add_request":
+        assert not logged(mesh, "remove", name)
+    else:
+        assert_added_and_removed_once(mesh, name)
+
+
+def test_the_example_steers_and_a_chosen_layer_is_emitted(mesh):
+    vector = torch.linspace(-8, 8, 64)
+    steered = ask(mesh, "steered", Chunk(token_ids=PROMPT, data={"steer": vector}))
+    untouched = list(ask(mesh, "steered", Chunk(token_ids=PROMPT)))
+    with MODEL.model.layers[0].register_forward_hook(lambda _, __, rows: rows + vector):
+        expected = greedy(PROMPT)
+    assert ids_of(steered) == expected != ids_of(untouched) == greedy(PROMPT)
+    layer = hidden_states(PROMPT + greedy(PROMPT)[:-1], layer=1)
+    np.testing.assert_allclose(hidden_of(untouched), layer, atol=1e-4)
+    error = failure(ask(mesh, "steered", Chunk(text="hi", data={"steer": vector[1:]})))
+    assert (error.code, error.message) == (
+        StatusCode.INVALID_ARGUMENT,
+        "`steer` must be a tensor of [64]",
+    )
+
+
+# These two break the mesh, so they come last.
+
+
+def test_vllms_processes_die_with_a_worker_that_has_no_supervisor(mesh):
+    if mesh.engine == "torch":
+        pytest.skip("the torch engine starts no process")
+    processes = descendants(mesh.alone.pid)
+    assert len(processes) >= 3  # the core and two ranks
+    mesh.alone.kill()
+    eventually(lambda: not any(map(is_alive, processes)))
+
+
+def test_a_dead_vllm_fails_its_requests_and_its_replica(mesh):
+    if mesh.engine == "torch":
+        pytest.skip("the torch engine starts no process")
+    (worker,) = replicas(mesh.client, "plain")
+    talk = Talk()
+    stream = iter(ask(mesh, "plain", talk))
+    talk.say(Chunk(text="hi", segment_end=True))
+    one_answer(stream)
+    for pid in descendants(worker.pid):
+        os.kill(pid, signal.SIGKILL)
+    assert failure(stream).code is StatusCode.UNAVAILABLE
+    talk.end()
+    eventually(lambda: not is_alive(worker.pid))
+    assert "ready" not in [replica.state for replica in replicas(mesh.client, "plain")]

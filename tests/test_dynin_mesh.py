@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import json
 import wave
 from pathlib import Path
 
@@ -17,8 +16,11 @@ import dynin_kit as kit
 import stagemesh
 from meshes import Talk, cli, failure, replicas, wait_until_idle
 from stagemesh import Chunk
+from stagemesh.params import resolve
+from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.models.dynin.decoders import Token2Audio, Token2Image
 from stagemesh_services.models.dynin.token2text import Token2Text
+from stagemesh_services.verify import Case
 
 UPSTREAM = Path(__file__).parents[2] / "shared/stage-args/dynin_omni.yaml"
 OWN = Path(__file__).parent / "stage_args/dynin.yaml"
@@ -140,11 +142,15 @@ def test_a_checkpoint_fans_out_to_the_one_decoder_needed(tmp_path):
         wait_until_idle(client)
 
 
-def test_verify_compares_with_llama():
-    done = cli(
-        *("verify", kit.checkpoint(), "--cpu", "--json", "--text", "a fox", "--output", "image"),
-        *("--param", "token2text.resolution=32", "--param", "token2text.steps=2"),
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads(done.stdout)["stages"]["token2image"]
-    assert "Llama" in report["reference"] and "own prompts and codecs" in report["reference"]
+def test_the_reference_of_verify_reproduces_the_image():
+    folder = str(kit.checkpoint())
+    pipeline = load_pipeline(folder, ["stages.token2text.args.dtype=float32"])
+    inputs = [Chunk(text="a fox")]
+    params = {"token2text": resolve(Token2Text.params, PARAMS["image"]), "token2image": {}}
+    sources = {"token2text": ["input"], "token2image": ["token2text"]}
+    case = Case(pipeline, inputs, params, sources, ["token2image"], dict.fromkeys(sources, "cpu"))
+    (expected,) = Token2Image.reference.run(case, "token2image")["token2image"]
+
+    backbone = Token2Text(folder, "cpu", {"dtype": "float32"})
+    codes = kit.run(backbone, inputs, outputs=["image"], **PARAMS["image"])
+    assert kit.run(Token2Image(folder, "cpu", {}), codes)[0].image == expected.image

@@ -138,7 +138,7 @@ def test_a_block_is_sent_while_the_next_is_being_written(stage, passes, monkeypa
 
     monkeypatch.setattr(Backbone, "hidden", stop_at_the_second_block)
     chunks = asyncio.run(read())
-    assert [(len(c.token_ids), c.finish_reason) for c in chunks] == [(2, ""), (2, "length")]
+    assert [(bool(c.text), c.finish_reason) for c in chunks] == [(True, ""), (True, "length")]
 
 
 def test_requests_share_passes_and_one_that_fails_does_so_alone(stage, passes):

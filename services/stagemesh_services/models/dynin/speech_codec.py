@@ -61,7 +61,7 @@ class SpeechDecoder:
 
     def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
         what = f"the speech codec in {folder}"
-        self._styles = read_json(folder / "config.json").get("u2s_style2idx")
+        self._styles = read_json(folder / "config.json").get("u2s_style2idx") or {}
         if not self._styles:
             raise invalid(f"{what} has no u2s_style2idx in its config.json")
         weights = read_weights(folder, (*_PARTS, _STYLES), device, torch.float32)

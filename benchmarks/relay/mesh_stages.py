@@ -1,15 +1,23 @@
-import asyncio
+from benchmarks.relay.workload import make_tensor, next_token, read_tensor
 
 from stagemesh import Chunk
 
 
 async def source(request):
-    for token in range(request.params["count"]):
-        if token:
-            await asyncio.sleep(0)  # Requests take turns, as they do in a model's batch.
-        yield Chunk(token_ids=[token])
+    params = request.params
+    if "size" in params:
+        yield Chunk(data={"tensor": make_tensor(params["size"])})
+        return
+    start, interval = params["start"], params["interval"]
+    for index in range(params["count"]):
+        yield Chunk(token_ids=[await next_token(index, start, interval)])
 
 
-async def relay(request):
+async def middle(request):
     async for chunk in request.inputs:
         yield chunk
+
+
+async def last(request):
+    async for chunk in request.inputs:
+        yield Chunk(token_ids=[read_tensor(chunk.data["tensor"])]) if chunk.data else chunk

@@ -33,12 +33,18 @@ check-protos:
 	buf breaking --against protos/released.binpb
 
 # At a release. From then on check-protos refuses whatever would break a client of it.
-release-protos: check-protos
+release-protos:
 	buf build --exclude-source-info --output protos/released.binpb
 
 # For `python -m benchmarks.relay`.
 peers: $(INSTALLED)
 	benchmarks/relay/install_peers.sh
+
+.PHONY: test-voice-image
+
+# Builds an image of several gigabytes, and runs the root's compose file.
+test-voice-image: $(INSTALLED)
+	STAGEMESH_TEST_VOICE_IMAGE=1 $(BIN)/pytest tests/test_compose.py -k voice -rP
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --quiet \

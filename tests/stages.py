@@ -294,3 +294,15 @@ def check_in_torch(request):
 
 
 check_in_torch.tensors = "torch"
+
+
+async def stutter(request):
+    """Speaks 10 ms for each chunk of text, however late that comes."""
+    async for _ in request.inputs:
+        yield Chunk(audio=Audio.from_samples(np.zeros(80), 8000))
+
+
+async def dawdle(request):
+    async for chunk in request.inputs:
+        await asyncio.sleep(0.1)
+        yield chunk

@@ -16,6 +16,7 @@ from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.security import SecurityError
 from stagemesh_coordinator.commands import (
+    bench,
     check,
     convert,
     coordinator,
@@ -36,6 +37,7 @@ _COMMANDS: dict[ModuleType, str | int | None] = {
     coordinator: None,
     check: None,
     verify: None,
+    bench: "?",
     convert: None,
     deploy: None,
     status: 0,

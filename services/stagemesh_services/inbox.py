@@ -143,14 +143,14 @@ class Inbox:
         self._turn = 0
         self._turn_just_closed = False
         self._clock = 0
-        self._news = Signal()
+        self.news = Signal()
 
     def add_lane(self, source: str, held: bool = False) -> Lane:
         lane = self.lanes[source] = Lane(self, source, held)
         return lane
 
     def announce(self) -> int:
-        self._news.notify()
+        self.news.notify()
         self._clock += 1
         return self._clock
 
@@ -160,10 +160,6 @@ class Inbox:
         for lane in self.lanes.values():
             lane.skip()
         self.announce()
-
-    @property
-    def is_starved(self) -> bool:
-        return self._news.is_awaited
 
     def stop(self) -> None:
         for lane in self.lanes.values():
@@ -256,4 +252,4 @@ class Inbox:
                 f"more than {self._max_buffer_mb} MiB of input is waiting for the rest "
                 "(limits.max_buffer_mb)"
             )
-        return self._news.wait()
+        return self.news.wait()

@@ -9,11 +9,11 @@ from typing import Any
 
 from stagemesh.chunk import CLIENT, INTERRUPTED, Chunk, has_content
 from stagemesh.errors import unknown_name
+from stagemesh.playback import Playback
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel
 from stagemesh_services.inbox import Lane
-from stagemesh_services.playback import Playback
 
 
 class Pipe(Credit):

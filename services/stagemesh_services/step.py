@@ -16,6 +16,7 @@ from stagemesh.logs import REQUEST
 from stagemesh.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
 from stagemesh.v1.stage_pb2 import Open
+from stagemesh.wire.signal import Signal
 from stagemesh_services.inbox import Inbox
 from stagemesh_services.loading import Code
 from stagemesh_services.outlet import Outlet
@@ -51,6 +52,8 @@ class Step:
         self._task: asyncio.Task[None] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
         self._running = False
+        # What it waits on when a neighbour holds it up.
+        self._signals: list[Signal] = []
         self._progress = (-1, 0.0)
         self._cancelled = False
         self._verdict: MeshError | None = None
@@ -97,6 +100,7 @@ class Step:
 
     async def _run(self, request: StageRequest) -> None:
         self._running = True
+        self._signals = [self.inbox.news, *(t.sink.granted for t in self.outlet.targets.values())]
         METER.set(self.meter)
         REQUEST.set((request.id, request.traceparent))
         failure = None
@@ -104,7 +108,9 @@ class Step:
             while not self._cancelled:  # Again after each interruption that the stage lets through.
                 with request.interruptible():
                     if await self.inbox.has_input():
-                        self._started_at = self._started_at or time.monotonic()
+                        if self._started_at is None:
+                            self._started_at = time.monotonic()
+                            self.inbox.news.waited_seconds = 0
                         await self._pump(self._code.function(request))
                     if not self.absorb_interruption():
                         break
@@ -159,11 +165,7 @@ class Step:
     def seconds_stalled(self, now: float) -> float:
         """How long it has read and made nothing, through no neighbour's fault, between checks."""
         progress = self.outlet.chunks + sum(lane.taken for lane in self.inbox.lanes.values())
-        excused = (
-            self.finished
-            or self.inbox.is_starved
-            or any(target.sink.is_blocking for target in self.outlet.targets.values())
-        )
+        excused = self.finished or any(signal.is_awaited for signal in self._signals)
         if excused or progress != self._progress[0]:
             self._progress = (-1 if excused else progress, now)
         return now - self._progress[1]
@@ -181,6 +183,8 @@ class Step:
         if self._started_at is not None:
             summary.start_seconds = self._started_at - admitted_at
             summary.duration_seconds = (self._ended_at or time.monotonic()) - self._started_at
+            waited = sum([signal.waited_seconds for signal in self._signals])
+            summary.working_seconds = max(summary.duration_seconds - waited, 0)
             if self.outlet.first_chunk_at is not None:
                 summary.first_chunk_seconds = self.outlet.first_chunk_at - self._started_at
         return summary

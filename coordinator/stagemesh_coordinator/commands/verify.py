@@ -15,7 +15,7 @@ from stagemesh.launcher import import_path
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire import codec
 from stagemesh_coordinator.commands.options import UsageError
-from stagemesh_coordinator.commands.run import add_request_arguments, read_inputs, read_params
+from stagemesh_coordinator.commands.sending import add_request_arguments, read_inputs, read_params
 from stagemesh_coordinator.commands.table import table
 from stagemesh_coordinator.planning import make_plan
 

@@ -94,7 +94,7 @@ class Summary(_message.Message):
     def __init__(self, stages: _Optional[_Iterable[_Union[StageSummary, _Mapping]]] = ..., duration_seconds: _Optional[float] = ...) -> None: ...
 
 class StageSummary(_message.Message):
-    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds", "audio_seconds", "audio_underruns")
+    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds", "audio_seconds", "audio_underruns", "working_seconds")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +105,7 @@ class StageSummary(_message.Message):
     DURATION_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AUDIO_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AUDIO_UNDERRUNS_FIELD_NUMBER: _ClassVar[int]
+    WORKING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     input_tokens: int
     output_tokens: int
@@ -115,7 +116,8 @@ class StageSummary(_message.Message):
     duration_seconds: float
     audio_seconds: float
     audio_underruns: int
-    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., audio_seconds: _Optional[float] = ..., audio_underruns: _Optional[int] = ...) -> None: ...
+    working_seconds: float
+    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., audio_seconds: _Optional[float] = ..., audio_underruns: _Optional[int] = ..., working_seconds: _Optional[float] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

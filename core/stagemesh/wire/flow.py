@@ -40,23 +40,19 @@ class Credit:
     def __init__(self) -> None:
         self.credit = WINDOW_BYTES
         self.closed = False
-        self._changed = Signal()
+        self.granted = Signal()
 
     def grant(self, size: int) -> None:
         self.credit += size
-        self._changed.notify()
+        self.granted.notify()
 
     async def wait_for_credit(self) -> None:
         while self.credit <= 0 and not self.closed:
-            await self._changed.wait()
-
-    @property
-    def is_blocking(self) -> bool:
-        return self._changed.is_awaited
+            await self.granted.wait()
 
     def close(self) -> None:
         self.closed = True
-        self._changed.notify()
+        self.granted.notify()
 
 
 class Outbound(Credit):

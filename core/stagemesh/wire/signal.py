@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import monotonic
 
 
 class Signal:
@@ -11,15 +12,20 @@ class Signal:
     A waiter checks its own condition, then waits.
     """
 
-    __slots__ = ("_waiters",)
+    __slots__ = ("_since", "_waiters", "waited_seconds")
 
     def __init__(self) -> None:
         self._waiters: list[asyncio.Future[None]] = []
+        self._since = 0.0
+        # For how long, in all, anyone has waited.
+        self.waited_seconds = 0.0
 
     def wait(self) -> asyncio.Future[None]:
         waiters = self._waiters
         if waiters and waiters[-1].cancelled():
             waiters.pop()  # Or polling with a timeout would make the list grow.
+        if not waiters:
+            self._since = monotonic()
         waiters.append(asyncio.Future())
         return waiters[-1]
 
@@ -29,6 +35,7 @@ class Signal:
 
     def notify(self) -> None:
         if self._waiters:
+            self.waited_seconds += monotonic() - self._since
             for waiter in self._waiters:
                 if not waiter.done():
                     waiter.set_result(None)

@@ -1,0 +1,85 @@
+"""Load a mesh, and report its latency, its throughput and its bottleneck."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from typing import Any
+
+from stagemesh.async_client import AsyncClient
+from stagemesh.errors import MeshError
+from stagemesh_coordinator.commands import sending
+from stagemesh_coordinator.commands.bench_report import Sample, as_text, summarize
+from stagemesh_coordinator.commands.options import UsageError, client_options
+
+_BAR_WIDTH = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    sending.add_mesh_arguments(parser)
+    sending.add_request_arguments(parser)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--concurrency", type=int, default=1, metavar="N", help="requests in flight (default: 1)")
+    add("--rate", type=float, metavar="R", help="requests a second, arriving at random")
+    add = parser.add_argument
+    add("--requests", type=int, default=32, metavar="N", help="how many to send (default: 32)")
+    add("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    for flag in ("concurrency", "rate", "requests"):
+        if (value := getattr(args, flag)) is not None and not value > 0:
+            raise UsageError(f"--{flag} must be above 0, got {value}")
+    mesh, request = sending.open_mesh(args), sending.read_request(args)
+    with mesh as client:
+        types = {stage.name: stage.output for stage in client.describe().stages}
+        # A warm-up, which also stops a request that can never succeed.
+        for _ in client.generate(**request):
+            pass
+        loader = AsyncClient(client.address, **(client_options(args) if args.address else {}))
+        report = asyncio.run(_load(loader, request, types, args))
+    print(json.dumps(report, indent=2) if args.json else as_text(report))
+    return 1 if report["errors"] else 0
+
+
+async def _load(
+    client: AsyncClient, request: dict[str, Any], types: dict[str, str], args: argparse.Namespace
+) -> dict[str, Any]:
+    samples: list[Sample] = []
+    # At a rate, nothing holds a request back: a slow mesh must not slow its own load.
+    slots = asyncio.Semaphore(args.requests if args.rate else args.concurrency)
+
+    async def send() -> None:
+        sample = Sample()
+        try:
+            stream = client.generate(**request)
+            async for chunk in stream:
+                sample.add(chunk, types[chunk.source])
+            sample.finish(stream.summary)
+        except MeshError as error:
+            sample.error = error
+        samples.append(sample)
+        slots.release()
+        _show_progress(len(samples), args.requests)
+
+    arrivals, started = random.Random(0), time.monotonic()
+    due = started
+    async with client, asyncio.TaskGroup() as tasks:
+        for _ in range(args.requests):
+            await slots.acquire()
+            if args.rate:
+                await asyncio.sleep(due - time.monotonic())
+                due += arrivals.expovariate(args.rate)
+            tasks.create_task(send())
+    return summarize(samples, time.monotonic() - started)
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        bar = "#" * (_BAR_WIDTH * done // total)
+        end = "\n" if done == total else ""
+        print(f"\r[{bar:{_BAR_WIDTH}}] {done}/{total}", end=end, file=sys.stderr, flush=True)

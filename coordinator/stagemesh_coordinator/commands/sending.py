@@ -1,0 +1,95 @@
+"""A request as the command line gives it, and the mesh that it goes to."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from contextlib import AbstractContextManager
+from typing import Any
+
+from stagemesh.chunk import Chunk
+from stagemesh.client import Client
+from stagemesh.launcher import launch_loaded
+from stagemesh.media import Audio, Image
+from stagemesh_coordinator.commands.options import (
+    UsageError,
+    add_client_arguments,
+    address,
+    client_options,
+)
+
+
+def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "a running mesh, instead of PIPELINE"
+    parser.add_argument("--address", type=address, metavar="HOST:PORT", help=text)
+    add_client_arguments(parser)
+
+
+def open_mesh(args: argparse.Namespace) -> AbstractContextManager[Client]:
+    """Nothing is started until the result is entered."""
+    if bool(args.pipeline) == bool(args.address):
+        raise UsageError("give either a PIPELINE or an --address")
+    if args.pipeline:
+        return launch_loaded(args.load())
+    if args.model or args.cpu:
+        raise UsageError("--model and --cpu change a PIPELINE, not a running mesh")
+    if args.set:
+        raise UsageError("--set changes a PIPELINE; a running mesh takes --param")
+    return Client(args.address, **client_options(args))
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text", help="text to send")
+    add("--audio", metavar="FILE", help="a WAV, FLAC, MP3 or Ogg file to send")
+    add("--image", metavar="FILE", action="append", default=[], help="a picture to send")
+    add("--output", action="append", metavar="NAME", help="a stage or type to get (default: all)")
+    add(
+        "--param",
+        action="append",
+        default=[],
+        metavar="STAGE.NAME=VALUE",
+        help="a parameter, as in think.temperature=0",
+    )
+    add("--entry", default="", metavar="STAGE", help="enter the graph at this stage")
+    add("--timeout", type=float, metavar="SECONDS", help="the request's deadline")
+
+
+def read_request(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `generate`."""
+    if not (inputs := read_inputs(args)):
+        raise UsageError("there is nothing to send; give --text, --audio or --image")
+    return {
+        "inputs": inputs,
+        "outputs": args.output,
+        "params": read_params(args.param),
+        "entry": args.entry,
+        "timeout": args.timeout,
+    }
+
+
+def read_inputs(args: argparse.Namespace) -> list[Chunk]:
+    try:
+        inputs = [Chunk(image=Image.from_file(path)) for path in args.image]
+        if args.audio:
+            inputs.append(Chunk(audio=Audio.from_file(args.audio)))
+    except OSError as error:
+        raise UsageError(f"{error.filename}: {error.strerror}") from None
+    if args.text is not None:
+        inputs.append(Chunk(text=args.text))
+    return inputs
+
+
+def read_params(assignments: list[str]) -> dict[str, dict[str, Any]]:
+    params: dict[str, dict[str, Any]] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        stage, _, name = key.partition(".")
+        if not (equals and stage and name):
+            raise UsageError(f"--param is STAGE.NAME=VALUE, got '{assignment}'")
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = text
+        params.setdefault(stage, {})[name] = value
+    return params

@@ -1,17 +1,30 @@
 """Calls a stage in the test's own process."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 from stagemesh.params import resolve
 
 
-async def call(stage, chunks, **params):
+def request_for(stage, chunks, params, **more):
+    """`chunks` is any iterable, async or not."""
+
     async def inputs():
         for chunk in chunks:
             yield chunk
 
-    request = SimpleNamespace(id="test", inputs=inputs(), params=resolve(stage.params, params))
-    return [chunk async for chunk in stage(request)]
+    return SimpleNamespace(
+        id="id",
+        inputs=chunks if hasattr(chunks, "__anext__") else inputs(),
+        params=resolve(getattr(stage, "params", {}), params),
+        heard={},
+        interruptible=nullcontext,
+        **more,
+    )
+
+
+async def call(stage, chunks, **params):
+    return [chunk async for chunk in stage(request_for(stage, chunks, params))]
 
 
 def ids_of(chunks):

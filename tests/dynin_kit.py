@@ -6,13 +6,13 @@ import io
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
 
+from calling import request_for
 from stagemesh import Image
 from stagemesh.params import resolve
 from stagemesh_services.models.dynin.config import PREFIX, Config
@@ -66,17 +66,8 @@ def png(seed=0):
 
 def call(stage, chunks, outputs=(), targets=("client",), **params):
     """Calls a stage or a transform in this process."""
-
-    async def inputs():
-        for chunk in chunks:
-            yield chunk
-
-    request = SimpleNamespace(
-        inputs=inputs(),
-        params=resolve(getattr(stage, "params", {}), params),
-        outputs=frozenset(outputs),
-        targets=frozenset(targets),
-    )
+    wanted = {"outputs": frozenset(outputs), "targets": frozenset(targets)}
+    request = request_for(stage, chunks, params, **wanted)
     return stage(request)
 
 

@@ -2,7 +2,6 @@ import asyncio
 import json
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +10,8 @@ from grpc import StatusCode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
+from calling import request_for
 from stagemesh import Chunk, MeshError
-from stagemesh.params import resolve
 from stagemesh_services.models.chat import Chat
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,12 +20,8 @@ TOKENIZER = tiny.byte_tokenizer()
 
 
 async def call(stage, chunks, **params):
-    async def inputs():
-        for chunk in chunks:
-            yield chunk
-
-    params = resolve(Chat.params, {"max_tokens": 12} | params)
-    return [chunk async for chunk in stage(SimpleNamespace(inputs=inputs(), params=params))]
+    request = request_for(stage, chunks, {"max_tokens": 12} | params)
+    return [chunk async for chunk in stage(request)]
 
 
 def ask(stage, *chunks, **params):

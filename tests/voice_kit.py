@@ -5,12 +5,11 @@ import difflib
 import io
 import json
 import re
-from types import SimpleNamespace
 
 import soundfile
 import soxr
 
-from stagemesh.params import resolve
+from calling import request_for
 from stagemesh_services.models.piper import DEFAULT_VOICE, voice_files
 
 RATE = 16000
@@ -18,12 +17,7 @@ RATE = 16000
 
 def call(stage, chunks, **params):
     """Calls a stage or a transform in this process."""
-
-    async def inputs():
-        for chunk in chunks:
-            yield chunk
-
-    return stage(SimpleNamespace(inputs=inputs(), params=resolve(stage.params, params)))
+    return stage(request_for(stage, chunks, params))
 
 
 async def collect(outputs):

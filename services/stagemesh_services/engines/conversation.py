@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ class Conversation:
         self._template_args = template_args
         self._messages: list[Message] = []
         self._tokens: list[int] = []
+        self._answers: dict[int, Message] = {}
+        # Its turn, and where it starts among the tokens.
+        self._last_answer = (-1, 0)
         # The rows for the prompt's EMBEDDED positions.
         self.embeds: torch.Tensor | None = None
         # Whether the answer carries on from the prompt's text, or starts a message.
@@ -53,11 +57,23 @@ class Conversation:
         self._tokens, self.embeds = self._encode(), None
         return self._tokens
 
-    def answered(self, message: Message, token_ids: list[int]) -> None:
+    def answered(self, turn: int, message: Message, token_ids: list[int]) -> None:
+        self._answers[turn] = message
+        self._last_answer = (turn, len(self._tokens))
         self._tokens += token_ids
         # The answer to raw token ids follows no message.
         if self._messages and self._messages[-1]["role"] in _ANSWERED:
             self._messages.append(message)
+
+    def keep_only(self, heard: Mapping[int, str]) -> None:
+        """Cuts the answers of interrupted turns down to what their listener got."""
+        for turn in heard.keys() & self._answers.keys():
+            message = self._answers.pop(turn)
+            message.clear()
+            message.update(role="assistant", content=heard[turn])
+            if turn == self._last_answer[0]:
+                said = self._tokenizer.encode(heard[turn], add_special_tokens=False, verbose=False)
+                self._tokens = self._tokens[: self._last_answer[1]] + said
 
     def _encode(self) -> list[int]:
         messages = self._messages

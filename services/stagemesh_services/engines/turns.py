@@ -26,6 +26,7 @@ class Turn:
     token_ids: list[int] = field(default_factory=list)
     embeds: list[torch.Tensor] = field(default_factory=list)
     characters: int = 0
+    number: int = 0
 
 
 class TurnReader:
@@ -46,17 +47,22 @@ class TurnReader:
         self._early = early
         self._unfed: list[Chunk] = []
         self._ended = False
+        self._unfinished = Turn()
 
     async def next_turn(self) -> Turn | None:
         if self._ended:
             return None
-        turn = Turn()
+        # An interruption drops what was read of a turn, but for the context that it set.
+        turn = self._unfinished = Turn(messages=self._unfinished.messages)
         async for chunk in self._inputs:
+            turn.number = chunk.turn
             self._add(turn, chunk)
             self._keep(chunk)
             if chunk.segment_end or (self._early and (turn.token_ids or turn.characters)):
-                return turn
-        self._ended = True
+                break
+        else:
+            self._ended = True
+        self._unfinished = Turn()
         return turn
 
     def take_data(self) -> dict[str, Any]:

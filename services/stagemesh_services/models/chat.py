@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -116,31 +116,42 @@ class Chat:
             self._feeds_plugin,
         )
         progress = Progress()
+        # A plugin that is fed a turn as it comes cannot drop half of one, so it starts afresh.
+        interruptible = nullcontext if self._feeds_plugin else request.interruptible
         with ExitStack() as stack:
             session = None
-            while turn := await reader.next_turn():
-                prompt = await asyncio.to_thread(conversation.prompt, turn)
-                if prompt is None:
-                    continue
-                if session is None:
-                    session = self._engine.session(self._plugin_request(request, reader))
-                    stack.callback(session.close)
-                before = prompt[-1:] if conversation.continues_text else []
-                progress.begin(prompt)
-                tokens = session.generate(prompt, sampling, conversation.embeds)
-                said = []
-                async with (
-                    reader.feeding(session.feed),
-                    aclosing(self._answer(tokens, before, stops, progress)) as raw,
-                    aclosing(self.parse_answer(raw, request.params)) as answer,
-                ):
-                    async for chunk in answer:
-                        if chunk.segment_end:
-                            chunk.data["prompt_tokens"] = len(prompt)
-                        said.append(_without_hidden_states(chunk))
-                        yield chunk
-                token_ids = [token for chunk in said for token in chunk.token_ids]
-                conversation.answered(self.history_message(said), token_ids)
+            while True:
+                turn, said = None, []
+                with interruptible():
+                    if (turn := await reader.next_turn()) is None:
+                        return
+                    conversation.keep_only(request.heard)
+                    making = asyncio.ensure_future(asyncio.to_thread(conversation.prompt, turn))
+                    if (prompt := await asyncio.shield(making)) is None:
+                        continue
+                    if session is None:
+                        session = self._engine.session(self._plugin_request(request, reader))
+                        stack.callback(session.close)
+                    before = prompt[-1:] if conversation.continues_text else []
+                    progress.begin(prompt)
+                    tokens = session.generate(prompt, sampling, conversation.embeds)
+                    async with (
+                        reader.feeding(session.feed),
+                        aclosing(self._answer(tokens, before, stops, progress)) as raw,
+                        aclosing(self.parse_answer(raw, request.params)) as answer,
+                    ):
+                        async for chunk in answer:
+                            if chunk.segment_end:
+                                chunk.data["prompt_tokens"] = len(prompt)
+                            said.append(_without_hidden_states(chunk))
+                            yield chunk
+                # An interruption does not stop the thread that is changing the history.
+                while turn is not None and not making.done():
+                    with interruptible():
+                        await asyncio.wait([making])
+                if turn is not None and making.result() is not None:
+                    token_ids = [token for chunk in said for token in chunk.token_ids]
+                    conversation.answered(turn.number, self.history_message(said), token_ids)
 
     # For subclasses.
 

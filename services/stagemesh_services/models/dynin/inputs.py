@@ -23,6 +23,7 @@ class Turn:
     messages: list[Message] = field(default_factory=list)
     images: list[Image] = field(default_factory=list)
     units: list[int] = field(default_factory=list)
+    number: int = 0
 
 
 async def read_inputs(
@@ -41,6 +42,7 @@ async def read_inputs(
                     raise invalid(f"a turn's images take more than {_MAX_IMAGE_MIB} MiB")
             if "speech_units" in chunk.data:
                 turn.units += _units(chunk.data["speech_units"], context - len(turn.units))
+            turn.number = chunk.turn
             yield Chunk(text=chunk.text, messages=chunk.messages, segment_end=chunk.segment_end)
 
     reader = TurnReader(without_media(), context, longest_token, keep_data=False, early=False)

@@ -63,22 +63,27 @@ class Token2Text:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         history: Messages = []
-        async for turn in self._planner.turns(request.inputs):
-            if (messages := question(history, turn)) is None:
-                history = turn.messages or history
-                continue
-            plan = await self._planner.plan(turn, messages, request.params, request.outputs)
-            _check_wanted(plan, request)
-            current_meter().input_tokens += plan.prompt.tokens
-            said = ""
-            answer = self._text if plan.makes == "text" else self._codes
-            async with aclosing(answer(plan, request)) as chunks:
-                async for chunk in chunks:
-                    said += chunk.text
-                    yield chunk
-            # A picture or a recording leaves no trace in the text of a conversation.
-            reply = {"role": "assistant", "content": said}
-            history = [*messages, reply] if plan.makes == "text" else messages[:-1]
+        replies: dict[int, dict[str, str]] = {}
+        while True:
+            with request.interruptible():
+                async for turn in self._planner.turns(request.inputs):
+                    for number in request.heard.keys() & replies.keys():
+                        replies.pop(number)["content"] = request.heard[number]
+                    if (messages := question(history, turn)) is None:
+                        history = turn.messages or history
+                        continue
+                    plan = await self._planner.plan(turn, messages, request.params, request.outputs)
+                    _check_wanted(plan, request)
+                    current_meter().input_tokens += plan.prompt.tokens
+                    # A picture or a recording leaves no trace in the text of a conversation.
+                    reply = replies[turn.number] = {"role": "assistant", "content": ""}
+                    history = [*messages, reply] if plan.makes == "text" else messages[:-1]
+                    answer = self._text if plan.makes == "text" else self._codes
+                    async with aclosing(answer(plan, request)) as chunks:
+                        async for chunk in chunks:
+                            reply["content"] += chunk.text
+                            yield chunk
+                return
 
     def _sample(self, plan: Plan) -> AsyncGenerator[Piece, None]:
         return self._engine.run(make_sampler(plan, self._planner.vocabulary, self._backbone.device))

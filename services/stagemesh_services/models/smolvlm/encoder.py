@@ -55,13 +55,17 @@ class Encoder:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         turn, split = Turn(), request.params["split_images"]
-        async for chunk in request.inputs:
-            self._prompter.add(turn, chunk)
-            if chunk.segment_end and _asks(turn):
-                yield await self._embed(turn, split)
-                turn = Turn(is_first=False)
-        if _asks(turn):
-            yield await self._embed(turn, split)
+        while True:
+            with request.interruptible():
+                async for chunk in request.inputs:
+                    self._prompter.add(turn, chunk)
+                    if chunk.segment_end and _asks(turn):
+                        embedded, turn = await self._embed(turn, split), Turn(is_first=False)
+                        yield embedded
+                if _asks(turn):
+                    yield await self._embed(turn, split)
+                return
+            turn = Turn(is_first=turn.is_first)
 
     async def _embed(self, turn: Turn, split: bool | None) -> Chunk:
         loop = asyncio.get_running_loop()

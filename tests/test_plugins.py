@@ -1,0 +1,172 @@
+"""What needs no running vLLM: plugins that take input mid-answer, and refusals at load."""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+import torch
+from grpc import StatusCode
+
+import tiny
+import vllm_on_cpu
+from calling import request_for
+from stagemesh import Chunk, MeshError
+from stagemesh.pipeline.spec import Transform
+from stagemesh_services.engines import vllm_channel
+from stagemesh_services.engines.hooks import HookSettings
+from stagemesh_services.engines.interface import StepOutput
+from stagemesh_services.models.chat import Chat
+
+RANDOM = torch.Generator().manual_seed(0)
+PROMPT, ROWS = torch.randn(5, 64, generator=RANDOM), torch.randn(4, 64, generator=RANDOM)
+STEPS = 8
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return tiny.causal_checkpoint(tmp_path_factory.mktemp("plugins"))
+
+
+def talker(checkpoint, **args):
+    plugin = Transform("plugins:Talker", args)
+    return closing(
+        Chat(checkpoint, "cpu", {"dtype": "float32", "max_batch_size": 1, "plugin": plugin})
+    )
+
+
+def start(stage, *chunks):
+    """The answer, and a queue for more input. None ends the input."""
+    queue = asyncio.Queue()
+    for chunk in chunks:
+        queue.put_nowait(chunk)
+
+    async def inputs():
+        while (chunk := await queue.get()) is not None:
+            yield chunk
+
+    params = {"max_tokens": STEPS, "ignore_eos": True}
+    return stage(request_for(stage, inputs(), params)), queue
+
+
+@torch.no_grad()
+def reference(rows):
+    model, embeds, tokens = tiny.causal_model(), PROMPT, []
+    for step in range(STEPS):
+        tokens.append(int(model(inputs_embeds=embeds[None]).logits[0, -1].argmax()))
+        row = model.get_input_embeddings().weight[tokens[-1]]
+        embeds = torch.cat([embeds, (row + rows[step] if step < len(rows) else row)[None]])
+    return tokens
+
+
+def test_a_talker_waits_for_each_row_and_holds_no_place_meanwhile(checkpoint):
+    async def main(stage):
+        answer, queue = start(stage, Chunk(embeds=PROMPT))
+        chunks = [await anext(answer)]
+        for row in ROWS:
+            coming = asyncio.ensure_future(anext(answer))
+            other, _ = start(stage, Chunk(embeds=PROMPT), None)
+            assert [chunk.token_ids[0] async for chunk in other] == reference([])
+            assert not coming.done()
+            queue.put_nowait(Chunk(data={"row": row}))
+            chunks.append(await coming)
+        queue.put_nowait(None)
+        return chunks + [chunk async for chunk in answer]
+
+    with talker(checkpoint) as stage:
+        chunks = asyncio.run(main(stage))
+    tokens = reference(ROWS)
+    assert [chunk.token_ids[0] for chunk in chunks] == tokens != reference([])
+    assert [chunk.data["frame"].tolist() for chunk in chunks[1:]] == [
+        [t, t + 1] for t in tokens[:-1]
+    ]
+
+
+def test_waiting_for_input_that_has_ended_is_an_error(checkpoint):
+    async def main(stage):
+        return [chunk async for chunk in start(stage, Chunk(embeds=PROMPT), None)[0]]
+
+    with talker(checkpoint, never_ends=True) as stage, pytest.raises(MeshError) as caught:
+        asyncio.run(main(stage))
+    assert caught.value.code is StatusCode.FAILED_PRECONDITION
+
+
+def test_watch_raises_when_the_torch_engine_has_stopped(checkpoint):
+    with talker(checkpoint) as stage, pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(stage.watch(), 0.01))
+    with pytest.raises(MeshError, match="the engine has stopped"):
+        asyncio.run(stage.watch())
+
+
+def test_the_plugin_class_needs_no_torch():
+    code = "import sys; from stagemesh import ModelPlugin; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ({"plugin": Transform("plugins:relay")}, "must subclass stagemesh.ModelPlugin"),
+        ({"plugin": Transform("plugins:Incomplete")}, "must define on_remove_request"),
+        ({"plugin": "plugins:Probe"}, "a key of the stage"),
+        ({"hidden_layer": 1}, "only with `hidden_states: true`"),
+        ({"hidden_states": True, "hidden_layer": 3}, "the model has 2 layers"),
+        ({"enforce_eager": True}, "unknown argument 'enforce_eager'"),
+    ],
+)
+def test_what_the_torch_engine_refuses_at_load(checkpoint, args, reason):
+    with pytest.raises(MeshError, match=reason):
+        Chat(checkpoint, "cpu", args)
+
+
+@vllm_on_cpu.needs_vllm
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ({"plugin": Transform("plugins:Talker")}, "defines on_input; use `engine: torch`"),
+        ({"enforce_eagre": True}, "did you mean 'enforce_eager'"),
+        ({"max_batch_size": 2, "max_num_seqs": 2}, "the same argument"),
+        ({"worker_cls": "mine.Worker"}, "sets vLLM's 'worker_cls' itself"),
+        ({"hidden_states": True, "pipeline_parallel_size": 2}, "cannot be used with a plugin"),
+        ({"context_length": 513}, r"(?s)vLLM could not start: .*max_model_len \(513\)"),
+        # This one comes from inside vLLM's own process.
+        ({"hidden_states": True, "hidden_layer": 3}, "could not start: .* the model has 2 layers"),
+    ],
+)
+def test_what_vllm_refuses_at_load(checkpoint, args, reason):
+    with vllm_on_cpu.environment(), pytest.raises(MeshError, match=reason):
+        Chat(checkpoint, "cpu", {"engine": "vllm"} | vllm_on_cpu.ARGS | args)
+
+
+@vllm_on_cpu.needs_vllm
+def test_vllm_spreads_over_the_stages_gpus_and_hooks_turn_prefix_caching_off():
+    with vllm_on_cpu.environment():
+        from stagemesh_services.engines.vllm_start import engine_arguments
+
+    given = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.4}
+    plain = engine_arguments(given, {}, HookSettings(), gpus=2)
+    assert plain.items() >= (given | {"tensor_parallel_size": 2}).items()
+    assert "trust_remote_code" not in plain
+    hooked = engine_arguments(given, {}, HookSettings(hidden_states=True), gpus=1)
+    assert (hooked["enable_prefix_caching"], hooked["enforce_eager"]) == (False, True)
+
+
+def test_without_vllm_its_extra_is_named(checkpoint, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    with pytest.raises(MeshError, match=r"pip install 'stagemesh\[vllm\]'"):
+        Chat(checkpoint, "cpu", {"engine": "vllm"})
+
+
+def test_unread_output_from_vllm_is_bounded(monkeypatch):
+    async def main():
+        mailbox = vllm_channel.Mailbox()
+        for at in range(5):
+            mailbox.put(vllm_channel.pack(StepOutput(at, at + 1, {}, torch.zeros(1, 256))))
+        assert [(await mailbox.get()).start for _ in range(2)] == [0, 1]
+        await mailbox.get()
+
+    monkeypatch.setattr(vllm_channel, "MAX_UNREAD_BYTES", 2000)
+    with pytest.raises(MeshError) as caught:
+        asyncio.run(main())
+    assert caught.value.code is StatusCode.RESOURCE_EXHAUSTED

@@ -7,6 +7,7 @@ scrape_configs:
   - job_name: stagemesh
     honor_labels: true
     authorization: &token
+      type: Bearer  # Discovery in Prometheus 2.42 does not assume it.
       credentials_file: /run/stagemesh/client/token
     # The coordinator lists itself and every replica.
     http_sd_configs:

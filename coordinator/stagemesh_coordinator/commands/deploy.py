@@ -16,7 +16,7 @@ from stagemesh_coordinator.commands.options import UsageError
 from stagemesh_coordinator.deploy import compose, folder, kubernetes, plan
 
 # The flags that only one target reads, with their defaults.
-_OWN_FLAGS = {
+_OWN_FLAGS: dict[str, dict[str, object]] = {
     "compose": {"out": "."},
     "kubernetes": {"repository": "stagemesh", "coordinators": 2, "max_replicas": 8},
 }

@@ -1,0 +1,190 @@
+"""`stagemesh deploy kubernetes`, and a coordinator that follows a headless Service's DNS."""
+
+import asyncio
+import json
+import secrets
+import socket
+import subprocess
+
+import pytest
+import yaml
+
+from containers import ROOT, daemon, lacking, program, query, run
+from meshes import eventually, free_address, write_pipeline
+from stagemesh.pipeline.load import load_pipeline, parse_pipeline
+from stagemesh.security import Security
+from stagemesh_coordinator import membership
+from stagemesh_coordinator.cli import main
+
+
+@pytest.fixture
+def manifests(capsys):
+    def write(*words):
+        assert main(["deploy", "kubernetes", *map(str, words)]) == 0
+        return capsys.readouterr().out
+
+    return write
+
+
+def by_name(text, kind):
+    found = (each for each in yaml.safe_load_all(text) if each["kind"] == kind)
+    return {each["metadata"]["name"]: each.get("spec") or each["data"] for each in found}
+
+
+def test_the_objects_fit_together(manifests):
+    flags = ("--set=stages.think.devices=0,1", "--set=stages.speak.replicas=9", "--repository=my/m")
+    text = manifests("voice", *flags)
+    deployments, services = by_name(text, "Deployment"), by_name(text, "Service")
+    inside = parse_pipeline(by_name(text, "ConfigMap")["voice-pipeline"]["pipeline.yaml"])
+    gpus = {}
+    for name, stage in inside.stages.items():
+        host, port = stage.addresses[0].split(":")
+        service, pod = services[host], deployments[host]["template"]
+        [container] = pod["spec"]["containers"]
+        assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"]
+        assert service["selector"] == pod["metadata"]["labels"]
+        assert container["args"][2:4] == [name, f"--listen=0.0.0.0:{port}"]
+        assert container["startupProbe"]["grpc"] == {"port": int(port)}
+        gpus[name] = container["resources"].get("limits", {}).get("nvidia.com/gpu")
+    assert gpus == {"listen": 1, "think": 2, "speak": None}
+    assert {name: each.get("replicas") for name, each in deployments.items()} == {
+        "voice-coordinator": 2,
+        "voice-listen": None,
+        "voice-think": None,
+        "voice-speak": 9,
+    }
+    assert list(by_name(text, "HorizontalPodAutoscaler")) == ["voice-listen", "voice-think"]
+    [coordinator] = deployments["voice-coordinator"]["template"]["spec"]["containers"]
+    assert coordinator["image"].startswith("my/m:") and coordinator["image"].endswith("-base")
+    assert not by_name(text, "Secret")
+
+
+def test_a_change_restarts_only_the_pods_that_read_it(manifests):
+    before = by_name(manifests("voice"), "Deployment")
+    after = by_name(manifests("voice", "--set=stages.think.params.temperature=0.1"), "Deployment")
+    assert {name for name in before if before[name] != after[name]} == {
+        "voice-coordinator",
+        "voice-think",
+    }
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    etcd, apiserver, client = map(program, ("etcd", "kube-apiserver", "kubectl"))
+    folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
+    store, peers, api = f"http://{free_address()}", f"http://{free_address()}", free_address()
+    (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
+    run(program("openssl"), "genrsa", "-out", folder / "key.pem", 2048)
+    etcd_flags = {
+        "data-dir": folder / "etcd",
+        "listen-client-urls": store,
+        "advertise-client-urls": store,
+        "listen-peer-urls": peers,
+    }
+    api_flags = {
+        "etcd-servers": store,
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "endpoint-reconciler-type": "none",
+        "secure-port": api.split(":")[1],
+        "cert-dir": folder,
+        "token-auth-file": folder / "tokens.csv",
+        "service-account-issuer": "test",
+        "service-account-key-file": folder / "key.pem",
+        "service-account-signing-key-file": folder / "key.pem",
+        "service-cluster-ip-range": "10.96.0.0/24",
+    }
+    command = [client, "--kubeconfig=/dev/null", f"--server=https://{api}", f"--token={token}"]
+    command += [f"--certificate-authority={folder}/apiserver.crt", f"--cache-dir={folder}/cache"]
+
+    def call(*words, text=None):
+        return subprocess.run([*command, *words], input=text, capture_output=True, text=True)
+
+    with (
+        daemon(folder / "etcd.log", etcd, *(f"--{k}={v}" for k, v in etcd_flags.items())),
+        daemon(folder / "api.log", apiserver, *(f"--{k}={v}" for k, v in api_flags.items())),
+    ):
+        eventually(lambda: call("get", "namespace", "default").returncode == 0, 120)
+        restricted = "pod-security.kubernetes.io/warn=restricted"
+        assert call("label", "namespace", "default", restricted).returncode == 0
+        call.access = {
+            "api_server": f"https://{api}",
+            "bearer_token": token,
+            "tls_config": {"ca_file": f"{folder}/apiserver.crt"},
+        }
+        yield call
+
+
+def test_a_real_api_server_accepts_the_objects(kubectl, manifests, tmp_path):
+    names = ["coordinator", "A_b", "a-b", "x" * 63, "y", "on"]
+    odd = write_pipeline(tmp_path, {n: {"output": "text"} for n in names}, name="3 é " + "n" * 99)
+    flags = ("--image=mine:1", "--mount=models:/cache", "--mount=data:/data:ro", "--env=HF_TOKEN")
+    apply = ("apply", "--validate=strict", "--warnings-as-errors", "--filename=-")
+    for text in (manifests("voice"), manifests(odd, *flags, "--env=N=1e3", "--env=Y=y")):
+        done = kubectl(*apply, text=text)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count(" created\n") == len(list(yaml.safe_load_all(text)))
+    upgrade = kubectl(*apply, text=manifests("voice", "--set=stages.think.model=other/model"))
+    assert "deployment.apps/voice-think configured" in upgrade.stdout, upgrade.stderr
+    # It does check: a misspelt field and a privilege are both refused.
+    for right, wrong in (("startupProbe", "startProbe"), ("Escalation: false", "Escalation: true")):
+        assert kubectl(*apply, text=manifests("voice").replace(right, wrong)).returncode
+
+
+def test_prometheus_finds_and_labels_a_pod(kubectl, manifests, tmp_path):
+    """No kubelet runs, so the pod is only a record, and its port is that of Prometheus itself."""
+    prometheus, address = program("prometheus"), free_address()
+    pod = by_name(manifests("voice"), "Deployment")["voice-think"]["template"]
+    pod["metadata"]["name"] = "think-0"
+    pod["spec"]["containers"][0]["ports"][1]["containerPort"] = int(address.split(":")[1])
+    status = json.dumps({"status": {"podIP": "127.0.0.1"}})
+    for done in (
+        kubectl("create", "serviceaccount", "default"),
+        kubectl("create", "-f-", text=json.dumps({"apiVersion": "v1", "kind": "Pod", **pod})),
+        kubectl("patch", "pod", "think-0", "--subresource=status", "--type=merge", "-p", status),
+    ):
+        assert done.returncode == 0, done.stderr
+    config = yaml.safe_load((ROOT / "deploy/kubernetes/prometheus.yml").read_text())
+    [job] = config["scrape_configs"]
+    job.update(scrape_interval="1s", authorization={"credentials": "unread"})
+    job["kubernetes_sd_configs"][0].update(kubectl.access, namespaces={"names": ["default"]})
+    (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
+    flags = [f"--config.file={tmp_path}/config.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    with daemon(tmp_path / "log", prometheus, *flags, f"--web.listen-address={address}") as process:
+        eventually(lambda: process.poll() or query(address, "up == 1"), 90)
+        if "kubernetes_sd_configs not found" in (tmp_path / "log").read_text():
+            lacking("this Prometheus was built without Kubernetes discovery")
+        [(labels, _)] = query(address, "up")
+    expected = {"pipeline": "voice", "stage": "think", "namespace": "default", "pod": "think-0"}
+    assert labels == {"__name__": "up", "job": "stagemesh", "instance": address, **expected}
+
+
+def test_membership_follows_dns(tmp_path, monkeypatch):
+    """test_compose.py does the same with Docker's DNS and real replicas."""
+    monkeypatch.setattr(membership, "_DNS_SECONDS", 0.01)
+    answer = []
+
+    def resolve(host, port, **_):
+        assert host == "pods"
+        if not answer:
+            raise socket.gaierror(socket.EAI_AGAIN, "DNS is down")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (each, port)) for each in answer]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    pipeline = load_pipeline(write_pipeline(tmp_path, {"a": {"output": "text"}}))
+    port = free_address().split(":")[1]
+
+    async def scenario():
+        members = membership.Membership(pipeline, Security(mesh_token="m"))
+        following = asyncio.create_task(members.follow("a", [f"pods:{port}"]))
+        for now, expected in (([1], [1]), ([1, 2, 3], [1, 2, 3]), ([], [1, 2, 3]), ([3], [3])):
+            answer[:] = [f"127.0.0.{last}" for last in now]
+            await asyncio.sleep(0.1)
+            addresses = [f"127.0.0.{last}:{port}" for last in expected]
+            async with asyncio.timeout(30):
+                while sorted(replica.address for replica in members.all()) != addresses:
+                    await asyncio.sleep(0.01)
+        following.cancel()
+        await members.close()
+
+    asyncio.run(scenario())

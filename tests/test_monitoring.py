@@ -1,0 +1,170 @@
+"""The metrics, and the dashboard and alerts that read them, under a real Prometheus."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import threading
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from containers import ROOT, daemon, program, query, run
+from meshes import background, eventually, free_address, http_get, is_ready, write_pipeline
+from stagemesh import Client, MeshError, metrics, playback
+from stagemesh.v1 import chunk_pb2
+
+DEPLOY = ROOT / "deploy"
+PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
+TOKEN = "for-the-test"
+
+# Stands in for both of NVIDIA's libraries: one GPU, a quarter full.
+DRIVER = """
+#include <string.h>
+int cuInit(int flags) { return 0; }
+int cuDeviceGetCount(int *count) { *count = 1; return 0; }
+int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, char **gpu) { *gpu = "GPU-0123"; return i; }
+int nvmlDeviceGetUUID(char *gpu, char *uuid, unsigned size) { strcpy(uuid, gpu); return 0; }
+int nvmlDeviceGetMemoryInfo(char *gpu, unsigned long long *bytes) {
+  bytes[0] = 80ULL << 30, bytes[1] = 60ULL << 30, bytes[2] = 20ULL << 30;
+  return strcmp(gpu, "GPU-0123");
+}
+"""
+
+VOICE = """
+import asyncio
+from stagemesh import Audio, Chunk
+
+async def stutter(request):
+    await request.gather()
+    for _ in range(2):
+        yield Chunk(token_ids=[1], audio=Audio(pcm=bytes(160), sample_rate=8000))
+        await asyncio.sleep(0.03)
+"""
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """`stagemesh serve` under load, scraped with the configuration that compose uses."""
+    prometheus, folder = program("prometheus"), tmp_path_factory.mktemp("watched")
+    run(program("gcc"), "-shared", "-fPIC", "-xc", "-o", folder / "libcuda.so.1", "-", input=DRIVER)
+    shutil.copy(folder / "libcuda.so.1", folder / "libnvidia-ml.so.1")
+    (folder / "voice.py").write_text(VOICE)
+    (folder / "token").write_text(TOKEN)
+    stages = {
+        "slow": {"uses": "stages:Doubler", "params": {"seconds": 0.1}},
+        "speak": {"uses": "voice:stutter", "devices": "cpu", "replicas": 2, "output": "audio"},
+    }
+    path = write_pipeline(folder, stages, ["slow speak"])
+    grpc, http, address = free_address(), free_address(), free_address()
+    config = (DEPLOY / "prometheus/prometheus.yml").read_text()
+    config = config.replace("coordinator:8000", http).replace(": 5s", ": 1s")
+    (folder / "prometheus.yml").write_text(config.replace("/run/stagemesh/client", str(folder)))
+    shutil.copy(DEPLOY / "prometheus/alerts.yml", folder)
+    flags = ("--listen", grpc, "--http", http, "--token-file", folder / "token")
+    settings = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
+    env = {**os.environ, "LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "0"}
+    over = threading.Event()
+
+    def load(text):
+        while not over.wait(0.02):
+            with contextlib.suppress(MeshError):
+                list(client.generate(text, timeout=30))
+
+    with (
+        background("serve", path, *flags, env=env),
+        daemon(folder / "log", prometheus, *settings, f"--web.listen-address={address}"),
+        Client(grpc, token=TOKEN) as client,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        eventually(lambda: is_ready(client), 120)
+        for text in ["1"] * 15 + ["not a number"]:
+            pool.submit(load, text)
+        try:
+            yield SimpleNamespace(prometheus=address, http=http)
+        finally:
+            over.set()
+
+
+def shown(watched, title):
+    """A panel's values by stage, once one of them is above 0."""
+    [panel] = [each for each in PANELS if each["title"] == title]
+    [target] = panel["targets"]
+    expression = target["expr"].replace("$__rate_interval", "20s").replace("$pipeline", "test")
+
+    def values():
+        found = query(watched.prometheus, expression)
+        return any(value > 0 for _, value in found) and found
+
+    found = eventually(values, 90)
+    for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
+        assert any(label in labels for labels, _ in found)
+    return {labels.get("stage"): value for labels, value in found}
+
+
+def test_prometheus_finds_every_process_given_the_token(watched):
+    def stages():
+        return sorted(each.get("stage", "") for each, _ in query(watched.prometheus, "up == 1"))
+
+    eventually(lambda: stages() == ["", "slow", "speak", "speak"], 90)
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        http_get(watched.http, "/targets")
+
+
+@pytest.mark.parametrize("title", [panel["title"] for panel in PANELS])
+def test_every_panel_has_data(watched, title):
+    assert shown(watched, title)
+
+
+def test_the_panels_tell_the_truth(watched):
+    queued = shown(watched, "Bottleneck: queue time per request")
+    assert queued["slow"] > queued.get("speak", 0) == 0
+    assert shown(watched, "GPU memory") == {"slow": 0.25}
+    assert 1 < shown(watched, "Batch size")["slow"] <= 4
+    assert shown(watched, "Errors")["speak"] == 0
+    assert shown(watched, "Audio real-time factor")["speak"] > 1
+    assert list(shown(watched, "Audio underruns/s")) == ["speak"]
+    # What the autoscaler reads.
+    waiting = 'stagemesh_worker_requests_waiting{stage="slow"} > 0'
+    eventually(lambda: query(watched.prometheus, waiting))
+
+
+def test_every_series_that_an_alert_reads_exists(watched):
+    [group] = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+    text = " ".join(rule["expr"] for rule in group["rules"])
+    for name in set(re.findall(r"\b(?:stagemesh|process)_\w+", text)):
+        series = f'{name}{{job="stagemesh", pipeline="test"}}'
+        eventually(lambda series=series: query(watched.prometheus, series), 90)
+
+
+def test_promtool_passes_the_alerts():
+    run(program("promtool"), "test", "rules", ROOT / "tests/alerts.yml")
+
+
+def test_the_docs_list_every_metric():
+    page = (ROOT / "docs/metrics.md").read_text()
+    for metric in vars(metrics).values():
+        if hasattr(metric, "labels"):
+            [family] = metric.describe()
+            name = family.name.removeprefix("stagemesh_") + "_total" * (family.type == "counter")
+            assert f"`stagemesh_{name}`" in page
+
+
+def test_an_underrun_is_a_chunk_that_comes_after_its_turn_ran_dry(monkeypatch):
+    clock = SimpleNamespace(monotonic=None)
+    monkeypatch.setattr(playback, "time", clock)
+    second = chunk_pb2.Audio(pcm=bytes(400), sample_rate=100, channels=2)
+    played = playback.Playback()
+    for now, turn, underruns in [(7, 0, 0), (7.5, 0, 0), (9, 0, 0), (10.5, 0, 1), (99, 1, 1)]:
+        clock.monotonic = lambda now=now: now
+        played.add(second, turn)
+        assert played.underruns == underruns
+    clock.monotonic = lambda: 999
+    played.add(chunk_pb2.Audio(file=b"encoded"), 1)
+    played.add(chunk_pb2.Audio(sample_rate=100), 1)
+    assert (played.seconds, played.underruns) == (5, 1)

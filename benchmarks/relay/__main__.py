@@ -60,7 +60,7 @@ def main():
         parser.add_argument(
             flag, nargs="+", choices=known, default=known, metavar="NAME", help=" ".join(known)
         )
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument(
         "--chart", type=Path, default=OUT / "chart.svg", help="default: %(default)s"
     )

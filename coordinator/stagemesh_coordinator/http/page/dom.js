@@ -16,11 +16,13 @@ export function duration(seconds) {
   return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(2)} s`;
 }
 
+// No red or amber: those mean trouble and waiting.
+const HUES = [200, 262, 158, 312, 226, 95];
 const hues = new Map();
 
 // A stage has the same colour in the graph and in every timeline.
 export function tint(target, stage) {
-  if (!hues.has(stage)) hues.set(stage, (195 + hues.size * 75) % 360);
+  if (!hues.has(stage)) hues.set(stage, HUES[hues.size % HUES.length]);
   target.style.setProperty("--hue", hues.get(stage));
   return target;
 }

@@ -41,7 +41,7 @@ export function drawWaterfall(container, arrivals, summaries, total) {
   const key = (className, text) => element("span", "", element("i", className), text);
   const legend = element("div", "legend", key("queue", "queued"), key("lead", "working"),
     key("flow", "streaming"));
-  const heads = ["first", "done"].map((text) => element("span", "time", text));
+  const heads = ["first", summaries.length ? "done" : "latest"].map((text) => element("span", "time", text));
   const axis = element("div", "axis", element("span", "", "0"), element("span", "", duration(total)));
   const head = element("div", "heads", element("span"), axis, ...heads);
   container.replaceChildren(...(rows.length ? [head, ...rows, legend] : []));

@@ -1,0 +1,113 @@
+"""Plain stages that play each part of the OpenAI API."""
+
+import asyncio
+import io
+import json
+import wave
+
+import numpy as np
+import PIL.Image
+from grpc import StatusCode
+
+from stagemesh import Audio, Chunk, Image, MeshError, Param
+from stagemesh.meter import current_meter
+
+RATE = 22050
+PITCH = 440
+CALLS = [{"id": f"call_{n}", "name": "weather", "arguments": {"days": n}} for n in (1, 2)]
+
+
+def declares(task, **params):
+    def decorate(function):
+        function.openai_tasks, function.params = (task,), params
+        return function
+
+    return decorate
+
+
+@declares("transcribe", language=Param(str, ""), temperature=Param(float, 0.0))
+async def hear(request):
+    """The "recording" is its own transcript, unless it is a real one."""
+    async for chunk in request.inputs:
+        if chunk.audio.file.startswith(b"RIFF"):
+            with wave.open(io.BytesIO(chunk.audio.file)) as sound:
+                samples = np.frombuffer(sound.readframes(-1), "<i2")
+            yield Chunk(text="a sound" if samples.std() > 30 else "silence")
+            continue
+        yield Chunk(text=chunk.audio.file.decode())
+        yield Chunk(text=request.params["language"])
+        if chunk.audio.file == b"forever":
+            await asyncio.Event().wait()
+
+
+@declares(
+    "chat",
+    max_tokens=Param(int, 1000, minimum=1),
+    temperature=Param(float, 1.0),
+    tools=Param(list, []),
+    enable_thinking=Param(bool, True),
+)
+async def answer(request):
+    chunks = [chunk async for chunk in request.inputs]
+    text = "".join(chunk.text for chunk in chunks)
+    messages = [message for chunk in chunks for message in chunk.messages]
+    images = [[c.image.mime_type, len(c.image.data)] for c in chunks if c.image]
+    current_meter().input_tokens += len(text)
+    if text.startswith("report") or images or not text:
+        seen = {"text": text, "messages": messages, "images": images, "params": request.params}
+        yield Chunk(text=json.dumps(seen))
+        return
+    if request.params["tools"]:
+        yield Chunk(data={"reasoning": "Let me "})
+        yield Chunk(data={"reasoning": "look."})
+        for call in CALLS:
+            yield Chunk(data={"tool_calls": [call]})
+        return
+    for count, word in enumerate(text.split(" "), 1):
+        if word in StatusCode.__members__:
+            await asyncio.sleep(0.3 * (count > 1))  # so that the words before it get out
+            raise MeshError(StatusCode[word], "as asked")
+        last = count == request.params["max_tokens"]
+        yield Chunk(text=word + " ", token_ids=[count], finish_reason="length" * last)
+        if last:
+            return
+        if word == "forever":
+            await asyncio.Event().wait()
+
+
+@declares("speak", speed=Param(float, 1.0), voice=Param(str, "plain", choices=("plain", "high")))
+async def say(request):
+    """Half a second of a tone for each word."""
+    pitch = PITCH * (2 if request.params["voice"] == "high" else 1)
+    times = np.arange(int(RATE / 2 / request.params["speed"])) / RATE
+    audio = Audio.from_samples(np.sin(2 * np.pi * pitch * times) / 2, RATE)
+    async for chunk in request.inputs:
+        for word in chunk.text.split():
+            if word == "break":
+                await asyncio.sleep(0.3)
+                raise MeshError(StatusCode.INTERNAL, "as asked")
+            yield Chunk(text=word, audio=audio)
+            if word == "forever":
+                await asyncio.Event().wait()
+
+
+@declares("draw", resolution=Param(int, 8), seed=Param(int, 0))
+async def paint(request):
+    async for _ in request.inputs:
+        for side in (1, request.params["resolution"]):
+            noise = np.random.default_rng(request.params["seed"]).bytes(side * side)
+            PIL.Image.frombytes("L", (side, side), noise).save(file := io.BytesIO(), "PNG")
+            yield Chunk(image=Image(file.getvalue(), "image/png"))
+
+
+async def shout(request):
+    async for chunk in request.inputs:
+        yield Chunk(text=chunk.text.upper())
+        if chunk.text == "flood":
+            while True:
+                yield Chunk(text="x" * 2**20)
+
+
+async def vocode(request):
+    async for _ in request.inputs:
+        yield Chunk(audio=Audio.from_samples(np.zeros(12000), 24000))

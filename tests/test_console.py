@@ -1,0 +1,125 @@
+"""The console, in Chromium."""
+
+import json
+import os
+import signal
+
+import pytest
+from playwright.sync_api import expect
+
+from http_kit import TOKEN, address_of, chromium, omni_fixtures, shouting, working
+from meshes import background, eventually, free_address, is_ready, replicas
+from stagemesh import Client
+
+running, mesh = omni_fixtures()
+expect.set_options(timeout=30_000)
+COUNT_SOUNDS = """
+    const start = AudioBufferSourceNode.prototype.start;
+    window.sounds = [];
+    AudioBufferSourceNode.prototype.start = function (at) {
+        sounds.push([at, this.buffer.duration]);
+        start.call(this, at);
+    };
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser, mesh):
+    """Fails the test on a script's error, a breach of the CSP, or a load from elsewhere."""
+    origin, problems = f"http://{address_of(mesh)}/", []
+    with browser.new_page() as opened:
+        opened.on("pageerror", lambda error: problems.append(error))
+        opened.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
+        opened.on("request", lambda r: r.url.startswith((origin, "data:")) or problems.append(r))
+        opened.add_init_script(COUNT_SOUNDS)
+        assert "default-src 'none'" in opened.goto(origin).headers["content-security-policy"]
+        expect(opened.locator("#health")).to_have_text("ready")
+        yield opened
+    assert not problems
+
+
+def ask(page, text, outcome="done"):
+    count = page.locator("article").count()
+    page.fill("#text", text)
+    page.press("#text", "Enter")
+    turn = page.locator("article").nth(count)
+    if outcome:
+        expect(turn).to_have_attribute("data-outcome", outcome)
+    return turn
+
+
+def test_an_answer_is_shown_as_text_played_and_timed(page):
+    expect(page.locator(".stage strong")).to_have_text(["hear", "answer", "say", "paint"])
+    expect(page.locator(".edge")).to_have_count(5)
+    markup = "<img src=x onerror=alert(1)> <b>bold</b>"
+    turn = ask(page, markup)
+    expect(turn.locator(".text")).to_have_text(markup)
+    expect(turn.locator("img, b")).to_have_count(0)
+    expect(turn.locator(".span .label")).to_have_text(["answer", "say"])
+    sounds = page.evaluate("sounds")
+    assert [length for _, length in sounds] == pytest.approx([0.5] * 4)
+    assert sounds[1][0] >= sounds[0][0] + 0.499, "one after another"
+    expect(page.locator("[data-stage=answer] .req-s b")).not_to_have_text("0.0")
+
+
+def test_stop_cancels_in_every_stage(page, mesh):
+    turn = ask(page, "on forever", outcome=None)
+    expect(turn.locator(".text")).to_have_text("on forever")
+    expect(turn.locator(".span .label")).to_have_text(["answer", "say"])
+    assert page.evaluate("sounds"), "speech plays before the end"
+    expect(page.locator("[data-stage=say] .running b")).to_have_text("1")
+    page.click("#stop")
+    expect(turn).to_have_attribute("data-outcome", "stopped")
+    eventually(lambda: not working(mesh))
+    expect(page.locator("#send")).to_be_visible()
+
+
+def test_a_recording_then_a_picture_make_one_conversation(page):
+    page.click("#record")
+    expect(page.locator("#record")).to_have_text("Finish")
+    page.wait_for_timeout(1500)
+    page.click("#record")
+    expect(page.locator("[data-outcome=done] .question")).to_have_text("a sound")
+    page.set_input_files("#file", {"name": "a.png", "mimeType": "image/png", "buffer": b"12345"})
+    expect(page.locator("#attached img")).to_have_count(1)
+    page.click("summary")
+    page.fill("#params", '{"answer": {"max_tokens": 3}}')
+    seen = json.loads(ask(page, "what?").locator(".text").inner_text())
+    assert [each["content"] for each in seen["messages"]] == ["a sound", "a sound "]
+    assert (seen["images"], seen["params"]["max_tokens"]) == ([["image/png", 5]], 3)
+
+
+def test_failures_and_other_tasks(page):
+    for text in ("INTERNAL", "half INTERNAL"):
+        expect(ask(page, text, "failed").locator(".error")).to_have_text("stage 'answer': as asked")
+    page.select_option("#task", "draw")
+    expect(ask(page, "a fox").locator(".output img")).to_have_js_property("naturalWidth", 8)
+    page.select_option("#task", "speak")
+    expect(ask(page, "a b").locator(".replay")).to_have_text("Replay 1.0 s")
+
+
+def test_a_token_is_asked_for_and_a_lost_stage_is_shown(browser, tmp_path):
+    address = free_address()
+    flags = (*shouting(tmp_path), "--listen", address, "--http", "127.0.0.1:0")
+    with (
+        background("serve", *flags),
+        Client(address, token=TOKEN) as client,
+        browser.new_page() as page,
+    ):
+        eventually(lambda: is_ready(client), 60)
+        page.goto(f"http://{address_of(client)}/")
+        for token, shown in (("wrong", "That token was refused."), (TOKEN, "1/1 ready")):
+            page.fill("#token", token)
+            page.press("#token", "Enter")
+            expect(page.get_by_text(shown)).to_be_visible()
+        expect(ask(page, "hi").locator(".text")).to_have_text("HI")
+        (tmp_path / "http_stages.py").unlink()  # so that it cannot start again
+        os.kill(replicas(client)[0].pid, signal.SIGKILL)
+        expect(page.locator("#health")).to_have_text("waiting for shout")
+        expect(page.locator(".stage.down")).to_have_count(1)

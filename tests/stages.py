@@ -306,3 +306,23 @@ async def dawdle(request):
     async for chunk in request.inputs:
         await asyncio.sleep(0.1)
         yield chunk
+
+
+async def read_ahead(request):
+    """Reads in a task of its own, and never gets past the word "forever"."""
+    queue = asyncio.Queue()
+
+    async def read():
+        async for chunk in request.inputs:
+            queue.put_nowait(chunk)
+        queue.put_nowait(None)
+
+    reader = asyncio.create_task(read())
+    try:
+        while chunk := await queue.get():
+            yield Chunk(text=chunk.text, segment_end=chunk.text != "forever")
+            if chunk.text == "forever":
+                await asyncio.sleep(3600)
+    finally:
+        await asyncio.sleep(0.2)
+        reader.cancel()

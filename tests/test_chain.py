@@ -293,9 +293,27 @@ def test_the_async_client_converses_cancels_and_fails(mesh):
     asyncio.run(main())
 
 
-def test_an_input_iterator_that_raises_fails_the_request(mesh):
-    with pytest.raises(ZeroDivisionError):
-        list(mesh.generate(str(1 / n) for n in (1, 0)))
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_an_input_iterator_that_raises_fails_the_request(mesh, error):
+    def inputs():
+        yield "one"
+        raise error
+
+    with pytest.raises(error):
+        list(mesh.generate(inputs()))
+
+
+def test_an_async_input_that_is_cancelled_cancels_the_request(mesh):
+    async def inputs():
+        yield "one"
+        raise asyncio.CancelledError
+
+    async def main():
+        async with AsyncClient(mesh.address) as client:
+            return [chunk async for chunk in client.generate(inputs(), timeout=30)]
+
+    with pytest.raises(MeshError, match="CANCELLED"):
+        asyncio.run(main())
 
 
 def test_a_plain_client_gets_id_chunks_and_summary(stub):

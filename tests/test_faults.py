@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from benchmarks.soak import status_field
 from grpc import StatusCode
 
 import stagemesh
@@ -141,6 +142,26 @@ def test_a_client_that_leaves_in_the_middle_of_sending_leaves_nothing(mesh, tmp_
     del stream
 
 
+def test_cancelled_requests_leave_no_memory_behind(mesh):
+    def megabytes():
+        worker = replicas(mesh, "c")[0].pid
+        return [
+            status_field(pid, "RssAnon") / 1000 for pid in (worker, status_field(worker, "PPid"))
+        ]
+
+    def cancel_some():
+        for _ in range(8):
+            with mesh.generate("", params={"c": {"do": "count", "size": 40 * MIB}}) as stream:
+                next(stream)
+        wait_until_idle(mesh)
+        return megabytes()
+
+    # Each request that stayed would hold 40 MB or more.
+    assert all(
+        after - before < 100 for before, after in zip(cancel_some(), cancel_some(), strict=True)
+    )
+
+
 def test_a_killed_worker_takes_its_own_children_along(mesh):
     [chunk] = mesh.generate("", params={"a": {"do": "spawn"}})
     os.kill(replicas(mesh, "a")[0].pid, signal.SIGKILL)
@@ -157,6 +178,11 @@ def test_stalls_end_their_requests(tmp_path):
             error = failure(mesh.generate("", params=params, timeout=30))
             assert (error.code, error.stage) == (StatusCode.DEADLINE_EXCEEDED, name)
             assert "stall_timeout" in error.message
+
+        talk = Talk()
+        talk.say(Chunk(text="forever", segment_end=True))
+        error = failure(mesh.generate(talk, params={"a": {"do": "read_ahead"}}, timeout=30))
+        assert error.stage == "a" and "stall_timeout" in error.message
 
         # Slow is not stalled, and neither is waiting for the client.
         talk = Talk()

@@ -120,3 +120,16 @@ def test_a_request_without_open_input_cannot_be_interrupted(mesh):
     with pytest.raises(MeshError, match="use cancel") as caught:
         mesh.generate("x").interrupt()
     assert caught.value.code is StatusCode.FAILED_PRECONDITION
+
+
+def test_a_dying_reader_task_does_not_take_the_next_turn(mesh):
+    talk = Talk()
+    stream = mesh.generate(
+        talk, outputs=["mind"], params={"mind": {"do": "read_ahead"}}, timeout=60
+    )
+    talk.say(turn("forever"))
+    next(stream)
+    stream.interrupt()
+    talk.say(turn("next"))
+    talk.end()
+    assert [chunk.text for chunk in stream if chunk.text] == ["next"]

@@ -44,6 +44,7 @@ class Call:
         self._max_request_mb = max_request_mb
         self._input_bytes = 0
         self._turns = 0
+        self._interrupted: set[int] = set()
         self._tracer = tracer
         self._key = key
         self._plan = plan
@@ -74,11 +75,14 @@ class Call:
                 self._inputs[name] = Outbound(replica.link, self._key)
                 self._inputs[name].open(opening, self._admitted_at)
 
+    def check_room(self, size: int) -> None:
+        if self._input_bytes + size > self._max_request_mb * MIB:
+            raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
+
     def put_input(self, chunk: Chunk) -> None:
         payload = chunk.SerializeToString()
+        self.check_room(len(payload))
         self._input_bytes += len(payload)
-        if self._input_bytes > self._max_request_mb * MIB:
-            raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
         codec.check(chunk)
         self._turns += chunk.segment_end
         edges = self._plan.input_edges
@@ -101,6 +105,11 @@ class Call:
             raise invalid(f"turn {interrupt.turn} cannot be interrupted: it has not been closed")
         if interrupt.ByteSize() > MAX_HEARD_BYTES:
             raise exhausted(f"`heard` is over the limit of {MAX_HEARD_BYTES} bytes")
+        if interrupt.turn in self._interrupted:
+            return
+        self._interrupted.add(interrupt.turn)
+        self.check_room(interrupt.ByteSize())
+        self._input_bytes += interrupt.ByteSize()
         self.replies.skip_to(interrupt.turn + 1)
         for name, replica in self.route.items():
             # Along the edges it cannot overtake the route; directly it reaches every stage at once.

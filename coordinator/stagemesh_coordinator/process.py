@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import secrets
 from collections.abc import Callable
@@ -32,6 +33,8 @@ async def coordinate(
     remote = [stage for stage in pipeline.stages.values() if stage.addresses]
     # Workers that are all our own children need no secret but one that we make up.
     peers = security if remote else Security(security.token, secrets.token_urlsafe(32))
+    if not peers.tls_ca:  # Then the certificate is for clients alone.
+        peers = dataclasses.replace(peers, tls_cert="", tls_key="")
     membership = Membership(pipeline, peers)
     supervisor = Supervisor(pipeline, membership, grace, peers)
     service = MeshService(pipeline, membership)

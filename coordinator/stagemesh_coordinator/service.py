@@ -36,6 +36,7 @@ Context = grpc.aio.ServicerContext
 
 # A client's clock runs out a little before ours, since ours starts when the request arrives.
 _CLOCK_SLACK_SECONDS = 0.05
+_CANCEL_LAG_SECONDS = 0.01
 
 
 class MeshService:
@@ -151,6 +152,7 @@ class MeshService:
             raise
         finally:
             del self._calls[call.id], self._handlers[call]
+            call.replies.discard()
             if not call.is_over:
                 # gRPC cancels the handler when the client leaves and when its deadline passes.
                 late = deadline is not None and time.monotonic() > deadline - _CLOCK_SLACK_SECONDS
@@ -202,8 +204,11 @@ async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
             for chunk in message.inputs:
                 assembler.check_complete()
                 call.put_input(chunk)
-            if message.HasField("fragment") and (whole := assembler.add(message.fragment)):
-                call.put_input(codec.parse(whole))
+            if message.HasField("fragment"):
+                call.check_room(message.fragment.total_size)
+                if whole := assembler.add(message.fragment):
+                    call.put_input(codec.parse(whole))
+                    del whole
             await call.wait_for_credit()
             message = await context.read()
             if message is grpc.aio.EOF:
@@ -211,6 +216,8 @@ async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
             if message.outputs or message.params or message.request_id or message.entry:
                 raise invalid("only the first message may set outputs, params, request_id or entry")
         assembler.check_complete()
+        # gRPC ends the input of a cancelled call in the same way, and cancels us just after.
+        await asyncio.sleep(_CANCEL_LAG_SECONDS)
         call.end_input()
     except MeshError as error:
         call.finish(error)

@@ -109,6 +109,9 @@ class _Sender:
             # Cancelled, not closed: half an input must not pass for a whole one.
             self.error = error
             self._call.cancel()
+        except BaseException:
+            self._call.cancel()
+            raise
         finally:
             self._conversation.is_open = False
 

@@ -76,7 +76,7 @@ class _Sender:
         inputs: Iterator[Any],
         options: dict[str, Any],
     ) -> None:
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._conversation = calls.Conversation()
         self._outbox = deque([calls.converse_opening(request)])
         self._changed = threading.Condition()
@@ -104,7 +104,7 @@ class _Sender:
                             self._changed.wait()
                     if not self._conversation.is_open:
                         return
-        except Exception as error:
+        except BaseException as error:
             # Cancelled, not closed: half an input must not pass for a whole one.
             self.error = error
             self.call.cancel()

@@ -34,7 +34,8 @@ def exhausted(message: str) -> MeshError:
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Says that `name` is not a known `kind`, and what the writer may have meant."""
-    known = list(known)
+    # A client chooses the name, and the search takes time in its length.
+    name, known = name[:200], list(known)
     if nearest := difflib.get_close_matches(name, known, n=1):
         return f"unknown {kind} '{name}'; did you mean '{nearest[0]}'?"
     return f"unknown {kind} '{name}'; " + (

@@ -10,6 +10,7 @@ import ssl
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import grpc
@@ -44,6 +45,8 @@ class Security:
             raise SecurityError("--tls-cert and --tls-key go together, and --tls-ca needs both")
         try:
             self.http_context()
+            for path in filter(None, (self.tls_cert, self.tls_key, self.tls_ca)):
+                _pem(path)
         except OSError as error:
             files = ", ".join(filter(None, (self.tls_cert, self.tls_key, self.tls_ca)))
             raise SecurityError(f"cannot use the TLS files {files}: {error}") from None
@@ -92,7 +95,7 @@ class Security:
     def peer_metadata(self, address: str) -> Metadata:
         token = self.mesh_token
         if not token and not self.tls_ca and is_loopback(address):
-            with contextlib.suppress(OSError, RuntimeError):
+            with contextlib.suppress(OSError, RuntimeError, SecurityError):
                 token = _user_token()
         return bearer(token)
 
@@ -100,15 +103,15 @@ class Security:
         """`server_name` is the host that the pipeline names, of which `address` is one replica."""
         if not self.tls_ca:
             return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        files = (Path(path).read_bytes() for path in (self.tls_ca, self.tls_key, self.tls_cert))
+        files = map(_pem, (self.tls_ca, self.tls_key, self.tls_cert))
         options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", server_name)]
         return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
     def server_credentials(self, mutual: bool) -> grpc.ServerCredentials | None:
         if not self.tls_cert:
             return None
-        pair = (Path(self.tls_key).read_bytes(), Path(self.tls_cert).read_bytes())
-        authority = Path(self.tls_ca).read_bytes() if mutual else None
+        pair = (_pem(self.tls_key), _pem(self.tls_cert))
+        authority = _pem(self.tls_ca) if mutual else None
         return grpc.ssl_server_credentials([pair], authority, require_client_auth=mutual)
 
     def http_context(self) -> ssl.SSLContext | None:
@@ -119,6 +122,12 @@ class Security:
         if self.tls_ca:
             context.load_verify_locations(self.tls_ca)  # Only so that a bad file is found now.
         return context
+
+
+@cache
+def _pem(path: str) -> bytes:
+    """Read once, at start-up: a file that is being replaced must not break a later dial."""
+    return Path(path).read_bytes()
 
 
 def is_loopback(address: str) -> bool:

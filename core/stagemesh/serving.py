@@ -65,7 +65,7 @@ class Server:
         self._service = service.full_name
         self._http: web.AppRunner | None = None
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
-        methods = _Methods(service, servicer, tokens, peer_tokens or ())
+        methods = _Methods(service, servicer, tokens, peer_tokens)
         self._grpc = grpc.aio.server(handlers=[methods], options=SERVER_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -142,12 +142,12 @@ class _Methods(grpc.GenericRpcHandler):
         service: ServiceDescriptor,
         servicer: object,
         tokens: tuple[str, ...],
-        peer_tokens: tuple[str, ...],
+        peer_tokens: tuple[str, ...] | None,
     ) -> None:
         self._methods = {
             f"/{service.full_name}/{method.name}": (
                 _handler(method, getattr(servicer, method.name.lower())),
-                peer_tokens if method.name == "Link" else tokens,
+                _accepted(method.name, tokens, peer_tokens),
             )
             for method in service.methods
         }
@@ -159,6 +159,15 @@ class _Methods(grpc.GenericRpcHandler):
             if not is_authorized(header, tokens):
                 return grpc.stream_stream_rpc_method_handler(_refuse)
         return handler
+
+
+def _accepted(
+    method: str, tokens: tuple[str, ...], peer_tokens: tuple[str, ...] | None
+) -> tuple[str, ...]:
+    # A worker that asks peers for no token has let them in by their certificate, or lets anyone.
+    if peer_tokens is not None and (method == "Link" or not peer_tokens):
+        return peer_tokens
+    return tokens
 
 
 async def _refuse(_: Any, context: grpc.aio.ServicerContext) -> None:

@@ -63,3 +63,4 @@ async def call_stage(
         await caller.replies.deliver(context.write)
     finally:
         step.cancel()
+        caller.replies.discard()

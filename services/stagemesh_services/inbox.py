@@ -78,6 +78,11 @@ class Lane:
         self.stopped = True
         self.queue.clear()
 
+    def release(self) -> None:
+        """Lets go of everything now. Lanes are in cycles, which would wait for the next GC."""
+        self.queue.clear()
+        self._feeder = None
+
     @property
     def readable(self) -> bool:
         return bool(self.queue) and (self.ended or not self.held)
@@ -140,8 +145,9 @@ class Inbox:
         self.first_wanted_turn = 0
         self._as_torch = as_torch
         self._max_buffer_mb = max_buffer_mb
-        self._turn = 0
+        self.turn = 0
         self._turn_just_closed = False
+        self._reader: asyncio.Task[None] | None = None
         self._clock = 0
         self.news = Signal()
 
@@ -154,9 +160,14 @@ class Inbox:
         self._clock += 1
         return self._clock
 
+    def reserve_for(self, reader: asyncio.Task[None] | None) -> None:
+        """While a stage unwinds, a task of its own that is about to die must not take input."""
+        self._reader = reader
+        self.announce()
+
     def skip_to(self, turn: int) -> None:
         self.first_wanted_turn = max(self.first_wanted_turn, turn)
-        self._turn = max(self._turn, turn)
+        self.turn = max(self.turn, turn)
         for lane in self.lanes.values():
             lane.skip()
         self.announce()
@@ -182,14 +193,16 @@ class Inbox:
         if self._turn_just_closed:
             self._turn_just_closed = False
             if self.after_turn is not None:
-                await self.after_turn(self._turn)
+                await self.after_turn(self.turn)
         lanes = self.lanes.values()
         while True:
+            while self._reader is not None and self._reader is not asyncio.current_task():
+                await self.news.wait()
             oldest = None
             for lane in lanes:
                 if (
                     lane.queue
-                    and lane.turn <= self._turn
+                    and lane.turn <= self.turn
                     and (lane.ended or not lane.held)
                     and (oldest is None or lane.arrivals[0] < oldest.arrivals[0])
                 ):
@@ -205,7 +218,7 @@ class Inbox:
                     return chunk
             elif closer := self._close_turn(lanes):
                 # The last source ended instead of closing its turn.
-                return Chunk(segment_end=True, turn=self._turn - 1, source=closer.source)
+                return Chunk(segment_end=True, turn=self.turn - 1, source=closer.source)
             elif all(lane.exhausted for lane in lanes):
                 raise StopAsyncIteration
             else:
@@ -215,12 +228,12 @@ class Inbox:
         """Moves on if every source has closed this turn or ended, and returns one that closed."""
         closer = None
         for lane in lanes:
-            if lane.turn > self._turn:
+            if lane.turn > self.turn:
                 closer = lane
             elif not lane.exhausted:
                 return None
         if closer is not None:
-            self._turn += 1
+            self.turn += 1
             self._turn_just_closed = True
         return closer
 

@@ -193,9 +193,9 @@ class Run:
                 return
             self._open_edges[0].finish(Frame(end=True, reports=self._all_reports()))
         for step in self._steps:
-            # Steps and lanes refer to each other, so unread tensors would wait for the next GC.
             for lane in step.inbox.lanes.values():
-                lane.queue.clear()
+                lane.release()
+        self._inbound.clear()
         on_over, self._on_over = self._on_over, None
         on_over()
 

@@ -52,7 +52,7 @@ class Step:
         self._task: asyncio.Task[None] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
         self._running = False
-        # What it waits on when a neighbour holds it up.
+        # What it waits on when a neighbour holds it up: first its input, then its consumers.
         self._signals: list[Signal] = []
         self._progress = (-1, 0.0)
         self._cancelled = False
@@ -88,6 +88,7 @@ class Step:
             self.outlet.skip_to(turn + 1)
             if self._running and not self._interrupted and not self._cancelled:
                 self._interrupted = True
+                self.inbox.reserve_for(self._task)
                 self._task.cancel()
 
     def absorb_interruption(self) -> bool:
@@ -95,6 +96,7 @@ class Step:
         if not self._interrupted or self._cancelled or asyncio.current_task() is not self._task:
             return False
         self._interrupted = False
+        self.inbox.reserve_for(None)
         self._task.uncancel()  # type: ignore[union-attr]
         return True
 
@@ -155,6 +157,7 @@ class Step:
                     advance = chunks.athrow(cancelled)
                 del chunk  # Or its tensors would live until the stage yields again.
         finally:
+            del advance  # It holds the exception, whose traceback holds this frame and its chunk.
             await chunks.aclose()
 
     async def _close_turn(self, turns: int) -> None:
@@ -165,7 +168,9 @@ class Step:
     def seconds_stalled(self, now: float) -> float:
         """How long it has read and made nothing, through no neighbour's fault, between checks."""
         progress = self.outlet.chunks + sum(lane.taken for lane in self.inbox.lanes.values())
-        excused = self.finished or any(signal.is_awaited for signal in self._signals)
+        # A task that reads ahead excuses nothing while a whole turn is still unanswered.
+        signals = self._signals[self.outlet.turn < self.inbox.turn :]
+        excused = self.finished or any(signal.is_awaited for signal in signals)
         if excused or progress != self._progress[0]:
             self._progress = (-1 if excused else progress, now)
         return now - self._progress[1]

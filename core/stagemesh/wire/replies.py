@@ -62,6 +62,10 @@ class Replies:
             self._result = result
             self._news.set()
 
+    def discard(self) -> None:
+        """Its owner and it refer to each other, so unread output would wait for the next GC."""
+        self._packer.clear()
+
     async def deliver(self, write: Callable[[EncodedResponse], Awaitable[None]]) -> None:
         """Writes until the request is over. Its error is raised after the output before it."""
         request_id = self._request_id

@@ -1,0 +1,100 @@
+"""The talker's code predictor: from a frame's first code to all of them, for many requests.
+
+It runs the weights of transformers' module in a third of the kernels and with no trip to the host,
+because a frame takes 75 passes through a layer, each too small to keep a GPU busy.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+
+# transformers fixes these too.
+TOP_K, TOP_P = 50, 0.8
+# Not cuDNN's, which compiles a plan for every shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Predictor:
+    def __init__(self, module: Any) -> None:
+        config, self._model, self._heads = module.config, module.model, module.lm_head
+        positions = torch.arange(config.num_code_groups, device=module.device)
+        cos, sin = self._model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
+        self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in self._model.layers]
+        self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
+
+    def __call__(
+        self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The other codes, [requests, groups - 1], and the sum of the whole frame's embeddings.
+
+        `first` is the first code's embedding, and `hidden` the state that it was sampled from.
+        """
+        caches = hidden.new_empty(len(self._layers), 2, len(hidden), *self._cache_shape)
+        states, start = torch.stack([hidden, first], dim=1), 0
+        codes, embeddings = [], [first]
+        with sdpa_kernel(_KERNELS):
+            for group, head in enumerate(self._heads):
+                for layer, cache in zip(self._layers, caches, strict=True):
+                    states = layer(states, cache, start)
+                start += states.shape[1]
+                codes.append(pick(head(_norm(self._model.norm, states[:, -1])), draws[:, group]))
+                embeddings.append(self._model.codec_embedding[group](codes[-1]))
+                states = embeddings[-1][:, None]
+        return torch.stack(codes, dim=1), torch.stack(embeddings).sum(dim=0)
+
+
+def pick(logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """Samples each row with its draw from [0, 1). A draw of 0 is greedy."""
+    best, codes = logits.topk(min(TOP_K, logits.shape[1]))
+    sums = best.softmax(dim=1, dtype=torch.float32).cumsum(dim=1)
+    kept = sums.masked_fill(sums < TOP_P, 1).amin(dim=1)
+    return codes.gather(1, (sums < (draws * kept)[:, None]).sum(dim=1, keepdim=True))[:, 0]
+
+
+class _Layer:
+    def __init__(self, layer: Any, config: Any, cos: torch.Tensor, sin: torch.Tensor) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        if config.attention_bias:
+            raise NotImplementedError("a code predictor with attention_bias is not supported")
+        self._layer = layer
+        self._queries, self._keys = config.num_attention_heads, config.num_key_value_heads
+        self._qkv = _joined(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._gate_up = _joined(mlp.gate_proj, mlp.up_proj)
+        # The weights of the query and key norms, and the signs of the rotation, folded into it.
+        scales = torch.stack(
+            [attention.q_norm.weight] * self._queries + [attention.k_norm.weight] * self._keys
+        )
+        left, right = scales.chunk(2, dim=1)
+        self._cos = (cos[:, None] * scales).to(scales.dtype)
+        self._sin = (sin[:, None] * torch.cat([-right, left], dim=1)).to(scales.dtype)
+
+    def __call__(self, states: torch.Tensor, cache: torch.Tensor, start: int) -> torch.Tensor:
+        """`states` are [requests, positions, hidden]; several positions come only at the start."""
+        layer, width, end = self._layer, self._cos.shape[2], start + states.shape[1]
+        heads = linear(_norm(layer.input_layernorm, states), self._qkv).unflatten(2, (-1, width))
+        epsilon = layer.self_attn.q_norm.variance_epsilon
+        normed = rms_norm(heads, (width,), eps=epsilon)[:, :, : -self._keys]
+        swapped = normed.unflatten(3, (2, -1)).flip(3).flatten(3)
+        turned = torch.addcmul(normed * self._cos[start:end], swapped, self._sin[start:end])
+        cache[0, :, start:end] = turned[:, :, self._queries :]
+        cache[1, :, start:end] = heads[:, :, -self._keys :]
+        query = turned[:, :, : self._queries].transpose(1, 2)
+        key, value = cache[:, :, :end].transpose(2, 3)
+        attended = scaled_dot_product_attention(
+            query, key, value, is_causal=start == 0, enable_gqa=True
+        )
+        states = states + layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
+        gate, up = linear(_norm(layer.post_attention_layernorm, states), self._gate_up).chunk(2, 2)
+        return states + layer.mlp.down_proj(layer.mlp.act_fn(gate) * up)
+
+
+def _norm(module: Any, states: torch.Tensor) -> torch.Tensor:
+    return rms_norm(states, module.weight.shape, module.weight, module.variance_epsilon)
+
+
+def _joined(*projections: Any) -> torch.Tensor:
+    return torch.cat([each.weight for each in projections])

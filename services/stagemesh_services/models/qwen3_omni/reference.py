@@ -1,0 +1,132 @@
+"""Qwen3-Omni's reference for `stagemesh verify`: `generate` on the whole model in transformers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers import AutoProcessor, Qwen3OmniMoeForConditionalGeneration
+
+from stagemesh import Audio, Chunk
+from stagemesh.pipeline.registry import import_target
+from stagemesh_services.audio import Windows
+from stagemesh_services.images import decode_image
+from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE
+from stagemesh_services.models.references import FLOAT32, dtype_of
+from stagemesh_services.verify import Case, Reference
+
+Params = dict[str, Any]
+
+
+def generate(
+    model: Any, processor: Any, messages: list[Any], thinker: Params, talker: Params | None
+) -> list[Chunk]:
+    """What each of the three stages should send, greedily. Without `talker`, only the first."""
+    inputs = _inputs(processor, messages).to(model.device, model.dtype)
+    ends = [model.config.im_end_token_id, processor.tokenizer.eos_token_id]
+    options = {
+        "thinker_do_sample": False,
+        "thinker_max_new_tokens": thinker["max_tokens"],
+        "thinker_eos_token_id": None if thinker.get("ignore_eos") else ends,
+        "thinker_repetition_penalty": thinker.get("repetition_penalty") or 1.0,
+    }
+    output = model.generate(**inputs, **options, return_audio=False)
+    # Some versions give a pair, with no sound in it.
+    ids = (output[0] if isinstance(output, tuple) else output)[0].tolist()
+    ids = ids[inputs["input_ids"].shape[1] :]
+    reason = "stop" if ids[-1] in ends and not thinker.get("ignore_eos") else "length"
+    text = processor.tokenizer.decode(
+        ids[:-1] if reason == "stop" else ids,
+        skip_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )
+    answer = Chunk(text=text, token_ids=ids, finish_reason=reason)
+    if talker is None:
+        return [answer]
+    if len(ids) == 1 or talker["max_tokens"] == 1:  # transformers fails where no frame is made.
+        return [answer, Chunk(), Chunk()]
+    codes = _codes(model, {**inputs, **options}, talker)
+    with torch.inference_mode():
+        samples = model.code2wav(codes)[0, 0].float().cpu().numpy()
+    sound = Chunk(audio=Audio.from_samples(samples, SAMPLE_RATE))
+    return [answer, Chunk(data={"codes": codes[0].T.cpu().numpy()}), sound]
+
+
+def _codes(model: Any, options: dict[str, Any], talker: Params) -> torch.Tensor:
+    """`generate` returns sound with gaps at its seams, so this takes the codes on their way."""
+    # The talker looks for this when a prompt has both sound and pictures.
+    model.talker.config.audio_config = model.thinker.config.audio_config
+    with patch.object(model.code2wav, "chunked_decode") as decode:
+        model.generate(
+            **options,
+            speaker=talker["voice"],
+            talker_do_sample=False,
+            talker_max_new_tokens=talker["max_tokens"],
+            talker_repetition_penalty=talker["repetition_penalty"],
+        )
+    return decode.call_args.args[0]
+
+
+def _inputs(processor: Any, messages: list[Any]) -> Any:
+    parts = [part for each in messages if each["role"] == "user" for part in each["content"]]
+    return processor(
+        text=processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False),
+        images=[part["image"] for part in parts if part["type"] == "image"] or None,
+        audio=[part["audio"] for part in parts if part["type"] == "audio"] or None,
+        return_tensors="pt",
+    )
+
+
+def user_message(processor: Any, chunks: list[Chunk]) -> dict[str, Any]:
+    parts: list[dict[str, Any]] = []
+    for chunk in chunks:
+        if chunk.image:
+            parts.append({"type": "image", "image": decode_image(chunk.image)})
+        if chunk.audio:
+            windows = Windows(processor.feature_extractor.sampling_rate, 30)
+            samples = np.concatenate([*windows.feed(chunk.audio), *windows.flush()])
+            parts.append({"type": "audio", "audio": samples})
+    text = "".join(chunk.text for chunk in chunks)
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def _chain(case: Case, stage: str) -> list[str]:
+    """The stages up to `stage`, if they are this model's own and nothing comes between them."""
+    chain = [stage]
+    while (source := case.sources[chain[0]][0]) in case.sources:
+        if not case.is_fed_by(chain[0], source):
+            return []
+        chain.insert(0, source)
+    stages = [case.pipeline.stages[name] for name in chain]
+    code = [import_target(each.uses, case.pipeline.folder) for each in stages]
+    names = [each.__name__ for each in code if each.__module__.startswith(str(__package__))]
+    is_own = names == ["Thinker", "Talker", "Code2Wav"][: len(chain)] and len(chain) <= 3
+    is_plain = case.is_fed_by(chain[0]) and not any(each.plugin for each in stages)
+    return chain if is_own and is_plain else []
+
+
+def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
+    if not (chain := _chain(case, stage)):
+        return {}
+    thinker, talker = case.params[chain[0]], case.params[chain[1]] if chain[1:] else None
+    if thinker["temperature"] or thinker["stop"]:
+        return {}
+    if talker and (talker["temperature"] or talker["ignore_eos"]):
+        return {}
+    checkpoint = case.model(chain[0])
+    processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    model = Qwen3OmniMoeForConditionalGeneration.from_pretrained(
+        checkpoint, dtype=dtype_of(case, chain[0]), use_safetensors=True
+    ).to(case.devices[chain[0]])
+    messages = [{"role": "system", "content": thinker["system"]}] if thinker["system"] else []
+    messages.append(user_message(processor, case.inputs))
+    expected = generate(model, processor, messages, thinker, talker)
+    return {name: [chunk] for name, chunk in zip(chain, expected, strict=False)}
+
+
+REFERENCE = Reference("transformers' generate", _run, args=FLOAT32)
+# Enough to cover the history of verify's short speech, where streaming must change nothing.
+CODE2WAV_REFERENCE = replace(REFERENCE, args=FLOAT32 | {"context_frames": 64})

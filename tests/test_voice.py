@@ -1,6 +1,8 @@
 """The built-in voice pipeline, end to end, on small real models."""
 
 import queue
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,8 @@ import soundfile
 from grpc import StatusCode
 
 import stagemesh
+from http_kit import audio_of, openai_client, recording, user, working
+from meshes import eventually, metric
 from stagemesh import Audio, Chunk, MeshError
 from voice_kit import encode, likeness, steady_voice, words
 
@@ -137,3 +141,51 @@ def test_undecodable_audio_fails_only_its_request(mesh):
         ask(mesh, Chunk(audio=Audio(file=b"this is not audio" * 9)))
     assert (raised.value.code, raised.value.stage) == (StatusCode.INVALID_ARGUMENT, "listen")
     assert transcribe(mesh, Chunk(audio=Audio.from_file(QUESTION))) == ASKED
+
+
+def test_an_openai_program_holds_a_spoken_exchange(mesh, tmp_path):
+    api, follow_up = openai_client(mesh), "What is the capital of France?"
+    speech = api.audio.speech.create(model="voice", voice="alloy", input=follow_up)
+    speech.write_to_file(tmp_path / "next.mp3")
+    soundfile.write(tmp_path / "next.wav", *soundfile.read(tmp_path / "next.mp3"))
+
+    def heard(name):
+        return api.audio.transcriptions.create(model="voice", file=tmp_path / name).text
+
+    assert words(heard("next.mp3")) == words(follow_up), "it is read aloud, not answered"
+    command = [sys.executable, QUESTION.with_name("openai_voice.py"), QUESTION, "next.wav"]
+    command += [f"--base-url={api.base_url}", "--max-tokens=24", "--out=."]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=240)
+    first, second = printed.removesuffix("[answer-2.wav]\n").split("[answer-1.wav]")
+    assert "ocean" in words(first) and "paris" in words(second)
+    assert likeness(heard("answer-1.wav"), first) > 0.75
+
+
+def test_closing_an_openai_stream_stops_every_stage(mesh):
+    before = metric(mesh, "stagemesh_requests_total", code="CANCELLED")
+    with openai_client(mesh).chat.completions.create(
+        model="voice",
+        messages=[user(recording(QUESTION.read_bytes()))],
+        modalities=["text", "audio"],
+        audio={"voice": "alloy", "format": "pcm16"},
+        stream=True,
+        max_tokens=8000,
+        extra_body={"ignore_eos": True},
+    ) as stream:
+        next(event for event in stream if audio_of(event).get("data"))
+        assert working(mesh) >= {"think", "speak"}
+    eventually(lambda: not working(mesh))
+    assert metric(mesh, "stagemesh_requests_total", code="CANCELLED") == before + 1
+
+
+def test_the_conversation_example_interrupts_and_goes_on(mesh, tmp_path):
+    command = [
+        sys.executable,
+        QUESTION.with_name("conversation.py"),
+        mesh.address,
+        tmp_path / "a.wav",
+    ]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert lines[0].startswith("turn 0: ") and lines[1] == "(interrupted)"
+    assert lines[2].startswith("turn 1: ") and not any("turn 0" in line for line in lines[2:])
+    assert soundfile.info(tmp_path / "a.wav").duration > 1

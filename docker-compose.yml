@@ -2,6 +2,8 @@
 name: stagemesh-voice
 services:
   tokens:
+    image: ${COMPOSE_PROJECT_NAME}-base
+    pull_policy: never
     build:
       context: "."
       dockerfile: deploy/Dockerfile
@@ -10,16 +12,14 @@ services:
     - python3
     - "-m"
     - stagemesh_coordinator.deploy.tokens
-    environment: [STAGEMESH_TOKEN, STAGEMESH_MESH_TOKEN]
-    volumes: ['client-token:/run/stagemesh/client', 'mesh-token:/run/stagemesh/mesh', 'cache:/cache']
     network_mode: none
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
+    environment: [STAGEMESH_TOKEN, STAGEMESH_MESH_TOKEN]
+    volumes: ['client-token:/run/stagemesh/client', 'mesh-token:/run/stagemesh/mesh', 'cache:/cache']
   coordinator:
-    build:
-      context: "."
-      dockerfile: deploy/Dockerfile
-      args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: base}
+    image: ${COMPOSE_PROJECT_NAME}-base
+    pull_policy: never
     entrypoint: [stagemesh]
     command: [coordinator, /etc/stagemesh/pipeline.yaml, '--listen=0.0.0.0:50051', '--http=0.0.0.0:8000',
       --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
@@ -45,11 +45,20 @@ services:
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
     ports: ['127.0.0.1:${STAGEMESH_GRPC_PORT:-50051}:50051', '127.0.0.1:${STAGEMESH_HTTP_PORT:-8000}:8000']
-  listen:
+  image.models:
+    image: ${COMPOSE_PROJECT_NAME}-models
+    pull_policy: never
     build:
       context: "."
       dockerfile: deploy/Dockerfile
       args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: models}
+    entrypoint: ['true']
+    network_mode: none
+    cap_drop: [ALL]
+    security_opt: ['no-new-privileges:true']
+  listen:
+    image: ${COMPOSE_PROJECT_NAME}-models
+    pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, listen, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
       --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
@@ -58,6 +67,7 @@ services:
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
     depends_on:
       tokens: {condition: service_completed_successfully}
+      image.models: {condition: service_completed_successfully}
     healthcheck:
       test:
       - CMD
@@ -75,10 +85,8 @@ services:
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
   think:
-    build:
-      context: "."
-      dockerfile: deploy/Dockerfile
-      args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: models}
+    image: ${COMPOSE_PROJECT_NAME}-models
+    pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, think, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
       --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
@@ -87,6 +95,7 @@ services:
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
     depends_on:
       tokens: {condition: service_completed_successfully}
+      image.models: {condition: service_completed_successfully}
     healthcheck:
       test:
       - CMD
@@ -104,10 +113,8 @@ services:
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
   speak:
-    build:
-      context: "."
-      dockerfile: deploy/Dockerfile
-      args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: models}
+    image: ${COMPOSE_PROJECT_NAME}-models
+    pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, speak, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
       --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
@@ -116,6 +123,7 @@ services:
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
     depends_on:
       tokens: {condition: service_completed_successfully}
+      image.models: {condition: service_completed_successfully}
     healthcheck:
       test:
       - CMD

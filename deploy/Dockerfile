@@ -1,7 +1,7 @@
 # Any Debian-based image with Python 3.11 or later. torch's wheels bring their own CUDA.
 ARG BASE_IMAGE=python:3.11-slim
 
-FROM ${BASE_IMAGE} AS runtime
+FROM ${BASE_IMAGE}
 # base: the coordinator and plain Python stages, without torch. Or models, or vllm.
 ARG EXTRA=base
 ENV PATH=/opt/stagemesh/bin:$PATH
@@ -19,12 +19,10 @@ RUN python3 -m venv /opt/stagemesh \
     && uv pip install --no-cache --python /opt/stagemesh --constraints constraints.txt \
         --requirements pyproject.toml $(test "$EXTRA" = base || echo "--extra $EXTRA")
 
-COPY . .
 # A new volume takes its owner from the folder that it covers.
-RUN uv pip install --no-cache --python /opt/stagemesh --no-deps . \
+RUN --mount=target=/src uv pip install --no-cache --python /opt/stagemesh --no-deps . \
     && useradd --uid 10001 --home-dir /cache --no-create-home stagemesh \
     && install -d -o stagemesh -g stagemesh /cache /run/stagemesh/client /run/stagemesh/mesh
 
 USER 10001
-WORKDIR /cache
 ENTRYPOINT ["stagemesh"]

@@ -115,9 +115,9 @@ class Project:
     def compose(self, *words):
         return run(*self._command, *words, env=self._environment)
 
-    def up(self, *flags):
+    def up(self):
         services = set(self.compose("config", "--services").split()) - {"grafana"}
-        self.compose("up", "--wait", "--wait-timeout=400", *flags, *services)
+        self.compose("up", "--wait", "--wait-timeout=900", *services)
 
     def containers(self, service):
         return json.loads(run("docker", "inspect", *self.compose("ps", "-aq", service).split()))
@@ -144,5 +144,6 @@ class Project:
                 yield self
         finally:
             print(self.compose("logs", "--tail=40"))
-            self.compose("down", "--volumes", "--rmi=local", "--timeout=1")
-            run("docker", "rmi", "--force", image)
+            self.compose("down", "--volumes", "--timeout=1")
+            images = run("docker", "images", "--format={{.Repository}}", f"{self.name}-*")
+            run("docker", "rmi", *images.split())

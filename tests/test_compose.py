@@ -16,7 +16,7 @@ from containers import ROOT, Project, program, query, require_compose, run
 from meshes import TESTS, eventually, failure, replicas, texts, write_pipeline
 from stagemesh import Audio, Chunk, Client
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1200)
 
 ENDLESS = {"a": {"do": "count", "pause": 0.01}}
 

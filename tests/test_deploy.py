@@ -41,10 +41,13 @@ def test_compose_reads_the_root_files():
         if "deploy" in service
     }
     assert gpus == {"listen": ["0"], "think": ["3"]}
-    assert services["coordinator"]["build"]["args"]["EXTRA"] == "base"
+    assert services["coordinator"]["image"] == services["tokens"]["image"] == "stagemesh-voice-base"
+    assert services["tokens"]["build"]["args"]["EXTRA"] == "base"
     for service in services.values():
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
-        assert all(os.path.isfile(v["source"]) for v in service["volumes"] if v["type"] == "bind")
+        assert all(
+            os.path.isfile(v["source"]) for v in service.get("volumes", ()) if v["type"] == "bind"
+        )
 
 
 def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
@@ -62,7 +65,8 @@ def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
     }
     assert services["think.1"]["networks"]["default"]["aliases"] == ["think"]
     assert services["think.1"]["deploy"] == {"replicas": 2} and "deploy" not in services["think"]
-    assert services["think"]["build"]["args"]["EXTRA"] == "vllm"
+    assert services["think"]["image"] == services["image.vllm"]["image"]
+    assert services["image.vllm"]["build"]["args"]["EXTRA"] == "vllm"
     assert [stage.devices for stage in inside.stages.values()] == [("auto",), ("0,1",), ("cpu",)]
 
 
@@ -85,7 +89,7 @@ def test_own_images_checkpoints_and_remote_stages(tmp_path):
     }
     path = write_pipeline(tmp_path, stages)
     services, _, inside = project(tmp_path, path, "--image", "folder=mine:1", "--env", "KEY")
-    assert services["folder"]["image"] == "mine:1" and "build" not in services["folder"]
+    assert services["folder"]["image"] == "mine:1" and "pull_policy" not in services["folder"]
     assert "KEY" in services["file"]["environment"] and "far" not in services
     assert {name: stage.model for name, stage in inside.stages.items()} == {
         "folder": "/checkpoint/weights",

@@ -33,7 +33,6 @@ _GRAFANA = {
 _CLIENT_VOLUME = f"client-token:{tokens.CLIENT_TOKEN.parent}"
 _MESH_VOLUME = f"mesh-token:{tokens.MESH_TOKEN.parent}"
 _CACHE_VOLUME = f"cache:{plan.CACHE}"
-_AFTER_TOKENS = {"tokens": {"condition": "service_completed_successfully"}}
 _CONFINED = {"cap_drop": ["ALL"], "security_opt": ["no-new-privileges:true"]}
 _IS_READY = (
     f"import http.client as h; c = h.HTTPConnection('127.0.0.1', {plan.HTTP_PORT}); "
@@ -47,11 +46,14 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path, source: Path) 
     stages = plan.placed_stages(pipeline)
     hosts = plan.host_names(stages)
     inside = plan.in_containers(pipeline, hosts)
-    services = {"tokens": _tokens(context), "coordinator": _coordinator(context, options)}
+    services = {"tokens": _tokens(context), "coordinator": _coordinator(options)}
     with_gpus = {}
     for stage in stages:
         host = hosts[stage.name]
-        service = _stage(pipeline, stage, options, out, context)
+        service = _stage(pipeline, stage, options, out)
+        if not options.image(stage.name) and (extra := plan.extra(pipeline, stage)) != "base":
+            services[f"image.{extra}"] = _builder(context, extra)
+            service["depends_on"] = _after("tokens", f"image.{extra}")
         if checkpoint := plan.local_checkpoint(pipeline, stage):
             model = _mount_checkpoint(service, checkpoint, out)
             inside.stages[stage.name] = dataclasses.replace(inside.stages[stage.name], model=model)
@@ -80,22 +82,31 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path, source: Path) 
     }
 
 
-def _build(context: str, extra: str) -> Service:
-    # No `image`: compose would look for that name in a registry first.
+def _our_image(extra: str) -> Service:
+    # Never pulled: in a registry the name would be a stranger's.
+    return {"image": f"${{COMPOSE_PROJECT_NAME}}-{extra}", "pull_policy": "never"}
+
+
+def _builder(context: str, extra: str) -> Service:
+    """A service that is only there so that its image is built once, however many stages use it."""
     arguments = {"BASE_IMAGE": "${STAGEMESH_BASE_IMAGE:-python:3.11-slim}", "EXTRA": extra}
-    return {"build": {"context": context, "dockerfile": "deploy/Dockerfile", "args": arguments}}
+    build = {"context": context, "dockerfile": "deploy/Dockerfile", "args": arguments}
+    run = {"entrypoint": ["true"], "network_mode": "none", **_CONFINED}
+    return {**_our_image(extra), "build": build, **run}
 
 
 def _tokens(context: str) -> Service:
     return {
-        **_build(context, "base"),
+        **_builder(context, "base"),
         "entrypoint": ["python3", "-m", tokens.__name__],
         "environment": [TOKEN_VARIABLE, MESH_TOKEN_VARIABLE],
         # The cache too: the first image that mounts a volume decides who owns it.
         "volumes": [_CLIENT_VOLUME, _MESH_VOLUME, _CACHE_VOLUME],
-        "network_mode": "none",
-        **_CONFINED,
     }
+
+
+def _after(*services: str) -> dict[str, Any]:
+    return {name: {"condition": "service_completed_successfully"} for name in services}
 
 
 def _process(stage: Stage | None, environment: dict[str, str | None]) -> Service:
@@ -112,7 +123,7 @@ def _process(stage: Stage | None, environment: dict[str, str | None]) -> Service
             f"{_CLIENT_VOLUME}:ro",
             f"{_MESH_VOLUME}:ro",
         ],
-        "depends_on": _AFTER_TOKENS,
+        "depends_on": _after("tokens"),
         "healthcheck": _health("python3", "-ISc", _IS_READY, patience=plan.LOAD_SECONDS),
         "user": f"{plan.USER}:{plan.USER}",
         "init": True,
@@ -122,14 +133,12 @@ def _process(stage: Stage | None, environment: dict[str, str | None]) -> Service
     }
 
 
-def _coordinator(context: str, options: plan.Options) -> Service:
+def _coordinator(options: plan.Options) -> Service:
     ports = [_port("GRPC", plan.COORDINATOR_PORT), _port("HTTP", plan.HTTP_PORT)]
-    return {**_build(context, "base"), **_process(None, options.environment), "ports": ports}
+    return {**_our_image("base"), **_process(None, options.environment), "ports": ports}
 
 
-def _stage(
-    pipeline: Pipeline, stage: Stage, options: plan.Options, out: Path, context: str
-) -> Service:
+def _stage(pipeline: Pipeline, stage: Stage, options: plan.Options, out: Path) -> Service:
     environment: dict[str, str | None] = dict.fromkeys(["HF_TOKEN", "OMP_NUM_THREADS"])
     volumes: list[Any] = [_bind(Path(a), b, fixed, out=out) for a, b, fixed in options.mounts]
     if all(target != plan.CACHE for _, target, _ in options.mounts):
@@ -143,7 +152,7 @@ def _stage(
     service["volumes"] += volumes
     if image := options.image(stage.name):
         return {"image": _literal(image), **service}
-    return {**_build(context, plan.extra(pipeline, stage)), **service}
+    return {**_our_image(plan.extra(pipeline, stage)), **service}
 
 
 def _mount_checkpoint(service: Service, checkpoint: Path, out: Path) -> str:
@@ -173,7 +182,7 @@ def _prometheus() -> Service:
     return {
         "image": "${STAGEMESH_PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}",
         "volumes": [*_files(_PROMETHEUS), f"{_CLIENT_VOLUME}:ro", "metrics:/prometheus"],
-        "depends_on": _AFTER_TOKENS,
+        "depends_on": _after("tokens"),
         **_web("PROMETHEUS", 9090, "/-/ready"),
     }
 

@@ -111,8 +111,9 @@ def test_a_model_that_mixes_rows_outside_attention_is_refused():
         TorchEngine(model)
 
 
-def test_repetition_penalty_equals_generate(start):
-    model, prompt = tiny.causal_model(), prompt_of(40)
+@pytest.mark.parametrize("device", DEVICES)
+def test_repetition_penalty_equals_generate(start, device):
+    model, prompt = tiny.causal_model().to(device), prompt_of(40)
     expected = tiny.greedy(model, prompt, 30, repetition_penalty=1.5)
     assert expected != tiny.greedy(model, prompt, 30)
     assert together(start(model), [(prompt, greedy(30, repetition_penalty=1.5))]) == [expected]
@@ -144,15 +145,17 @@ def test_draws_follow_the_distribution_that_transformers_samples(start, top_k, t
     assert max(abs(counts[token] / draws - p) for token, p in enumerate(expected)) < 0.05
 
 
-def test_a_long_prompt_is_read_in_pieces_while_others_decode(start):
-    engine = start(prefill_tokens=32)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_prompt_is_read_in_pieces_while_others_decode(start, device):
+    engine = start(tiny.causal_model().to(device), prefill_tokens=32)
     together(engine, [(prompt_of(1), Sampling(200)), (prompt_of(320), Sampling(1))])
     assert sum(32 in step for step in engine.steps) == 10
     assert [1, 32] in engine.steps
 
 
-def test_a_full_cache_queues_and_changes_no_answer(start):
-    model = tiny.causal_model(**WIDE)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_full_cache_queues_and_changes_no_answer(start, device):
+    model = tiny.causal_model(**WIDE).to(device)
     prompts = [prompt_of(40, seed) for seed in range(8)]
     expected = [tiny.greedy(model, prompt, 60, eos_token_id=None) for prompt in prompts]
     engine = start(model, kv_cache_mib=1)
@@ -223,8 +226,9 @@ def test_leaving_frees_the_slot_within_a_step(start, how):
 
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])
-def test_a_request_that_fails_harms_no_other(start, fault):
-    model, poison = tiny.causal_model(), tiny.VOCAB_SIZE - 1
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_request_that_fails_harms_no_other(start, fault, device):
+    model, poison = tiny.causal_model().to(device), tiny.VOCAB_SIZE - 1
     requests = [(prompt_of(n), Sampling(12, temperature=0.5, seed=n)) for n in (5, 30)]
     engine = start(model)
     expected = together(engine, requests)

@@ -64,8 +64,13 @@ class ModelPlugin(ABC):
         """Gets the last hidden states, [rows, hidden]. Tokens are sampled from what it returns."""
         return hidden, multimodal_outputs
 
-    def dummy_run(self, num_tokens: int) -> None:  # noqa: B027 - optional
-        """Once, before the stage is ready, with the most prompt tokens that a step takes."""
+    def dummy_run(self, num_tokens: int) -> dict[str, Any] | None:
+        """Once, before the stage is ready, with the most prompt tokens that a step takes.
+
+        It may return what `prepare_extra_inputs` would give for one row. CUDA graphs for such
+        inputs are then captured at once, and not when a request first needs them.
+        """
+        return None
 
     def on_input(self, slot: int, chunk: Chunk) -> None:  # noqa: B027 - optional
         """Torch engine only. Gets every chunk, while the answer to the turn's first one runs."""

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import (
     CONFIG_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
@@ -17,6 +21,12 @@ from transformers import (
 )
 
 from stagemesh.errors import invalid
+from stagemesh.params import Param
+
+LOAD_FORMAT = Param(
+    str, "auto", "`dummy` draws random weights.", choices=("auto", "safetensors", "dummy")
+)
+_random_on: ContextVar[str | None] = ContextVar("random_on", default=None)
 
 
 def check_checkpoint(checkpoint: str) -> None:
@@ -29,6 +39,10 @@ def load_model(
 ) -> Any:
     """`options`, such as `config` and `key_mapping`, go to `from_pretrained`."""
     check_checkpoint(checkpoint)
+    if device := _random_on.get():
+        reader = getattr(model_class, "config_class", None) or AutoConfig
+        config = options.get("config") or reader.from_pretrained(checkpoint)
+        return random_model(config, dtype, device, model_class)
     model, report = model_class.from_pretrained(
         checkpoint,
         dtype=dtype,
@@ -41,6 +55,34 @@ def load_model(
         # transformers would fill them with random numbers.
         raise invalid(f"{checkpoint} lacks {len(missing)} of its weights, such as {missing[0]}")
     return model
+
+
+@contextmanager
+def load_format(name: str, device: str) -> Iterator[None]:
+    """Under `dummy`, `load_model` reads only the config, and gives `random_model`."""
+    token = _random_on.set(device if name == "dummy" else None)
+    try:
+        yield
+    finally:
+        _random_on.reset(token)
+
+
+@torch.no_grad()
+def random_model(
+    config: Any, dtype: torch.dtype, device: str, model_class: Any = AutoModelForCausalLM
+) -> Any:
+    """Weights drawn on the device, the same each time, that keep activations of a usual size."""
+    build = getattr(model_class, "_from_config", None) or model_class.from_config
+    with torch.device(device):
+        model = build(config, dtype=dtype)
+    generator = torch.Generator(device).manual_seed(0)
+    # Every matrix, since transformers leaves some of them, such as experts, empty.
+    for module in model.to(device).modules():
+        for weight in module.parameters(recurse=False):
+            if weight.dim() > 1:
+                reads = weight[0].numel() if hasattr(module, "kernel_size") else weight.shape[-1]
+                weight.normal_(std=0.7 * reads**-0.5, generator=generator)
+    return model.eval()
 
 
 def load_generation_config(checkpoint: str) -> Any:

@@ -33,6 +33,17 @@ class Piece(NamedTuple):
         return self.start + len(self.token_ids)
 
 
+def upload(
+    values: torch.Tensor, device: torch.device, into: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Moves a tensor to the device, or to the start of `into`, without waiting for the GPU."""
+    if values.is_cpu and device.type == "cuda":
+        values = values.pin_memory()
+    if into is None:
+        return values.to(device, non_blocking=device.type == "cuda")
+    return into[: len(values)].copy_(values, non_blocking=True)
+
+
 class _Group(NamedTuple):
     """Pieces that attend in one call: a piece of a prompt, or single tokens with one span."""
 

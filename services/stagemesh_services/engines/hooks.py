@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,12 @@ from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.registry import import_target
 from stagemesh.pipeline.spec import Transform
 from stagemesh.plugin import Batch, ModelPlugin, PluginRequest
+from stagemesh.wire.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
 
 logger = logging.getLogger(__name__)
+
+Copy = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,15 @@ class Hooks:
         self.slots: set[int] = set()
         self._emit = settings.hidden_states
         self._layer = None if settings.hidden_layer == layers else settings.hidden_layer
-        self._captured: Any = None
+        # What the chosen layer gave in the present step.
+        self.layer_output: Any = None
+        self._embeds: Any = None
         if self._layer:
             if self._layer > layers:
                 raise invalid(f"hidden_layer is {self._layer}, but the model has {layers} layers")
             _find_layers(model, layers)[self._layer - 1].register_forward_hook(self._capture)
         with torch.inference_mode():
-            self.plugin.dummy_run(step_tokens)
+            self.example_inputs = self.plugin.dummy_run(step_tokens) or {}
 
     @torch.inference_mode()
     def add(self, slot: int, request: PluginRequest) -> None:
@@ -89,26 +95,28 @@ class Hooks:
             raise TypeError(f"prepare_extra_inputs must return a dict, got {extra!r:.80}")
         embeds = _like(batch.embeds, extra.get("inputs_embeds", batch.embeds), "inputs_embeds")
         if self._layer == 0:
-            self._captured = embeds.clone()
+            self._embeds = embeds.clone()
         return {**extra, "inputs_embeds": embeds}
 
-    def after(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, list[StepOutput]]:
+    def after(
+        self, hidden: torch.Tensor, batch: Batch, copy: Copy = torch.clone
+    ) -> tuple[torch.Tensor, list[StepOutput]]:
         changed, by_slot = self.plugin.postprocess(hidden, {s: {} for s in batch.slots}, batch)
         hidden = _like(hidden, changed, "the hidden states from postprocess")
         if strays := [key for key in by_slot if key not in batch.slots]:
             raise ValueError(f"multimodal_outputs maps the batch's slots to dicts, got {strays}")
-        emitted = hidden if self._layer is None else self._captured
+        emitted = {None: hidden, 0: self._embeds}.get(self._layer, self.layer_output)
         outputs = []
         for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
-            data = _snapshot(dict(by_slot.get(slot, {})))
-            states = emitted[rows].clone() if self._emit else None
+            data = _snapshot(dict(by_slot.get(slot, {})), copy)
+            states = copy(emitted[rows]) if self._emit else None
             outputs.append(StepOutput(positions.start, positions.stop, data, states))
         return hidden, outputs
 
     def _capture(self, layer: Any, inputs: Any, output: Any) -> None:
         # A layer of vLLM's leaves adding its residual to the next.
         parts = output[:2] if isinstance(output, tuple) else (output,)
-        self._captured = sum(part for part in parts if part is not None).flatten(0, -2)
+        self.layer_output = sum(part for part in parts if part is not None).flatten(0, -2)
 
 
 def _find_layers(model: Any, count: int) -> Any:
@@ -125,14 +133,30 @@ def _like(original: torch.Tensor, given: Any, what: str) -> torch.Tensor:
     return given.to(original)
 
 
-def _snapshot(value: Any) -> Any:
+def start_download(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that is on the host if an edge would take it there. It is valid after the next wait.
+
+    Fetched later, each would hold the event loop until the step then running had ended.
+    """
+    if tensor.is_cuda and not is_worth_it(tensor):
+        return tensor.to("cpu", non_blocking=True)
+    return tensor.clone()
+
+
+def finish_download(output: StepOutput) -> StepOutput:
+    """Gives back the pinned memory of `start_download`, of which new pieces are slow to get."""
+    data, hidden = _snapshot(output[2:], lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
+    return output._replace(data=data, hidden=hidden)
+
+
+def _snapshot(value: Any, copy: Copy) -> Any:
     """A copy, since the next step may run, and reuse a buffer, before this is sent."""
     if isinstance(value, dict):
-        return {name: _snapshot(item) for name, item in value.items()}
+        return {name: _snapshot(item, copy) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_snapshot(item) for item in value]
+        return [_snapshot(item, copy) for item in value]
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        return copy(value)
     return value.copy() if hasattr(value, "copy") else value
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +13,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
 from stagemesh.plugin import Batch
-from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece
+from stagemesh_services.engines import sampler
+from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece, upload
 from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
-from stagemesh_services.engines.hooks import Hooks
-from stagemesh_services.engines.interface import EMBEDDED, StepOutput
+from stagemesh_services.engines.hooks import Hooks, start_download
+from stagemesh_services.engines.interface import EMBEDDED, Sampling, StepOutput
 from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.memory import cache_bytes
+
+logger = logging.getLogger(__name__)
 
 # Not cuDNN's, which compiles a plan for every new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_CPU_CACHE_BYTES = 2048 * MIB
 _PROBE_TOKENS = 12
 
 
@@ -35,40 +41,70 @@ def _fastest_dtype(device: torch.device) -> str:
 class Runner:
     """Takes `model` over: afterwards it runs only through `forward`."""
 
-    def __init__(
-        self, model: Any, max_batch_size: int, context_length: int | None, cache_mib: int | None
-    ) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         config = model.config.get_text_config()
         self.cache = KVCache(blocks=2)
+        self.sample = sampler.sample
+        self.graphs: Any = None
+        self._batch_class: Callable[..., Any] = PackedBatch
         try:
             self._windows = _windows(config)
-            self._adopt()
-            longest = _longest_context(config)
+            check = self._adopt()
+            self._longest = _longest_context(config)
         except Exception as error:
             name = type(model).__name__
             raise invalid(f"the torch engine cannot run {name}: {error}") from error
+        if _wants_kernels(self.device):
+            self._use_kernels(check)
 
-        if context_length and context_length > longest:
-            raise invalid(f"context_length is {context_length}, but the model's is {longest}")
-        budget = cache_mib * MIB if cache_mib else self._default_cache_bytes()
-        wanted = max_batch_size * blocks_for(context_length or longest)
+    def cache_budget(
+        self, mib: int | None, fraction: float | None, max_batch_size: int, prefill_tokens: int
+    ) -> int:
+        def largest_step() -> None:
+            prompt = Piece([0] * prefill_tokens, 0, [0] * blocks_for(prefill_tokens))
+            self._sample_every_way(self.forward([prompt] + [Piece([0], 0, [0])] * max_batch_size))
+
+        return mib * MIB if mib else cache_bytes(self.device, fraction, largest_step)
+
+    def allocate(self, budget: int, max_batch_size: int, context_length: int | None) -> int:
+        """Makes the cache. Returns the longest context, which always fits in it."""
+        if context_length and context_length > self._longest:
+            raise invalid(f"context_length is {context_length}, but the model's is {self._longest}")
+        wanted = max_batch_size * blocks_for(context_length or self._longest)
         blocks = min(wanted, budget // self.cache.block_bytes)
         if blocks < blocks_for(context_length or 1):
             needed = -(-blocks_for(context_length or 1) * self.cache.block_bytes // MIB)
             raise invalid(f"one full context needs a kv_cache_mib of {needed}, not {budget // MIB}")
-        # Any one sequence fits, so a full cache can always be waited out.
-        self.context_length = context_length or min(longest, blocks * BLOCK_TOKENS)
         self.cache = KVCache(blocks)
         self.forward([Piece([0], 0, [0])])  # allocates the cache, so a lack of memory shows now
+        return context_length or min(self._longest, blocks * BLOCK_TOKENS)
+
+    @torch.inference_mode()
+    def warm_up(
+        self, hooks: Hooks | None, max_batch_size: int, prefill_tokens: int, graphs: bool
+    ) -> None:
+        """Captures the graphs and compiles the kernels, so that no request waits for that."""
+        if self._batch_class is PackedBatch:
+            return
+        if graphs:
+            from stagemesh_services.engines.gpu.graphs import Graphs
+
+            sizes = (max_batch_size, max_batch_size + prefill_tokens)
+            self.graphs = Graphs(self._model.base_model, self.cache, self._windows, hooks, *sizes)
+        pieces = [Piece([0], 0, [0])]
+        batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}
+        embeds = self._embed(pieces, batch)[None]
+        self._sample_every_way(self._logits(batch, {**example, "inputs_embeds": embeds}))
 
     @torch.inference_mode()
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
         """Adds the pieces to the cache. Returns the logits after each: [pieces, vocabulary]."""
-        batch = PackedBatch(pieces, self.cache, self._windows, self.device)
-        if any(piece.embeds is not None for piece in pieces):
+        batch = self._batch(pieces)
+        # One graph serves prompts of both kinds, by always taking embeddings.
+        if self._batch_class is not PackedBatch or any(each.embeds is not None for each in pieces):
             return self._logits(batch, {"inputs_embeds": self._embed(pieces, batch)[None]})
         return self._logits(batch, {"input_ids": batch.token_ids[None]})
 
@@ -76,7 +112,7 @@ class Runner:
     def forward_with_hooks(
         self, pieces: list[Piece], hooks: Hooks
     ) -> tuple[torch.Tensor, list[StepOutput]]:
-        packed = PackedBatch(pieces, self.cache, self._windows, self.device)
+        packed = self._batch(pieces)
         batch = Batch(
             slots=[piece.slot for piece in pieces],
             rows=packed.rows(),
@@ -90,7 +126,7 @@ class Runner:
 
         # Inside the model's own forward, which may scale or cap the logits after its head.
         def after_layers(module: Any, args: Any, result: Any) -> None:
-            hidden, outputs[:] = hooks.after(result[0][0], batch)
+            hidden, outputs[:] = hooks.after(result[0][0], batch, start_download)
             result[0][0] = hidden.clone()
 
         with self._model.base_model.register_forward_hook(after_layers):
@@ -99,11 +135,23 @@ class Runner:
             raise NotImplementedError("the model's hidden states are not its base_model's output")
         return logits, outputs
 
+    def _batch(self, pieces: list[Piece]) -> PackedBatch:
+        if self.graphs:
+            return self.graphs.batch(pieces)
+        return self._batch_class(pieces, self.cache, self._windows, self.device)
+
     def _embed(self, pieces: list[Piece], batch: PackedBatch) -> torch.Tensor:
+        given = [upload(piece.embeds, self.device) for piece in pieces if piece.embeds is not None]
+        if not given:
+            return self._model.get_input_embeddings()(batch.token_ids)
         embeds = self._model.get_input_embeddings()(batch.token_ids.clamp(min=0))
-        if given := [piece.embeds.to(embeds) for piece in pieces if piece.embeds is not None]:
-            embeds[batch.token_ids == EMBEDDED] = torch.cat(given)
-        return embeds
+        rows = torch.cat([each.to(embeds) for each in given])
+        return embeds.masked_scatter_((batch.token_ids == EMBEDDED)[:, None], rows)
+
+    def _sample_every_way(self, logits: torch.Tensor) -> None:
+        for top_k in (0, 50):
+            sampling = Sampling(1, 1.0, top_p=0.9, top_k=top_k, repetition_penalty=2)
+            self.sample(logits.clone(), [sampler.Draw(sampling, [0], 0)] * len(logits))
 
     def _logits(self, batch: PackedBatch, inputs: dict[str, Any]) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
@@ -117,8 +165,8 @@ class Runner:
             raise NotImplementedError("not all of its layers use transformers' attention interface")
         return output.logits[0].float()
 
-    def _adopt(self) -> None:
-        """Switches the model to packed attention, and checks that its logits stay the same."""
+    def _adopt(self) -> Callable[[], None]:
+        """Switches the model to packed attention. Returns the check that it has just passed."""
         model = self._model
         if not model.is_backend_compatible():
             raise NotImplementedError("it does not use transformers' attention interface")
@@ -127,24 +175,41 @@ class Runner:
         model.set_attn_implementation("eager")
         with torch.inference_mode():
             expected = model(input_ids=tokens.to(self.device), use_cache=False).logits.float()
-
-        tolerance = 1e-3 if model.dtype == torch.float32 else 0.2
         model.set_attn_implementation(IMPLEMENTATION)
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not _wants_kernels(self.device):
             prepack_linears(model, model.dtype)
+        self._check_logits(tokens, expected)
+        return partial(self._check_logits, tokens, expected)
+
+    def _check_logits(self, tokens: torch.Tensor, expected: torch.Tensor) -> None:
         errors = []
         for start, end in ((0, 5), (5, 9), (9, 10), (10, 11), (11, _PROBE_TOKENS)):
             pieces = [Piece(row[start:end], start, [i]) for i, row in enumerate(tokens.tolist())]
             wanted = expected[:, end - 1]
             errors.append((self.forward(pieces) - wanted).norm(dim=1) / wanted.norm(dim=1))
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.2
         # The median, since rounding alone can send a token to another expert.
         if not (error := float(torch.cat(errors).median())) < tolerance:
             raise NotImplementedError(f"batching changes its logits by {error:.1%}")
 
-    def _default_cache_bytes(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0] // 4
-        return _CPU_CACHE_BYTES
+    def _use_kernels(self, check: Callable[[], None]) -> None:
+        """Triton may be missing, or lack a C compiler, or not know this GPU."""
+        try:
+            from stagemesh_services.engines.gpu import fusion, paged_attention
+            from stagemesh_services.engines.gpu.sampler import sample
+
+            self._batch_class = paged_attention.PagedBatch
+            with fusion.fused_unless_raising(self._model.base_model):
+                check()
+            self.sample = sample
+        except Exception as error:
+            self._batch_class = PackedBatch
+            reason = str(error).strip().rpartition("\n")[2]
+            logger.warning("steps run without Triton kernels or CUDA graphs: %s", reason)
+
+
+def _wants_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.scheduler import Job
 
 NOT_FINITE = -1
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    """What one pick needs: the settings, the sequence so far, and the request's seed."""
+
+    sampling: Sampling
+    tokens: list[int]
+    request_seed: int
+
+    @property
+    def seed(self) -> int:
+        # Seeding each draw keeps no state that a retried step could disturb.
+        return hash((self.request_seed, len(self.tokens)))
+
+    def seen_ids(self, width: int) -> list[int]:
+        # Some models read more ids than they can write, and an embedded position has none.
+        return [token for token in set(self.tokens) if 0 <= token < width]
 
 
 @torch.inference_mode()
-def sample(logits: torch.Tensor, jobs: list[Job], generator: torch.Generator) -> list[int]:
+def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
     """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
     finite = logits.amax(dim=1).isfinite()
-    for row, job in zip(logits, jobs, strict=True):
-        tokens = job.sequence.tokens
-        if job.sampling.repetition_penalty != 1:
-            _penalise(row, tokens, job.sampling.repetition_penalty)
-        if job.sampling.temperature >= _GREEDY_BELOW:
-            # Seeding each draw keeps no state that a retried step could disturb.
-            generator.manual_seed(hash((job.seed, len(tokens))))
+    for row, draw in zip(logits, draws, strict=True):
+        if draw.sampling.repetition_penalty != 1:
+            _penalise(row, draw.seen_ids(len(row)), draw.sampling.repetition_penalty)
+        if draw.sampling.temperature >= GREEDY_BELOW:
+            generator = torch.Generator(row.device).manual_seed(draw.seed)
             # The largest weight over exponential noise is a fair draw. Unlike a walk along the
             # cumulative sum, it hardly ever moves when the logits are rounded differently.
             noise = torch.rand(row.shape, generator=generator, device=row.device).log_().neg_()
-            torch.div(_weights(row, job.sampling), noise, out=row)
+            torch.div(_weights(row, draw.sampling), noise, out=row)
     return torch.where(finite, logits.argmax(dim=1), NOT_FINITE).tolist()
 
 
-def _penalise(logits: torch.Tensor, tokens: list[int], penalty: float) -> None:
-    # Some models read more ids than they can write, and an embedded position has none.
-    ids = [token for token in set(tokens) if 0 <= token < len(logits)]
+def _penalise(logits: torch.Tensor, ids: list[int], penalty: float) -> None:
     seen = torch.tensor(ids, dtype=torch.long).to(logits.device, non_blocking=True)
     scores = logits[seen]
     logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)

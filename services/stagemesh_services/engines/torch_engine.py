@@ -21,7 +21,7 @@ from stagemesh.errors import MeshError
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh_services.engines.attention import Piece
-from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
+from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
 from stagemesh_services.engines.interface import (
     EMBEDDED,
     WATCH_SECONDS,
@@ -33,7 +33,7 @@ from stagemesh_services.engines.interface import (
     stopped_error,
 )
 from stagemesh_services.engines.runner import Runner
-from stagemesh_services.engines.sampler import NOT_FINITE, sample
+from stagemesh_services.engines.sampler import NOT_FINITE, Draw
 from stagemesh_services.engines.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
 
 ARGS = {
@@ -41,6 +41,10 @@ ARGS = {
     "prefill_tokens": Param(int, None, "The most prompt tokens in one step.", minimum=1),
     "kv_cache_mib": Param(int, None, "The most memory for the KV cache.", minimum=1),
     "context_length": Param(int, None, "The most tokens in a prompt and its answer.", minimum=2),
+    "gpu_memory_utilization": Param(
+        float, None, "The stage's share of its GPU's memory.", minimum=0, maximum=1
+    ),
+    "enforce_eager": Param(bool, False, "Replays no CUDA graphs."),
 }
 
 Result = tuple[Job, Token | Exception]
@@ -58,18 +62,23 @@ class TorchEngine:
         prefill_tokens: int | None = None,
         kv_cache_mib: int | None = None,
         context_length: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        enforce_eager: bool = False,
         hooks: HookSettings | None = None,
     ) -> None:
-        self._runner = runner = Runner(model, max_batch_size, context_length, kv_cache_mib)
-        self.context_length = runner.context_length
+        self._runner = runner = Runner(model)
         self.vocab_size = runner.vocab_size
         self.hidden_size = runner.hidden_size
-        prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 2048)
-        self._scheduler = Scheduler(runner.cache.blocks, max_batch_size, prefill_tokens)
+        prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 512)
         layers = model.config.get_text_config().num_hidden_layers
         self._hooks = Hooks(hooks, model, layers, prefill_tokens) if hooks else None
+        budget = runner.cache_budget(
+            kv_cache_mib, gpu_memory_utilization, max_batch_size, prefill_tokens
+        )
+        self.context_length = runner.allocate(budget, max_batch_size, context_length)
+        runner.warm_up(self._hooks, max_batch_size, prefill_tokens, graphs=not enforce_eager)
+        self._scheduler = Scheduler(runner.cache.blocks, max_batch_size, prefill_tokens)
         self._slots = itertools.count()
-        self._generator = torch.Generator(runner.device)
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
         self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -195,7 +204,10 @@ class TorchEngine:
                 logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
             else:
                 logits = self._runner.forward(pieces)
-            tokens = sample(logits, [job for job, _ in step], self._generator)
+            draws = [Draw(job.sampling, job.sequence.tokens, job.seed) for job, _ in step]
+            tokens = self._runner.sample(logits, draws)  # the step's one wait for the GPU
+            if self._hooks and logits.is_cuda:
+                outputs = [finish_download(output) for output in outputs]
             return list(zip(tokens, outputs, strict=True))
         except Exception as error:
             if len(step) == 1:

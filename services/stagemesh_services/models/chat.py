@@ -17,7 +17,9 @@ from stagemesh.params import resolve
 from stagemesh.pipeline.spec import ENGINES, Transform
 from stagemesh.plugin import PluginRequest
 from stagemesh_services.checkpoints import (
+    LOAD_FORMAT,
     check_checkpoint,
+    load_format,
     load_generation_config,
     load_model,
     load_tokenizer,
@@ -34,10 +36,13 @@ from stagemesh_services.models import references
 ARGS = {
     "engine": Param(str, "auto", choices=ENGINES),
     "dtype": Param(str, "auto", choices=("auto", "float32", "bfloat16", "float16")),
+    "load_format": LOAD_FORMAT,
     "hidden_states": Param(bool, False, "Streams the hidden state of every position."),
     "hidden_layer": Param(int, None, "Takes them after this many layers.", minimum=0),
     **torch_engine.ARGS,
 }
+# vLLM has more formats, and checks the name itself.
+_SHARED = ARGS.keys() - {"load_format"}
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 256
 
@@ -71,7 +76,7 @@ class Chat:
             raise invalid("the chat stage needs a `model`: a checkpoint's folder or Hub id")
         given = {name: value for name, value in args.items() if name != "plugin"}
         on_vllm = _runs_on_vllm(given.get("engine", "auto"), device)
-        ours = {name: value for name, value in given.items() if name in ARGS or not on_vllm}
+        ours = {name: value for name, value in given.items() if name in _SHARED or not on_vllm}
         ours = resolve(ARGS, ours, "argument")
         hooks = _hook_settings(args.get("plugin"), ours, on_vllm)
         self._has_plugin = hooks.plugin is not None
@@ -93,7 +98,8 @@ class Chat:
             defaults = self.vllm_args(model)
             self._engine = VllmEngine(model, device, given, defaults, self.vllm_models, hooks)
         else:
-            network = self.torch_model(model, choose_dtype(ours["dtype"], device)).to(device)
+            with load_format(ours["load_format"], device):
+                network = self.torch_model(model, choose_dtype(ours["dtype"], device)).to(device)
             sizes = {name: ours[name] for name in torch_engine.ARGS}
             self._engine = torch_engine.TorchEngine(network, **sizes, hooks=hooks)
 

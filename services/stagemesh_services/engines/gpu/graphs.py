@@ -1,0 +1,195 @@
+"""Replays a model's layers as CUDA graphs, one for each of a few numbers of rows.
+
+The model's head stays outside, so a plugin's `postprocess` is plain Python. Launching what follows
+the layers costs nothing either: it happens while the GPU runs them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from stagemesh_services.engines.attention import Piece
+from stagemesh_services.engines.gpu.paged_attention import PagedBatch, plan_length
+from stagemesh_services.engines.hooks import Hooks
+from stagemesh_services.engines.kv_cache import KVCache
+
+logger = logging.getLogger(__name__)
+
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024)
+_LARGEST = 1280
+# The inputs that can differ between replays, each with the axis of its rows.
+_ROW_AXES = {"inputs_embeds": 1, "position_ids": -1}
+_MOST_FORMS = 4
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: dict[str, torch.Tensor]
+    output: Any
+    attention_calls: int
+    layer_output: torch.Tensor | None
+
+
+class Graphs:
+    """Takes the place of `layers.forward`. A step that no graph fits runs as it did before."""
+
+    def __init__(
+        self,
+        layers: Any,
+        cache: KVCache,
+        windows: list[int | None],
+        hooks: Hooks | None,
+        most_pieces: int,
+        most_rows: int,
+    ) -> None:
+        self._layers = layers
+        self._eager = layers.forward
+        self._names = list(inspect.signature(layers.forward).parameters)
+        self._device = next(layers.parameters()).device
+        self._cache, self._windows, self._hooks = cache, windows, hooks
+        self._most_pieces = most_pieces
+        largest = min(most_rows, _LARGEST)
+        self.sizes = [size for size in _SIZES if size < 0.9 * largest] + [largest]
+        length = plan_length(largest, cache.blocks)
+        self._plan = torch.zeros(length, dtype=torch.long, device=self._device)
+        self._recorder = Recorder(self._device)
+        # By the form of the layers' arguments, then by size.
+        self._graphs: dict[tuple[Any, ...], dict[int, _Graph]] = {}
+        self.replays = 0
+        layers.forward = self._forward
+
+    def batch(self, pieces: list[Piece]) -> PagedBatch:
+        rows = sum([len(piece.token_ids) for piece in pieces])
+        return self._batch(pieces, next((size for size in self.sizes if size >= rows), None))
+
+    def _batch(self, pieces: list[Piece], size: int | None) -> PagedBatch:
+        static = (self._plan, size, self._most_pieces) if size else None
+        return PagedBatch(pieces, self._cache, self._windows, self._device, static)
+
+    def _forward(self, *args: Any, **named: Any) -> Any:
+        given = dict(zip(self._names, args, strict=False)) | named
+        batch = given.pop("packed_batch", None)
+        form = _form(given, batch.row_count) if getattr(batch, "is_static", False) else None
+        if form is not None and form not in self._graphs and len(self._graphs) < _MOST_FORMS:
+            self._graphs[form] = self._capture_all(given)
+        if form not in self._graphs or not (graph := self._graphs[form].get(batch.size)):
+            return self._eager(*args, **named)
+
+        rows = batch.row_count
+        for name, static in graph.inputs.items():
+            static.narrow(_ROW_AXES[name], 0, rows).copy_(given[name], non_blocking=True)
+        if rows < batch.size and "inputs_embeds" in graph.inputs:
+            # Rows left from earlier steps would each call for experts of their own.
+            graph.inputs["inputs_embeds"][:, rows:].zero_()
+        graph.replay()
+        self.replays += 1
+        batch.attention_calls = graph.attention_calls
+        if self._hooks:
+            self._hooks.layer_output = graph.layer_output
+        # A copy, since a plugin may keep it.
+        return type(graph.output)(last_hidden_state=graph.output[0][:, :rows].clone())
+
+    def _capture_all(self, given: dict[str, Any]) -> dict[int, _Graph]:
+        """Every size at once, so that no later step waits for a capture."""
+        graphs: dict[int, _Graph] = {}
+        step_plan = self._plan.clone()
+        try:
+            self._check_no_hooks()
+            for size in self.sizes:
+                graphs[size] = self._capture(given, size)
+        except Exception as error:
+            self.sizes = list(graphs) if not self._graphs else self.sizes
+            which = f"steps of more than {max(graphs)} tokens" if graphs else "steps"
+            reason = str(error).strip().partition("\n")[0]
+            logger.warning("%s run without CUDA graphs: %s", which, reason)
+        self._plan.copy_(step_plan)
+        return graphs
+
+    def _capture(self, given: dict[str, Any], size: int) -> _Graph:
+        batch = self._batch([], size)  # all padding, so that the cache stays as it is
+        inputs = {}
+        for name, axis in _ROW_AXES.items():
+            if given.get(name) is not None:
+                shape = list(given[name].shape)
+                shape[axis] = size
+                inputs[name] = torch.zeros(shape, dtype=given[name].dtype, device=self._device)
+
+        def run() -> tuple[Any, torch.Tensor | None]:
+            batch.attention_calls = 0
+            output = self._eager(**given | inputs, packed_batch=batch)
+            if list(output.keys()) != ["last_hidden_state"]:
+                raise NotImplementedError("the model's layers give more than hidden states")
+            return output, self._hooks.layer_output if self._hooks else None
+
+        # The check is for the whole process, so it is made only before any request is served.
+        replay, (output, layer_output) = self._recorder.record(run, check=not self._graphs)
+        return _Graph(replay, inputs, output, batch.attention_calls, layer_output)
+
+    def _check_no_hooks(self) -> None:
+        for name, module in self._layers.named_modules():
+            for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+                ours = isinstance(getattr(hook, "__self__", None), Hooks)
+                if name and not ours and not hook.__module__.startswith("transformers."):
+                    raise NotImplementedError(f"a replay would skip the forward hook on {name}")
+
+
+def _form(given: dict[str, Any], rows: int) -> tuple[Any, ...] | None:
+    """What a graph takes for granted about its arguments. None if no graph can take these."""
+    form: list[Any] = []
+    for name, value in given.items():
+        if value is None:
+            continue
+        if isinstance(value, bool | int | float | str):
+            form.append((name, value))
+        elif name in _ROW_AXES and isinstance(value, torch.Tensor) and value.dim() > 1:
+            shape = list(value.shape)
+            if shape.pop(_ROW_AXES[name]) != rows:
+                return None
+            form.append((name, value.dtype, *shape))
+        else:
+            return None
+    return tuple(form)
+
+
+class Recorder:
+    """Its graphs share their memory, so what one gives is valid until the next is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], Any], check: bool) -> tuple[Callable[[], None], Any]:
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                # Compiles what is new. A wait for the GPU is better found here than in a capture,
+                # whose failure can leave torch's random generator unusable.
+                with _waits_forbidden() if check else nullcontext():
+                    run()
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    result = run()
+                finally:
+                    graph.capture_end()
+        finally:
+            current.wait_stream(self._stream)
+        return graph.replay, result
+
+
+@contextmanager
+def _waits_forbidden() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,194 @@
+"""Triton kernels that each do the work of many small ones. They compute in float32."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+# Each expert in use multiplies every row, which is free only while reading it takes longer.
+MOST_EXPERT_ROWS = 64
+_SAMPLED_COLUMNS = 1024
+
+
+def rms_norm(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    width = states.shape[-1]
+    grouped = states.reshape(-1, *states.shape[-2:]) if states.dim() > 1 else states[None, None]
+    if grouped.stride(2) != 1:
+        grouped = grouped.contiguous()
+    output = states.new_empty(states.shape)
+    _rms_norm[(states.numel() // width,)](
+        *(grouped, weight, output, grouped.shape[1], *grouped.stride()[:2]),
+        *(epsilon, width, triton.next_power_of_2(width)),
+    )
+    return output
+
+
+def rotate(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotary embedding by halves. Takes [batch, heads, rows, width] and [batch, rows, width]."""
+    batch, heads, rows, width = query.shape
+    key_heads = key.shape[1]
+    output = query.new_empty(batch, rows, heads + key_heads, width)
+    cos, sin = (each.expand(batch, rows, width).contiguous() for each in (cos, sin))
+    _rotate[batch * rows, heads + key_heads](
+        *(query, key, cos, sin, output, rows, *query.stride()[:3], *key.stride()[:3]),
+        *(heads, key_heads, width, triton.next_power_of_2(width)),
+        num_warps=1,
+    )
+    output = output.transpose(1, 2)
+    return output[:, :heads], output[:, heads:]
+
+
+def route(logits: torch.Tensor, top: int, normalise: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `top` largest of each row's softmax, and where they are."""
+    rows, count = logits.shape
+    shares, chosen = logits.new_empty(rows, top), logits.new_empty(rows, top, dtype=torch.long)
+    padded = triton.next_power_of_2(count)
+    _route[(rows,)](logits, shares, chosen, count, padded, top, normalise, num_warps=1)
+    return shares, chosen
+
+
+def experts(
+    states: torch.Tensor,
+    chosen: torch.Tensor,
+    shares: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+) -> torch.Tensor:
+    """A mixture of SiLU-gated experts, for a few rows. It reads each chosen expert once."""
+    (rows, top), (count, width, inner) = chosen.shape, down.shape
+    states, chosen, shares = states.contiguous(), chosen.contiguous(), shares.contiguous()
+    slots, lanes = min(rows * top, count), 16 if rows <= 16 else MOST_EXPERT_ROWS
+    columns, depth = 32 if lanes == 16 else 64, 128 if states.itemsize == 2 else 32
+    for weights, reads, writes in ((gate_up, width, inner), (down, inner, width)):
+        output = states.new_empty(rows, top, writes)
+        _experts[triton.cdiv(writes, columns), slots](
+            *(states, weights, chosen, shares, output, rows, count, top),
+            *(triton.next_power_of_2(top), reads, writes, weights is gate_up),
+            *(lanes, columns, depth),
+        )
+        states = output
+    return states.sum(dim=1)
+
+
+def perturb(
+    logits: torch.Tensor, temperatures: torch.Tensor, cutoffs: torch.Tensor, seeds: torch.Tensor
+) -> None:
+    """Makes each row's largest logit a fair draw among those at or over its cutoff."""
+    rows, width = logits.shape
+    _perturb[triton.cdiv(width, _SAMPLED_COLUMNS), rows](
+        logits, temperatures, cutoffs, seeds, width, _SAMPLED_COLUMNS
+    )
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["members"])
+def _rms_norm(
+    states, weight, output, members, group_stride, member_stride,
+    EPSILON: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+):
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    source = states + row // members * group_stride + row % members * member_stride
+    values = tl.load(source + at, at < WIDTH, 0.0).to(tl.float32)
+    factors = tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32)
+    values = values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + EPSILON)
+    tl.store(output + row * WIDTH + at, values * factors, at < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate(
+    query, key, cos, sin, output, rows,
+    query_batch, query_head, query_row, key_batch, key_head, key_row,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+):
+    token, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    batch, row, inside = token // rows, token % rows, at < WIDTH
+    if head < HEADS:
+        source = query + batch * query_batch + head * query_head + row * query_row
+    else:
+        source = key + batch * key_batch + (head - HEADS) * key_head + row * key_row
+    own = tl.load(source + at, inside).to(tl.float32)
+    other = tl.load(source + (at + WIDTH // 2) % WIDTH, inside).to(tl.float32)
+    result = own * tl.load(cos + token * WIDTH + at, inside).to(tl.float32)
+    turned = tl.where(at < WIDTH // 2, -other, other)
+    result += turned * tl.load(sin + token * WIDTH + at, inside).to(tl.float32)
+    tl.store(output + (token * (HEADS + KEY_HEADS) + head) * WIDTH + at, result, inside)
+
+
+@triton.jit
+def _route(
+    logits, shares, chosen,
+    COUNT: tl.constexpr, PADDED: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr,
+):
+    row, at = tl.program_id(0), tl.arange(0, PADDED)
+    scores = tl.load(logits + row * COUNT + at, at < COUNT, float("-inf")).to(tl.float32)
+    weights = tl.exp(scores - tl.max(scores, 0))
+    # A row of NaN must still choose experts that exist.
+    left = tl.where(at < COUNT, tl.where(weights >= 0, weights, 0.0), -1.0)
+    rank = tl.full([PADDED], TOP, tl.int32)
+    for place in tl.static_range(TOP):
+        best = at == tl.argmax(left, 0)
+        rank, left = tl.where(best, place, rank), tl.where(best, -1.0, left)
+    if NORMALISE:
+        weights = tl.where(rank < TOP, weights, 0.0)
+    tl.store(shares + row * TOP + rank, weights / tl.sum(weights, 0), rank < TOP)
+    tl.store(chosen + row * TOP + rank, at, rank < TOP)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _experts(
+    states, weights, chosen, shares, output, rows,
+    COUNT: tl.constexpr, TOP: tl.constexpr, TOP_PADDED: tl.constexpr,
+    READS: tl.constexpr, WRITES: tl.constexpr, GATED: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):
+    """A pair is a row with one of its experts. A slot is an expert, or a pair if they are fewer."""
+    NONE: tl.constexpr = LANES * TOP
+    slot, row, rank = tl.program_id(1), tl.arange(0, LANES), tl.arange(0, TOP_PADDED)[None, :]
+    by_pair = rows * TOP < COUNT
+    expert = tl.where(by_pair, tl.load(chosen + slot), slot).to(tl.int64)
+    pairs = row[:, None] * TOP + rank
+    picks = tl.load(chosen + pairs, (row[:, None] < rows) & (rank < TOP), -1)
+    pair = tl.min(tl.where(picks == expert, pairs, NONE), 1)
+    first = tl.min(pair, 0)
+    if tl.where(by_pair, first == slot, first < NONE):
+        live, column = (pair < NONE)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+        inside = column[None, :] < WRITES
+        if GATED:
+            source = states + row[:, None] * READS
+            matrix = weights + (expert * 2 * WRITES + column[None, :]) * READS
+        else:
+            source = states + pair[:, None] * READS
+            matrix = weights + (expert * WRITES + column[None, :]) * READS
+        result = tl.zeros([LANES, COLUMNS], tl.float32)
+        up = tl.zeros([LANES, COLUMNS], tl.float32)
+        for base in range(0, READS, DEPTH):
+            at = base + tl.arange(0, DEPTH)
+            given = tl.load(source + at[None, :], live & (at[None, :] < READS), 0.0)
+            wanted = inside & (at[:, None] < READS)
+            part = tl.load(matrix + at[:, None], wanted, 0.0)
+            result = tl.dot(given, part, result, input_precision="ieee")
+            if GATED:
+                part = tl.load(matrix + WRITES * READS + at[:, None], wanted, 0.0)
+                up = tl.dot(given, part, up, input_precision="ieee")
+        if GATED:
+            result = result * tl.sigmoid(result) * up
+        else:
+            result = result * tl.load(shares + pair[:, None], live, 0.0).to(tl.float32)
+        tl.store(output + pair[:, None] * WRITES + column[None, :], result, live & inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "cutoffs"])
+def _perturb(logits, temperatures, cutoffs, seeds, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    row, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        scores = tl.load(logits + row * WIDTH + at, at < WIDTH)
+        # Gumbel noise from a counter: it depends on the seed and the token alone.
+        noise = -tl.log(-tl.log(tl.rand(tl.load(seeds + row), at)))
+        kept = scores >= tl.load(cutoffs + row)
+        scores = tl.where(kept, scores + temperature * noise, float("-inf"))
+        tl.store(logits + row * WIDTH + at, scores, at < WIDTH)
+# fmt: on

@@ -1,0 +1,65 @@
+"""Picks the next tokens of a whole batch at once, and waits for the GPU only to read them."""
+
+from __future__ import annotations
+
+from array import array
+
+import torch
+
+from stagemesh_services.engines.attention import upload
+from stagemesh_services.engines.gpu import kernels
+from stagemesh_services.engines.sampler import GREEDY_BELOW, NOT_FINITE, Draw
+
+
+@torch.inference_mode()
+def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+    """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
+    logits = logits.contiguous()
+    best, tokens = logits.max(dim=1)
+    penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
+    drawn = any(draw.sampling.temperature >= GREEDY_BELOW for draw in draws)
+    if penalised:
+        _penalise(logits, draws)
+    if drawn:
+        _perturb(logits, draws)
+    if penalised or drawn:
+        tokens = logits.argmax(dim=1)
+    return tokens.masked_fill_(best - best != 0, NOT_FINITE).tolist()
+
+
+def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:
+    width, places, penalties = logits.shape[1], array("q"), array("f")
+    for row, draw in enumerate(draws):
+        if draw.sampling.repetition_penalty != 1:
+            ids = draw.seen_ids(width)
+            places.fromlist([row * width + token for token in ids])
+            penalties += array("f", [draw.sampling.repetition_penalty]) * len(ids)
+    if places:
+        seen = upload(torch.frombuffer(places, dtype=torch.long), logits.device)
+        penalty = upload(torch.frombuffer(penalties, dtype=torch.float32), logits.device)
+        scores = logits.view(-1).index_select(0, seen)
+        scores = torch.where(scores < 0, scores * penalty, scores / penalty)
+        logits.view(-1).index_copy_(0, seen, scores)
+
+
+def _perturb(logits: torch.Tensor, draws: list[Draw]) -> None:
+    width, settings, ranked = logits.shape[1], [], 0
+    for draw in draws:
+        sampling = draw.sampling
+        temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
+        top_k = min(sampling.top_k or width, width)
+        limited = temperature > 0 and (top_k < width or sampling.top_p < 1)
+        ranked = max(ranked, top_k if limited else 0)
+        # Over 1, so that rounding in the sum cannot cut anything.
+        top_p = sampling.top_p if sampling.top_p < 1 else 2.0
+        settings.append((temperature, top_k, top_p, 0.0 if limited else -torch.inf))
+    table = upload(torch.tensor(list(zip(*settings, strict=True))), logits.device)
+    temperatures, top_ks, top_ps, cutoffs = table
+    if ranked:
+        best = logits.topk(ranked).values if ranked < width else logits.sort(descending=True).values
+        beyond = torch.arange(ranked, device=logits.device) >= top_ks[:, None]
+        weights = (best / temperatures[:, None]).masked_fill_(beyond, -torch.inf).softmax(dim=1)
+        beyond[:, 1:] |= weights.cumsum(dim=1)[:, :-1] >= top_ps[:, None]
+        cutoffs = cutoffs + best.masked_fill_(beyond, torch.inf).amin(dim=1)
+    seeds = upload(torch.tensor([draw.seed for draw in draws]), logits.device)
+    kernels.perturb(logits, temperatures, cutoffs, seeds)

@@ -1,0 +1,171 @@
+"""What the torch engine does only on a GPU. test_torch_engine.py has the rest, on both devices."""
+
+import asyncio
+import gc
+import warnings
+from contextlib import closing
+
+import pytest
+import torch
+
+import tiny
+from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels, pretend_gpu
+from stagemesh import MeshError, ModelPlugin
+from stagemesh.limits import MIB
+from stagemesh.pipeline.spec import Transform
+from stagemesh_services.engines.hooks import HookSettings
+from stagemesh_services.engines.interface import EMBEDDED, Sampling
+from stagemesh_services.engines.torch_engine import TorchEngine
+from test_torch_engine import prompt_of, together
+
+pytestmark = [pytest.mark.gpu, needs_kernels]
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.fixture
+def start(monkeypatch):
+    engines = []
+    if INTERPRETED:
+        pretend_gpu(monkeypatch)
+
+    def start(model, max_batch_size=3, prefill_tokens=5 if INTERPRETED else 40, **args):
+        engines.append(TorchEngine(model, max_batch_size, prefill_tokens, **args))
+        engines[-1].steps = steps = []
+        model.register_forward_hook(lambda *_: steps.append(None))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def eager_steps(engine):
+    return len(engine.steps) - (engine._runner.graphs.replays - 1)  # one was the warm-up
+
+
+def complaints(caplog):
+    return [each.message for each in caplog.records if "run without" in each.message]
+
+
+class Stretch(ModelPlugin):
+    """Doubles the embeddings and the positions, and keeps every step's last hidden state."""
+
+    def on_add_request(self, slot, request):
+        self.kept = []
+
+    def on_remove_request(self, slot):
+        pass
+
+    def dummy_run(self, num_tokens):
+        return {"position_ids": torch.zeros(1, 1, device=DEVICE)} if self.args["declares"] else None
+
+    def prepare_extra_inputs(self, batch):
+        positions = torch.tensor([[2.0 * at for span in batch.positions for at in span]])
+        positions = positions.to(DEVICE, non_blocking=True)
+        return {"inputs_embeds": 2 * batch.embeds, "position_ids": positions}
+
+    def postprocess(self, hidden, multimodal_outputs, batch):
+        self.kept.append(hidden[-1])
+        multimodal_outputs[batch.slots[-1]]["kept"] = torch.stack(self.kept)
+        return hidden, multimodal_outputs
+
+
+def stretch(declares=True):
+    plugin = Transform(uses="test_gpu_engine:Stretch", args={"declares": declares})
+    return HookSettings(plugin, hidden_states=True, hidden_layer=1)
+
+
+def whole_answer(engine, *request):
+    async def main():
+        with closing(engine.session()) as session:
+            return [token async for token in session.generate(*request)]
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("qwen3_moe", EXPERTS)])
+def test_every_step_is_a_replay_and_equals_generate(start, caplog, family, settings):
+    model, scale = tiny.causal_model(family, **settings).to(DEVICE), 1 if INTERPRETED else 12
+    requests = [(prompt_of(n * scale), Sampling(m * scale)) for n, m in [(1, 4), (7, 2), (2, 3)]]
+    expected = [tiny.greedy(model, p, each.max_tokens, eos_token_id=None) for p, each in requests]
+    engine = start(model)
+    assert together(engine, requests) == expected
+    assert (eager_steps(engine), complaints(caplog)) == (0, [])
+
+
+@pytest.mark.parametrize("declares", [True, False])
+def test_a_plugins_inputs_and_a_layers_states_pass_through_a_replay(start, declares):
+    reference, prompt = tiny.causal_model(), prompt_of(7)
+    engine = start(tiny.causal_model().to(DEVICE), prefill_tokens=4, hooks=stretch(declares))
+    tokens = whole_answer(engine, prompt, Sampling(3))
+    assert (eager_steps(engine), len(engine._runner.graphs._graphs)) == (0, 1 if declares else 2)
+    ids = torch.tensor([prompt + [token.id for token in tokens[1:-1]]])
+    with torch.no_grad():
+        wanted = reference(
+            inputs_embeds=2 * reference.get_input_embeddings()(ids),
+            position_ids=2 * torch.arange(9)[None],
+            attention_mask=torch.ones_like(ids),
+            output_hidden_states=True,
+        )
+    assert [token.id for token in tokens[1:]] == wanted.logits[0, 6:].argmax(-1).tolist()
+    states = torch.cat([token.output.hidden for token in tokens])
+    torch.testing.assert_close(states, wanted.hidden_states[1][0], atol=1e-3, rtol=1e-3)
+    kept, last = tokens[-1].output.data["kept"], wanted.hidden_states[-1][0, [3, 6, 7, 8]]
+    torch.testing.assert_close(kept, last, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("obstacle", ["hook", "kernel", pytest.param("wait", marks=needs_gpu)])
+def test_what_cannot_be_captured_runs_eagerly_after_one_line(start, caplog, monkeypatch, obstacle):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+    model = tiny.causal_model(**rope if obstacle == "wait" else {}).to(DEVICE)
+    if obstacle == "hook":
+        model.model.norm.register_forward_hook(lambda _, __, output: -output)
+    if obstacle == "kernel":
+        monkeypatch.setattr("stagemesh_services.engines.gpu.paged_attention._attend", None)
+    expected = tiny.greedy(model, prompt_of(3), 3, eos_token_id=None)
+    assert together(start(model), [(prompt_of(3), Sampling(3))]) == [expected]
+    assert len(complaints(caplog)) == 1
+    assert torch.rand(1, device=DEVICE) < 1  # a failed capture would have broken the generator
+
+
+@needs_gpu
+@pytest.mark.parametrize("hooks", [None, stretch()])
+def test_a_step_waits_for_the_gpu_once(start, caplog, hooks):
+    model = tiny.causal_model("qwen3_moe", **EXPERTS).to(DEVICE, torch.bfloat16)
+    engine = start(model, prefill_tokens=100, hooks=hooks)
+    settings = [Sampling(9), Sampling(9, 0.8, 0.9, 0, 1.1), Sampling(9, 1.0, 1.0, 20)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            answers = together(engine, [(prompt_of(130), each) for each in settings])
+            whole_answer(engine, [5, EMBEDDED, EMBEDDED], Sampling(2), torch.randn(2, 64))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [len(answer) for answer in answers] == [9] * 3
+    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
+    assert len(waits) == len(engine.steps), {(each.filename, each.lineno) for each in waits}
+    assert (eager_steps(engine), complaints(caplog)) == (0, [])
+
+
+@needs_gpu
+def test_large_hidden_states_stay_on_the_gpu(start):
+    model = tiny.causal_model(hidden_size=1024, head_dim=16).to(DEVICE)
+    engine = start(model, prefill_tokens=300, hooks=HookSettings(hidden_states=True))
+    tokens = whole_answer(engine, prompt_of(300), Sampling(2))
+    assert [token.output.hidden.device.type for token in tokens] == ["cuda", "cpu"]
+
+
+@needs_gpu
+def test_the_cache_takes_what_the_stages_share_leaves(start):
+    gc.collect()
+    torch.cuda.empty_cache()
+    share, total = torch.cuda.memory_reserved() + 2048 * MIB, torch.cuda.mem_get_info()[1]
+    model = tiny.causal_model(max_position_embeddings=10**7).to(DEVICE)
+    engine = start(model, gpu_memory_utilization=share / total)
+    together(engine, [(prompt_of(100), Sampling(5, 1.0, 0.9))] * 3)
+    cache = engine._runner.cache
+    assert cache.blocks * cache.block_bytes > 768 * MIB
+    assert torch.cuda.memory_reserved() < share - 768 * MIB  # the rest is for the CUDA context
+    with pytest.raises(MeshError, match=r"needs \d+ MiB before its KV cache, but gpu_memory_util"):
+        start(tiny.causal_model().to(DEVICE), gpu_memory_utilization=100 * MIB / total)

@@ -1,0 +1,115 @@
+"""The Triton kernels against plain torch."""
+
+import random
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+import tiny
+from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels
+from stagemesh_services.engines.attention import PackedBatch, Piece
+from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.kv_cache import KVCache, blocks_for
+from stagemesh_services.engines.sampler import NOT_FINITE, Draw
+
+pytest.importorskip("triton")
+from stagemesh_services.engines.gpu.fusion import fuse
+from stagemesh_services.engines.gpu.paged_attention import PagedBatch, plan_length
+from stagemesh_services.engines.gpu.sampler import sample
+
+pytestmark = [pytest.mark.gpu, needs_kernels]
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)]
+
+
+def assert_near(got, wanted, dtype):
+    error = (got.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1)
+    assert error.max() < (1e-4 if dtype == torch.float32 else 0.03)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "width", "window", "softcap"),
+    [(6, 2, 24, None, None), (8, 1, 128, 21, 2.0)],
+)
+def test_paged_attention_equals_packed(dtype, heads, key_heads, width, window, softcap):
+    torch.manual_seed(0)
+    device, longest = torch.device(DEVICE), 70 if INTERPRETED else 3000
+    each = blocks_for(longest + 4)
+    order = random.Random(0).sample(range(3 * each), 3 * each)
+    tables = [order[n::3] for n in range(3)]
+    caches = KVCache(3 * each), KVCache(3 * each)
+    for cache in caches:
+        for part in cache.layer(0, *torch.empty(2, 1, key_heads, width, dtype=dtype).to(device)):
+            part.fill_(torch.nan)
+    plan = torch.empty(plan_length(64, 3 * each), dtype=torch.long, device=device)
+    starts = [0, 0, 0]
+    for counts, size in [((longest, 1, 3), None), ((1, 1, 1), 4), ((1, 35, 2), 64)]:
+        pieces = [Piece([0] * n, *rest) for n, *rest in zip(counts, starts, tables, strict=True)]
+        starts, rows = [piece.end for piece in pieces], sum(counts)
+        states = torch.randn(size or rows, heads + 2 * key_heads, width).to(device, dtype)
+        parts = states.split([heads, key_heads, key_heads], dim=1)
+        packed = PackedBatch(pieces, caches[0], [window], device)
+        wanted = packed.attend(0, *(part[:rows] for part in parts), None, softcap)
+        paged = PagedBatch(pieces, caches[1], [window], device, size and (plan, size, 3))
+        got = paged.attend(0, *parts, None, softcap)
+        assert_near(got[:rows], wanted, dtype)
+        assert not got[rows:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@torch.no_grad()
+def test_fused_experts_equal_the_models_own(dtype, rows):
+    sizes = {"num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    block = tiny.causal_model("qwen3_moe", **sizes).model.layers[0].mlp.to(DEVICE, dtype)
+    states = torch.randn(rows, 64).to(DEVICE, dtype)
+    _, shares, chosen = block.gate(states)
+    wanted = block.experts(states, chosen, shares)
+    fuse(block)
+    assert "forward" in vars(block.gate) and "forward" in vars(block.experts)
+    assert_near(block.gate(states)[1], shares, dtype)
+    assert_near(block.experts(states, chosen, shares), wanted, dtype)
+    states[0] = torch.nan
+    assert block(states[None])[0].isnan().any(dim=1).tolist() == [True] + [False] * (rows - 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "rotary", "norm"),
+    [("qwen3", True, True), ("gemma2", True, False), ("helium", False, True)],
+)
+@torch.no_grad()
+def test_only_parts_that_compute_the_same_are_fused(family, rotary, norm):
+    model = tiny.causal_model(family, head_dim=16).to(DEVICE)
+    ids = torch.randint(tiny.VOCAB_SIZE, (2, 3), device=DEVICE)
+    wanted = model(ids).logits
+    fuse(model)
+    parts = model.model.layers[0].self_attn, model.model.norm
+    assert tuple("forward" in vars(part) for part in parts) == (rotary, norm)
+    assert_near(model(ids).logits, wanted, torch.float32)
+
+
+def test_draws_follow_the_distribution_that_transformers_samples():
+    torch.manual_seed(0)
+    logits, count = 2 * torch.randn(1, 40), 100 if INTERPRETED else 10_000
+    cases = [(0, 1.0), (4, 1.0), (0, 0.5), (8, 0.6), (999, 0.0)]
+    draws = [Draw(Sampling(1, 0.7, p, k), [0], seed) for seed in range(count) for k, p in cases]
+    tokens = torch.tensor(sample(logits.repeat(len(draws), 1).to(DEVICE), draws)).view(count, -1)
+    for (top_k, top_p), drawn in zip(cases, tokens.T, strict=True):
+        scores = TopKLogitsWarper(top_k or 999)(None, TemperatureLogitsWarper(0.7)(None, logits))
+        expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
+        assert expected[drawn].all()
+        assert (drawn.bincount(minlength=40) / count - expected).abs().max() < 1.6 / count**0.5
+
+
+def test_no_pick_depends_on_the_rest_of_the_batch():
+    torch.manual_seed(0)
+    logits = torch.randn(7, 3000, device=DEVICE)
+    logits[0, 5], logits[1, 7] = torch.nan, torch.inf
+    best, second = logits[2].topk(2).indices.tolist()
+    settings = [Sampling(1, 1.0, 0.5), Sampling(1), Sampling(1, repetition_penalty=9)]
+    settings += [Sampling(1), Sampling(1, 1.0), Sampling(1, 2.0, 1, 30), Sampling(1, 1.0, 0.9)]
+    draws = [Draw(each, [best, -1], -(2**63) + n) for n, each in enumerate(settings)]
+    alone = [sample(logits[n : n + 1].clone(), [draw])[0] for n, draw in enumerate(draws)]
+    assert alone[:4] == [NOT_FINITE, NOT_FINITE, second, logits[3].argmax()]
+    assert sample(logits, draws) == alone

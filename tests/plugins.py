@@ -1,7 +1,5 @@
 """Plugins, and a stage to put after them, written as a user would."""
 
-import torch
-
 from stagemesh import Chunk, ModelPlugin
 
 
@@ -92,7 +90,7 @@ class Talker(ModelPlugin):
     def postprocess(self, hidden, multimodal_outputs, batch):
         for slot, last_id in zip(batch.slots, batch.last_ids, strict=True):
             if last_id is not None:
-                multimodal_outputs[slot]["frame"] = torch.tensor([last_id, last_id + 1])
+                multimodal_outputs[slot]["frame"] = [last_id, last_id + 1]
         return hidden, multimodal_outputs
 
 

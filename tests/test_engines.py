@@ -4,7 +4,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -16,6 +15,25 @@ from grpc import StatusCode
 import stagemesh
 import tiny
 import vllm_on_cpu
+from engine_kit import (
+    BATCH,
+    CONTEXT,
+    ENDLESS,
+    MODEL,
+    PROMPT,
+    TOKENIZER,
+    ask,
+    assert_added_and_removed_once,
+    chat_prompt,
+    descendants,
+    embed,
+    greedy,
+    hidden_of,
+    hidden_states,
+    ids_of,
+    logged,
+    one_answer,
+)
 from meshes import (
     TESTS,
     Talk,
@@ -31,12 +49,8 @@ from meshes import (
 )
 from stagemesh import Chunk
 
-CONTEXT = 2048
-MODEL = tiny.causal_model(max_position_embeddings=CONTEXT)
-TOKENIZER = tiny.byte_tokenizer()
-PROMPT = list(range(10, 50))
-BATCH = 3
-ENDLESS = {"max_tokens": CONTEXT}
+# The first test waits for eight processes to import vLLM.
+pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module", params=vllm_on_cpu.ENGINES)
@@ -85,72 +99,10 @@ def mesh(request, tmp_path_factory):
         )
         client = stack.enter_context(stagemesh.launch(path))
         when_ready = events(log)
-        eventually(lambda: is_ready(client) or alone.poll(), seconds=240)
+        eventually(lambda: is_ready(client) or alone.poll(), seconds=800)
         yield SimpleNamespace(
             client=client, engine=engine, log=log, when_ready=when_ready, alone=alone
         )
-
-
-def ask(mesh, stage, inputs, request_id="", **params):
-    owner = "probed" if stage == "relay" else stage
-    return mesh.client.generate(
-        inputs, outputs=[stage], params={owner: params}, request_id=request_id, timeout=120
-    )
-
-
-def ids_of(chunks):
-    return [token for chunk in chunks for token in chunk.token_ids]
-
-
-def hidden_of(chunks):
-    return np.concatenate([c.data["hidden_states"] for c in chunks if "hidden_states" in c.data])
-
-
-def one_answer(chunks):
-    answer = []
-    for chunk in chunks:
-        answer.append(chunk)
-        if chunk.segment_end:
-            return answer
-    raise AssertionError(f"the answer has no end: {answer}")
-
-
-def logged(mesh, kind, request_id):
-    lines = [event.split(":") for event in events(mesh.log)]
-    return [tuple(map(int, line[2:])) for line in lines if line[:2] == [kind, request_id]]
-
-
-def assert_added_and_removed_once(mesh, request_id):
-    eventually(lambda: logged(mesh, "remove", request_id))
-    list(ask(mesh, "probed", Chunk(token_ids=[5])))  # time for a second removal, or another step
-    kinds = [event.split(":")[0] for event in events(mesh.log) if request_id in event]
-    assert (kinds[0], set(kinds[1:-1]) - {"run"}, kinds[-1]) == ("add", set(), "remove")
-
-
-def greedy(prompt, count=8, **options):
-    return tiny.greedy(MODEL, prompt, count, eos_token_id=None, **options)
-
-
-def chat_prompt(*texts):
-    roles = ("user", "assistant")
-    messages = [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
-    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-
-
-@torch.no_grad()
-def embed(ids):
-    return MODEL.get_input_embeddings()(torch.tensor(ids))
-
-
-@torch.no_grad()
-def hidden_states(ids, layer=-1):
-    return MODEL(torch.tensor([ids]), output_hidden_states=True).hidden_states[layer][0].numpy()
-
-
-def descendants(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    children = {int(child) for file in files for child in file.read_text().split()}
-    return [each for child in children for each in (child, *descendants(child))]
 
 
 @pytest.mark.parametrize("stage", ["plain", "probed", "steered"])
@@ -411,3 +363,20 @@ def test_a_dead_vllm_fails_its_requests_and_its_replica(mesh):
     talk.end()
     eventually(lambda: not is_alive(worker.pid))
     assert "ready" not in [replica.state for replica in replicas(mesh.client, "plain")]
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_history_keeps_only_what_was_heard(mesh, finished):
+    talk, params = Talk(), {"max_tokens": 8 if finished else CONTEXT}
+    stream = ask(mesh, "plain", talk, **params)
+    talk.say(Chunk(text="a", segment_end=True))
+    one_answer(stream) if finished else next(stream)
+    stream.interrupt(heard="xy")
+    talk.say(Chunk(text="b", segment_end=True))
+    answer = one_answer(chunk for chunk in stream if chunk.turn == 1)
+    talk.end()
+    roles = [("user", "a"), ("assistant", "xy"), ("user", "b")]
+    messages = [{"role": role, "content": content} for role, content in roles]
+    expected = list(ask(mesh, "plain", Chunk(messages=messages), **params))
+    assert ids_of(answer) == ids_of(expected)
+    assert answer[-1].data["prompt_tokens"] == expected[-1].data["prompt_tokens"]

@@ -78,9 +78,7 @@ def test_a_talker_waits_for_each_row_and_holds_no_place_meanwhile(checkpoint):
         chunks = asyncio.run(main(stage))
     tokens = reference(ROWS)
     assert [chunk.token_ids[0] for chunk in chunks] == tokens != reference([])
-    assert [chunk.data["frame"].tolist() for chunk in chunks[1:]] == [
-        [t, t + 1] for t in tokens[:-1]
-    ]
+    assert [chunk.data["frame"] for chunk in chunks[1:]] == [[t, t + 1] for t in tokens[:-1]]
 
 
 def test_waiting_for_input_that_has_ended_is_an_error(checkpoint):

@@ -37,5 +37,7 @@ def environment():
         for name, value in ENVIRONMENT.items():
             patch.setenv(name, value)
         patch.setenv("PYTHONPATH", KERNELS, prepend=os.pathsep)
+        # Or each of vLLM's processes would compile thousands of modules anew.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.syspath_prepend(KERNELS)
         yield

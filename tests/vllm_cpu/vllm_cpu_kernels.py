@@ -54,10 +54,31 @@ def draw(logits, seeds):
     return torch.cat(tokens)
 
 
+class RewindingGenerator(torch.Generator):
+    """vLLM takes back a draw made in the middle of a prompt, as only CUDA's generators can."""
+
+    def get_offset(self):
+        return 0
+
+    def set_offset(self, offset):
+        self.manual_seed(self.initial_seed())
+
+
+def with_rewinding(add_request):
+    def add(batch, request):
+        if type(request.generator) is torch.Generator:
+            seed, request.generator = request.generator.initial_seed(), RewindingGenerator()
+            request.generator.manual_seed(seed)
+        return add_request(batch, request)
+
+    return add
+
+
 def install():
     from vllm import ModelRegistry, _custom_ops
     from vllm.model_executor.layers import utils
     from vllm.v1.worker.block_table import BlockTable
+    from vllm.v1.worker.gpu_input_batch import InputBatch
 
     native = torch.ops._C
     if hasattr(native, "init_cpu_memory_env"):
@@ -68,6 +89,7 @@ def install():
     native.greedy_argmax = lambda logits: logits.argmax(dim=-1)
     native.fused_gumbel_argmax = draw
     utils.check_cpu_sgl_kernel = lambda *shape: False
+    InputBatch.add_request = with_rewinding(InputBatch.add_request)
     BlockTable.compute_slot_mapping = map_slots
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **step: None
     _custom_ops.cpu_attn_reshape_and_cache = store

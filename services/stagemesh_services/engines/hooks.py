@@ -116,7 +116,9 @@ class Hooks:
     def _capture(self, layer: Any, inputs: Any, output: Any) -> None:
         # A layer of vLLM's leaves adding its residual to the next.
         parts = output[:2] if isinstance(output, tuple) else (output,)
-        self.layer_output = sum(part for part in parts if part is not None).flatten(0, -2)
+        self.layer_output = (
+            torch.stack([part for part in parts if part is not None]).sum(0).flatten(0, -2)
+        )
 
 
 def _find_layers(model: Any, count: int) -> Any:

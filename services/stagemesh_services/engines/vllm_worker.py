@@ -120,7 +120,8 @@ class Worker(BaseWorker):
                 self._run(_only(batch, [slot]), numbers, inputs)
             except Exception as error:
                 errors[slot] = as_failure(error)
-        hidden, frames = torch.zeros_like(batch.embeds), []
+        hidden = torch.zeros_like(batch.embeds)
+        frames: list[bytes] = []
         if others := [slot for slot in batch.slots if slot not in errors]:
             try:
                 hidden, frames = self._run(_only(batch, others), numbers, inputs)
@@ -172,5 +173,5 @@ class _KeepCause(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if error := record.exc_info and record.exc_info[1]:
             with suppress(OSError), self._file.open("x") as file:
-                plain = isinstance(error, MeshError)
-                file.write(error.message if plain else f"{type(error).__name__}: {error}")
+                named = f"{type(error).__name__}: {error}"
+                file.write(error.message if isinstance(error, MeshError) else named)

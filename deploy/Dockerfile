@@ -4,7 +4,8 @@ ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE}
 # base: the coordinator and plain Python stages, without torch. Or models, or vllm.
 ARG EXTRA=base
-ENV PATH=/opt/stagemesh/bin:$PATH
+# The user cannot write bytecode here, and would compile every module at every start.
+ENV PATH=/opt/stagemesh/bin:$PATH UV_COMPILE_BYTECODE=1
 WORKDIR /src
 
 # Triton compiles a launcher for each GPU kernel.

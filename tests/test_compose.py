@@ -171,7 +171,7 @@ def test_the_voice_pipeline_from_the_root_file(tmp_path):
         chunks = list(project.client.generate(question, params={"think": {"max_tokens": 24}}))
         said = {s: "".join(c.text for c in chunks if c.source == s) for s in ("listen", "think")}
         print(said)
-        assert "?" in said["listen"] and said["think"].strip()
+        assert "about the ocean" in said["listen"] and said["think"].strip()
         seconds = sum(len(c.audio.samples()) / c.audio.sample_rate for c in chunks if c.audio)
         eventually(lambda: project.scraped() == ["", "listen", "speak", "think"], 60)
         made = 'stagemesh_stage_audio_seconds_total{stage="speak"} > 0'

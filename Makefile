@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_VLLM := .venv/.installed-vllm
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
+# uv compiles nothing, and without a cache every worker would compile torch again as it starts.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format protos constraints
 
@@ -60,5 +62,5 @@ $(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
 
 # Several gigabytes, so only the tests ask for it.
 $(WITH_VLLM): $(INSTALLED)
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm]'
+	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm,otel]'
 	touch $@

@@ -15,7 +15,7 @@ stage_args:
     engine_args: {model_stage: talker, model_arch: Qwen3OmniMoeForConditionalGeneration, dtype: float}
     engine_input_source: [0]
     custom_process_input_func: vllm_omni.model_executor.stage_input_processors.qwen3_omni.thinker2talker
-    default_sampling_params: {temperature: 0, max_tokens: 16, stop_token_ids: [2150]}
+    default_sampling_params: {temperature: 0, max_tokens: 16, ignore_eos: true, stop_token_ids: [2150]}
   - stage_id: 2
     runtime: {devices: "0"}
     engine_args: {model_stage: code2wav, model_arch: Qwen3OmniMoeForConditionalGeneration}

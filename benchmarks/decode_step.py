@@ -6,7 +6,6 @@ gets, so it includes scheduling, sampling and delivery. Each figure is the media
 
 import argparse
 import asyncio
-import gc
 import random
 import statistics
 import time
@@ -148,15 +147,13 @@ def main():
     parser.add_argument("--profile", action="store_true", help="list the kernels' times")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.model}")
-    model, start = build(args.model), time.perf_counter()
+    model = build(args.model)
+    theirs, start = measure_transformers(model), time.perf_counter()
     with closing(TorchEngine(model, kv_cache_mib=4096)) as engine:
         print(f"the engine started in {time.perf_counter() - start:.1f} s", flush=True)
-        ours = measure_engine(engine)
+        print(f"{theirs / measure_engine(engine):.1f} times faster at batch 1")
         for work in [(1, 1, 4), (10, 1, 4), (1, 512, 1)] if args.profile else ():
             print_profile(engine, *work)
-    del model, engine
-    gc.collect()
-    print(f"{measure_transformers(build(args.model)) / ours:.1f} times faster at batch 1")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def test_a_plugins_inputs_and_a_layers_states_pass_through_a_replay(start, decla
     reference, prompt = tiny.causal_model(), prompt_of(7)
     engine = start(tiny.causal_model().to(DEVICE), prefill_tokens=4, hooks=stretch(declares))
     tokens = whole_answer(engine, prompt, Sampling(3))
-    assert (eager_steps(engine), len(engine._runner.graphs._graphs)) == (0, 1 if declares else 2)
+    assert (eager_steps(engine), len(engine._runner.graphs.by_form)) == (0, 1 if declares else 2)
     ids = torch.tensor([prompt + [token.id for token in tokens[1:-1]]])
     with torch.no_grad():
         wanted = reference(
@@ -114,10 +114,14 @@ def test_a_plugins_inputs_and_a_layers_states_pass_through_a_replay(start, decla
     torch.testing.assert_close(kept, last, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("obstacle", ["hook", "kernel", pytest.param("wait", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    "obstacle", ["hook", "kernel", "opt", pytest.param("wait", marks=needs_gpu)]
+)
 def test_what_cannot_be_captured_runs_eagerly_after_one_line(start, caplog, monkeypatch, obstacle):
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-    model = tiny.causal_model(**rope if obstacle == "wait" else {}).to(DEVICE)
+    # OPT goes around its base_model, straight to the decoder inside it.
+    settings = {"wait": rope, "opt": {"model_type": "opt", "ffn_dim": 96}}.get(obstacle, {})
+    model = tiny.causal_model(**settings).to(DEVICE)
     if obstacle == "hook":
         model.model.norm.register_forward_hook(lambda _, __, output: -output)
     if obstacle == "kernel":
@@ -142,7 +146,7 @@ def test_a_step_waits_for_the_gpu_once(start, caplog, hooks):
             whole_answer(engine, [5, EMBEDDED, EMBEDDED], Sampling(2), torch.randn(2, 64))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert [len(answer) for answer in answers] == [9] * 3
+    assert [len(answer) - answer.count(None) for answer in answers] == [9] * 3
     waits = [each for each in caught if "called a synchronizing" in str(each.message)]
     assert len(waits) == len(engine.steps), {(each.filename, each.lineno) for each in waits}
     assert (eager_steps(engine), complaints(caplog)) == (0, [])

@@ -12,8 +12,8 @@ from stagemesh.errors import exhausted
 from stagemesh.limits import MIB
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec
-from stagemesh.wire.cuda_pool import CudaBlock
-from stagemesh.wire.flow import Parcel
+from stagemesh.wire.cuda_pool import CudaBlock, copies_done
+from stagemesh.wire.flow import Parcel, off_loop
 from stagemesh.wire.signal import Signal
 
 
@@ -105,7 +105,7 @@ class Lane:
             chunk = codec.decode(codec.parse(payload), attached, as_torch)
         else:
             # Still queued meanwhile, so a reader that is cancelled here loses nothing.
-            chunk = await asyncio.to_thread(_decode, payload, attached, as_torch)
+            chunk = await _decode(payload, attached, as_torch)
             if not self.queue or self.queue[0] is not parcel:
                 return None
         self._remove_first()
@@ -130,9 +130,14 @@ def _is_borrowed(attachment: Any) -> bool:
     return isinstance(attachment, CudaBlock)
 
 
-def _decode(payload: bytes, attached: Sequence[Any], as_torch: bool) -> Chunk:
+async def _decode(payload: bytes, attached: Sequence[Any], as_torch: bool) -> Chunk:
     owned = [each.copy_out() if _is_borrowed(each) else each for each in attached]
-    return codec.decode(codec.parse(payload), owned, as_torch)
+    chunk = await off_loop(
+        len(payload), lambda: codec.decode(codec.parse(payload), owned, as_torch)
+    )
+    if any(map(_is_borrowed, attached)):
+        await copies_done()
+    return chunk
 
 
 class Inbox:

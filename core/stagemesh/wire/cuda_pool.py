@@ -6,8 +6,10 @@ millisecond, and what a stage holds is then its own, whatever becomes of the pro
 
 from __future__ import annotations
 
+import asyncio
 import ctypes
 import sys
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -22,6 +24,8 @@ from stagemesh.wire.tensors import is_on_gpu, torch_bytes
 # Below this, a trip through the host is quicker than two processes taking turns on the GPU.
 _WORTH_BYTES = 1 * MIB
 _LAZY_PEER_ACCESS = 1
+# A copy on an idle GPU is over sooner than a thread can be woken to wait for it.
+_POLL_SECONDS = 0.001
 
 
 class _Handle(ctypes.Structure):
@@ -52,13 +56,24 @@ class _Memory:
     """Device memory as a torch tensor. `undo` is the driver's function that gives it up."""
 
     def __init__(self, pointer: ctypes.c_uint64, size: int, undo: str) -> None:
-        weakref.finalize(self, _driver, undo, pointer).atexit = False
+        weakref.finalize(self, _give_up, undo, pointer).atexit = False
         array = {"shape": (size,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
         self.bytes = sys.modules["torch"].as_tensor(SimpleNamespace(__cuda_array_interface__=array))
 
 
-def _wait_for_copy(tensor: Any) -> None:
-    sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
+def _give_up(undo: str, pointer: ctypes.c_uint64) -> None:
+    _driver("cuStreamSynchronize", None)  # A copy whose request was cancelled may still be running.
+    _driver(undo, pointer)
+
+
+async def copies_done() -> None:
+    """Waits for the copies that `write` and `copy_out` have started."""
+    event = sys.modules["torch"].cuda.current_stream().record_event()
+    deadline = time.monotonic() + _POLL_SECONDS
+    while not event.query():
+        if time.monotonic() > deadline:
+            return await asyncio.to_thread(event.synchronize)
+        await asyncio.sleep(0)
 
 
 class CudaPool(Blocks):
@@ -75,9 +90,7 @@ class CudaPool(Blocks):
         self.offer = CudaOffer(handle=bytes(handle))
 
     def write(self, offset: int, tensor: Any) -> None:
-        block = self._memory.bytes[offset : offset + tensor.nbytes]
-        block.copy_(torch_bytes(tensor))
-        _wait_for_copy(block)
+        self._memory.bytes[offset : offset + tensor.nbytes].copy_(torch_bytes(tensor))
 
 
 class PeerCudaPool:
@@ -110,6 +123,4 @@ class CudaBlock:
         return self._span.stop - self._span.start
 
     def copy_out(self) -> Any:
-        copy = self._memory.bytes[self._span].to("cuda", copy=True)
-        _wait_for_copy(copy)
-        return copy
+        return self._memory.bytes[self._span].to("cuda", copy=True)

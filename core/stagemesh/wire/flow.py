@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Block, Frame, Open
-from stagemesh.wire import codec, tensors
+from stagemesh.wire import codec, cuda_pool, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
 from stagemesh.wire.sharing import Place, free
@@ -170,17 +170,28 @@ class Outbound(Credit):
 
 
 async def _fill(places: list[Place], detached: Sequence[Any]) -> None:
-    def copy() -> None:
-        for (pool, offset), tensor in zip(places, detached, strict=True):
-            pool.write(offset, tensor)
+    pairs = list(zip(places, detached, strict=True))
+    on_gpu = [pair for pair in pairs if pair[0][0].transport == "cuda_ipc"]
+    on_host = [pair for pair in pairs if pair[0][0].transport != "cuda_ipc"]
 
-    copying = asyncio.ensure_future(off_loop(sum(each.nbytes for each in detached), copy))
+    async def copy() -> None:
+        _write(on_gpu)  # This only starts them.
+        await off_loop(sum(tensor.nbytes for _, tensor in on_host), _write, on_host)
+        if on_gpu:
+            await cuda_pool.copies_done()
+
+    copying = asyncio.ensure_future(copy())
     try:
         await asyncio.shield(copying)
     except BaseException:
-        # A cancelled copy runs on in its thread, so its blocks are not free until it is over.
+        # A cancelled copy runs on, so its blocks are not free until it is over.
         copying.add_done_callback(lambda _: free(places))
         raise
+
+
+def _write(pairs: list[tuple[Place, Any]]) -> None:
+    for (pool, offset), tensor in pairs:
+        pool.write(offset, tensor)
 
 
 class Inbound:

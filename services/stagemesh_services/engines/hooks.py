@@ -72,7 +72,10 @@ class Hooks:
                 raise invalid(f"hidden_layer is {self._layer}, but the model has {layers} layers")
             _find_layers(model, layers)[self._layer - 1].register_forward_hook(self._capture)
         with torch.inference_mode():
-            self.example_inputs = self.plugin.dummy_run(step_tokens) or {}
+            example = self.plugin.dummy_run(step_tokens)
+        if not isinstance(example, dict | None):
+            raise invalid(f"dummy_run must return a dict or None, got {example!r:.80}")
+        self.example_inputs = example or {}
 
     @torch.inference_mode()
     def add(self, slot: int, request: PluginRequest) -> None:

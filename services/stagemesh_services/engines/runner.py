@@ -98,6 +98,9 @@ class Runner:
         batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}
         embeds = self._embed(pieces, batch)[None]
         self._sample_every_way(self._logits(batch, {**example, "inputs_embeds": embeds}))
+        if graphs and not self.graphs.by_form:
+            reason = "its base_model is not called with embeddings and positions alone"
+            logger.warning("steps run without CUDA graphs: %s", reason)
 
     @torch.inference_mode()
     def forward(self, pieces: list[Piece]) -> torch.Tensor:

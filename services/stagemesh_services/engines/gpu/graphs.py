@@ -61,7 +61,7 @@ class Graphs:
         self._plan = torch.zeros(length, dtype=torch.long, device=self._device)
         self._recorder = Recorder(self._device)
         # By the form of the layers' arguments, then by size.
-        self._graphs: dict[tuple[Any, ...], dict[int, _Graph]] = {}
+        self.by_form: dict[tuple[Any, ...], dict[int, _Graph]] = {}
         self.replays = 0
         layers.forward = self._forward
 
@@ -77,9 +77,9 @@ class Graphs:
         given = dict(zip(self._names, args, strict=False)) | named
         batch = given.pop("packed_batch", None)
         form = _form(given, batch.row_count) if getattr(batch, "is_static", False) else None
-        if form is not None and form not in self._graphs and len(self._graphs) < _MOST_FORMS:
-            self._graphs[form] = self._capture_all(given)
-        if form not in self._graphs or not (graph := self._graphs[form].get(batch.size)):
+        if form is not None and form not in self.by_form and len(self.by_form) < _MOST_FORMS:
+            self.by_form[form] = self._capture_all(given)
+        if form not in self.by_form or not (graph := self.by_form[form].get(batch.size)):
             return self._eager(*args, **named)
 
         rows = batch.row_count
@@ -105,7 +105,7 @@ class Graphs:
             for size in self.sizes:
                 graphs[size] = self._capture(given, size)
         except Exception as error:
-            self.sizes = list(graphs) if not self._graphs else self.sizes
+            self.sizes = list(graphs) if not self.by_form else self.sizes
             which = f"steps of more than {max(graphs)} tokens" if graphs else "steps"
             reason = str(error).strip().partition("\n")[0]
             logger.warning("%s run without CUDA graphs: %s", which, reason)
@@ -129,7 +129,7 @@ class Graphs:
             return output, self._hooks.layer_output if self._hooks else None
 
         # The check is for the whole process, so it is made only before any request is served.
-        replay, (output, layer_output) = self._recorder.record(run, check=not self._graphs)
+        replay, (output, layer_output) = self._recorder.record(run, check=not self.by_form)
         return _Graph(replay, inputs, output, batch.attention_calls, layer_output)
 
     def _check_no_hooks(self) -> None:

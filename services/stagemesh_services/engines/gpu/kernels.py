@@ -125,12 +125,12 @@ def _route(
     row, at = tl.program_id(0), tl.arange(0, PADDED)
     scores = tl.load(logits + row * COUNT + at, at < COUNT, float("-inf")).to(tl.float32)
     weights = tl.exp(scores - tl.max(scores, 0))
-    # A row of NaN must still choose experts that exist.
-    left = tl.where(at < COUNT, tl.where(weights >= 0, weights, 0.0), -1.0)
+    # Ranked by their bits, so that a row of NaN also chooses TOP experts that exist.
+    left = tl.where(at < COUNT, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     rank = tl.full([PADDED], TOP, tl.int32)
     for place in tl.static_range(TOP):
         best = at == tl.argmax(left, 0)
-        rank, left = tl.where(best, place, rank), tl.where(best, -1.0, left)
+        rank, left = tl.where(best, place, rank), tl.where(best, -1, left)
     if NORMALISE:
         weights = tl.where(rank < TOP, weights, 0.0)
     tl.store(shares + row * TOP + rank, weights / tl.sum(weights, 0), rank < TOP)

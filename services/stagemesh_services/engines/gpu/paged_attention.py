@@ -89,7 +89,9 @@ class PagedBatch:
         (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
         widths = (width, value_width, _padded(width), _padded(value_width))
         strides = (*key.stride()[:2], *value.stride()[:2])
-        _store[rows, key_heads](key, value, keys, values, self._cells, *strides, key_heads, *widths)
+        _store[rows, key_heads](
+            key, value, keys, values, self._cells, *strides, key_heads, *widths, num_warps=1
+        )
 
         # The query heads of a key head share its reads, as rows of one matrix product.
         group = heads // key_heads
@@ -102,12 +104,14 @@ class PagedBatch:
             *(query, keys, values, self._tiles, self._blocks, sums, scales, *query.stride()[:2]),
             *(splits, scale or width**-0.5, softcap or 0.0, self._windows[layer] or 0),
             *(heads, key_heads, *widths, self._tile_rows, tile_heads, BLOCK_TOKENS),
-            KEYS=64 if width * query.itemsize <= 256 and query.itemsize == 2 else 16,
+            KEYS=64 if width <= 128 and query.itemsize == 2 else 16,
             num_stages=2,
         )
         output = query.new_empty(rows, heads, value_width)
+        most, warps = (1, 1) if splits == 1 else (_MOST_SPLITS, 4)
         _join_splits[rows, heads](
-            sums, scales, self._cells, output, splits, heads, value_width, widths[3], _MOST_SPLITS
+            *(sums, scales, self._cells, output, splits, heads, value_width, widths[3], most),
+            num_warps=warps,
         )
         return output
 

@@ -149,7 +149,7 @@ def test_promtool_passes_the_alerts():
 def test_the_docs_list_every_metric():
     page = (ROOT / "docs/metrics.md").read_text()
     for metric in vars(metrics).values():
-        if hasattr(metric, "labels"):
+        if isinstance(metric, metrics.Counter | metrics.Gauge | metrics.Histogram):
             [family] = metric.describe()
             name = family.name.removeprefix("stagemesh_") + "_total" * (family.type == "counter")
             assert f"`stagemesh_{name}`" in page

@@ -95,7 +95,7 @@ class Replica:
         """A worker ends its own stalled requests, unless a stage has blocked its event loop."""
         limit = self._stall_timeout
         while True:
-            await asyncio.sleep(min(2, limit / 4))
+            await asyncio.sleep(limit / 10)
             if self.requests and await self._ask_status(limit) is grpc.StatusCode.DEADLINE_EXCEEDED:
                 message = f"it was blocked for {limit:g} s (limits.stall_timeout)"
                 self._fail_requests(grpc.StatusCode.DEADLINE_EXCEEDED, message)

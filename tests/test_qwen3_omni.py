@@ -86,13 +86,13 @@ async def stream(chunks):
         yield chunk
 
 
-def start(stage, inputs, params=None, targets=("client", "next")):
+def start(stage, inputs, params=None, targets=("client", "next"), heard=()):
     request = SimpleNamespace(
         id="test",
         inputs=stream(inputs) if isinstance(inputs, list) else inputs,
         params=resolve(stage.params, params or {}),
         targets=frozenset(targets),
-        heard={},
+        heard=dict(heard),
         interruptible=nullcontext,
     )
     return stage(request)
@@ -156,6 +156,14 @@ def test_a_later_turn_sees_the_history_and_the_talker_only_the_users_part(stages
     ]
     later = [each[cut:] for each, cut in zip(got, cuts, strict=True)]
     assert_same(later, reference.generate(*whole, messages, THINK, TALK))
+
+
+def test_the_history_keeps_what_was_heard(stages):
+    turns = [Chunk(text="Hi", segment_end=True), Chunk(text="Go on", turn=1)]
+    got = run(stages[0], turns, THINK, targets=["client"], heard={0: "Well"})
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    wanted = run(stages[0], [Chunk(messages=history, text="Go on")], THINK, targets=["client"])
+    assert got[-len(wanted) :] == wanted
 
 
 def test_speech_ends_at_the_end_code(stages, whole):

@@ -77,7 +77,8 @@ class Thinker(Chat):
                 if not await self._add(history, turn):
                     continue
                 prompt = await asyncio.to_thread(self._prompt, history, request.params["system"])
-                answers[number] = answer = {"role": "assistant", "content": "", "media": []}
+                answer: Message = {"role": "assistant", "content": "", "media": []}
+                answers[number] = answer
                 history.append(answer)
                 async with aclosing(self._reply(request, prompt)) as chunks:
                     async for chunk in chunks:

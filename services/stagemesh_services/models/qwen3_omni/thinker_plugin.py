@@ -35,7 +35,8 @@ class ThinkerPlugin(ModelPlugin):
         del self._sequences[slot]
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
-        embeds, positions = batch.embeds, []
+        embeds = batch.embeds
+        positions: list[tuple[int, ...]] = []
         seen: list[slice] = []
         deepstack = []
         for slot, rows, at in zip(batch.slots, batch.rows, batch.positions, strict=True):

@@ -337,6 +337,23 @@ def test_the_example_steers_and_a_chosen_layer_is_emitted(mesh):
     )
 
 
+@pytest.mark.parametrize("finished", [False, True])
+def test_history_keeps_only_what_was_heard(mesh, finished):
+    talk, params = Talk(), {"max_tokens": 8 if finished else CONTEXT}
+    stream = ask(mesh, "plain", talk, **params)
+    talk.say(Chunk(text="a", segment_end=True))
+    one_answer(stream) if finished else next(stream)
+    stream.interrupt(heard="xy")
+    talk.say(Chunk(text="b", segment_end=True))
+    answer = one_answer(chunk for chunk in stream if chunk.turn == 1)
+    talk.end()
+    roles = [("user", "a"), ("assistant", "xy"), ("user", "b")]
+    messages = [{"role": role, "content": content} for role, content in roles]
+    expected = list(ask(mesh, "plain", Chunk(messages=messages), **params))
+    assert ids_of(answer) == ids_of(expected)
+    assert answer[-1].data["prompt_tokens"] == expected[-1].data["prompt_tokens"]
+
+
 # These two break the mesh, so they come last.
 
 
@@ -363,20 +380,3 @@ def test_a_dead_vllm_fails_its_requests_and_its_replica(mesh):
     talk.end()
     eventually(lambda: not is_alive(worker.pid))
     assert "ready" not in [replica.state for replica in replicas(mesh.client, "plain")]
-
-
-@pytest.mark.parametrize("finished", [False, True])
-def test_history_keeps_only_what_was_heard(mesh, finished):
-    talk, params = Talk(), {"max_tokens": 8 if finished else CONTEXT}
-    stream = ask(mesh, "plain", talk, **params)
-    talk.say(Chunk(text="a", segment_end=True))
-    one_answer(stream) if finished else next(stream)
-    stream.interrupt(heard="xy")
-    talk.say(Chunk(text="b", segment_end=True))
-    answer = one_answer(chunk for chunk in stream if chunk.turn == 1)
-    talk.end()
-    roles = [("user", "a"), ("assistant", "xy"), ("user", "b")]
-    messages = [{"role": role, "content": content} for role, content in roles]
-    expected = list(ask(mesh, "plain", Chunk(messages=messages), **params))
-    assert ids_of(answer) == ids_of(expected)
-    assert answer[-1].data["prompt_tokens"] == expected[-1].data["prompt_tokens"]

@@ -110,7 +110,7 @@ def test_the_plugin_class_needs_no_torch():
         ({"plugin": "plugins:Probe"}, "a key of the stage"),
         ({"hidden_layer": 1}, "only with `hidden_states: true`"),
         ({"hidden_states": True, "hidden_layer": 3}, "the model has 2 layers"),
-        ({"enforce_eager": True}, "unknown argument 'enforce_eager'"),
+        ({"max_num_seqs": 2}, "unknown argument 'max_num_seqs'"),
     ],
 )
 def test_what_the_torch_engine_refuses_at_load(checkpoint, args, reason):

@@ -77,6 +77,7 @@ def with_rewinding(add_request):
 def install():
     from vllm import ModelRegistry, _custom_ops
     from vllm.model_executor.layers import utils
+    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.gpu_input_batch import InputBatch
 
@@ -89,6 +90,8 @@ def install():
     native.greedy_argmax = lambda logits: logits.argmax(dim=-1)
     native.fused_gumbel_argmax = draw
     utils.check_cpu_sgl_kernel = lambda *shape: False
+    # An empty CUDA_VISIBLE_DEVICES makes vLLM expect Triton to find a GPU later.
+    topk_topp_sampler.HAS_TRITON = False
     InputBatch.add_request = with_rewinding(InputBatch.add_request)
     BlockTable.compute_slot_mapping = map_slots
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **step: None

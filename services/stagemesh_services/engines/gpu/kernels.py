@@ -1,5 +1,8 @@
 """Triton kernels that each do the work of many small ones. They compute in float32."""
 
+# Triton reads the annotations of a kernel itself.
+# mypy: disable-error-code="no-untyped-def"
+
 from __future__ import annotations
 
 import torch

@@ -4,6 +4,9 @@ All that a step changes is in one tensor, the plan. A CUDA graph can therefore r
 its size: single tokens, pieces of prompts, or both.
 """
 
+# Triton reads the annotations of a kernel itself.
+# mypy: disable-error-code="no-untyped-def"
+
 from __future__ import annotations
 
 from array import array

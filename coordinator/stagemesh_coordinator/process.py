@@ -12,7 +12,8 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.security import Security
 from stagemesh.serving import Server, stop_signal
 from stagemesh.tasks import first_of
-from stagemesh.v1 import mesh_pb2
+from stagemesh.v1 import mesh_pb2, stage_pb2
+from stagemesh_coordinator.client_link import ClientLinks
 from stagemesh_coordinator.discovery import add_discovery
 from stagemesh_coordinator.http import add_routes
 from stagemesh_coordinator.membership import Membership
@@ -44,6 +45,8 @@ async def coordinate(
     add_discovery(server.app, pipeline.name, membership, peers)
     if http:
         add_routes(server, http, security, pipeline, membership, service)
+    link = stage_pb2.DESCRIPTOR.services_by_name["StageService"].methods_by_name["Link"]
+    server.add_method(link, ClientLinks(service).link)
     await server.start(listen, http)
     service.http_address = server.http_address
 

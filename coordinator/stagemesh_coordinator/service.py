@@ -9,7 +9,7 @@ import itertools
 import secrets
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -55,11 +55,20 @@ class MeshService:
         metrics.IN_FLIGHT.set_function(lambda: len(self._calls))
 
     async def generate(self, request: GenerateRequest, context: Context) -> None:
-        with self.admitted(request, *_call_details(context)) as call:
+        await self.answer(request, *_call_details(context), context.write)
+
+    async def answer(
+        self,
+        request: GenerateRequest,
+        traceparent: str,
+        timeout: float | None,
+        write: Callable[[Any], Awaitable[None]],
+    ) -> None:
+        with self.admitted(request, traceparent, timeout) as call:
             for chunk in request.inputs:
                 call.put_input(chunk)
             call.end_input()
-            await call.replies.deliver(context.write)
+            await call.replies.deliver(write)
 
     async def converse(self, requests: Any, context: Context) -> None:
         first = await context.read()
@@ -113,7 +122,6 @@ class MeshService:
                 since = call.replies.writing_since
                 if handler is not None and since is not None and time.monotonic() - since > limit:
                     call.replies.writing_since = None
-                    call.finish(MeshError(StatusCode.DEADLINE_EXCEEDED, message))
                     handler.cancel(MeshError(StatusCode.DEADLINE_EXCEEDED, message))
 
     async def drain(self, grace: float) -> None:
@@ -148,6 +156,7 @@ class MeshService:
             raise
         except asyncio.CancelledError as cancelled:
             if cancelled.args and isinstance(cancelled.args[0], MeshError):
+                call.finish(cancelled.args[0])
                 raise cancelled.args[0] from None
             raise
         finally:

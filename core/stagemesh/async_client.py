@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ import grpc
 from stagemesh import calls
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
+from stagemesh.shared_stream import SharedCall, SharedStream
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 from stagemesh.wire.status import from_rpc_error
@@ -27,11 +29,12 @@ class AsyncStream(calls.Responses):
         request: mesh_pb2.GenerateRequest,
         inputs: Any,
         options: dict[str, Any],
+        share: Callable[[mesh_pb2.GenerateRequest], SharedCall | None],
     ) -> None:
         super().__init__(request.request_id)
         streamed = calls.add_whole_input(request, inputs)
         if streamed is None:
-            self._call = stub.Generate(request, **options)
+            self._call: Any = share(request) or stub.Generate(request, **options)
         else:
             self._call = stub.Converse(**options)
             self._sender = _Sender(self._call, request, streamed)
@@ -45,6 +48,10 @@ class AsyncStream(calls.Responses):
                 response = await self._call.read()
             except grpc.RpcError as error:
                 raise from_rpc_error(error) from None
+            except MeshError:
+                if not self._cancelled:
+                    raise
+                raise StopAsyncIteration from None
             except asyncio.CancelledError:
                 # gRPC raises this for a cancelled call too, when no task was cancelled.
                 task = asyncio.current_task()
@@ -134,14 +141,30 @@ async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:
 
 
 class AsyncClient(calls.Connection):
-    """A connection to a coordinator, for one event loop."""
+    """A connection to a coordinator, for one event loop.
 
-    _channel: grpc.aio.Channel | None = None
+    Its requests share one stream, unless `shared_stream` is off for a proxy that balances calls.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+        shared_stream: bool = True,
+    ) -> None:
+        super().__init__(address, token=token, tls=tls)
+        self._shares = shared_stream
+        self._channel: grpc.aio.Channel | None = None
+        self._shared: SharedStream | None = None
 
     @cached_property
     def _stub(self) -> MeshServiceStub:
         # Made on first use, because a channel belongs to the loop that is running then.
         self._channel = self._open_channel(grpc.aio)
+        if self._shares:
+            self._shared = SharedStream(self._channel, self._metadata)
         return MeshServiceStub(self._channel)
 
     def generate(
@@ -157,7 +180,11 @@ class AsyncClient(calls.Connection):
     ) -> AsyncStream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
         request = calls.opening(outputs, params, entry, request_id)
-        return AsyncStream(self._stub, request, inputs, self._options(timeout, traceparent))
+
+        def share(whole: mesh_pb2.GenerateRequest) -> SharedCall | None:
+            return self._shared.start(whole, timeout, traceparent) if self._shared else None
+
+        return AsyncStream(self._stub, request, inputs, self._options(timeout, traceparent), share)
 
     async def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
         """Cancels any client's request by its id. False when it was not running."""
@@ -168,6 +195,8 @@ class AsyncClient(calls.Connection):
         return await _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), self._options(timeout))
 
     async def close(self) -> None:
+        if self._shared is not None:
+            await self._shared.close()
         if self._channel is not None:
             await self._channel.close()
 

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 from aiohttp import web
 from google.protobuf import message_factory
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -65,11 +65,20 @@ class Server:
         self._service = service.full_name
         self._http: web.AppRunner | None = None
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
-        methods = _Methods(service, servicer, tokens, peer_tokens)
-        self._grpc = grpc.aio.server(handlers=[methods], options=SERVER_OPTIONS)
+        self._peer_tokens = peer_tokens
+        self._methods = _Methods()
+        for method in service.methods:
+            self.add_method(method, getattr(servicer, method.name.lower()))
+        self._grpc = grpc.aio.server(handlers=[self._methods], options=SERVER_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._grpc)
+
+    def add_method(self, method: MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> None:
+        self._methods.by_path[f"/{method.containing_service.full_name}/{method.name}"] = (
+            _handler(method, function),
+            _accepted(method.name, self._tokens, self._peer_tokens),
+        )
 
     async def start(self, listen: str, http: str | None) -> None:
         await self.set_ready(False)
@@ -137,23 +146,11 @@ def _bind(address: str) -> socket.socket:
 class _Methods(grpc.GenericRpcHandler):
     """Checks the token while picking the handler, which is before a stranger's message is read."""
 
-    def __init__(
-        self,
-        service: ServiceDescriptor,
-        servicer: object,
-        tokens: tuple[str, ...],
-        peer_tokens: tuple[str, ...] | None,
-    ) -> None:
-        self._methods = {
-            f"/{service.full_name}/{method.name}": (
-                _handler(method, getattr(servicer, method.name.lower())),
-                _accepted(method.name, tokens, peer_tokens),
-            )
-            for method in service.methods
-        }
+    def __init__(self) -> None:
+        self.by_path: dict[str, tuple[Any, tuple[str, ...]]] = {}
 
     def service(self, handler_call_details: Any) -> Any:
-        handler, tokens = self._methods.get(handler_call_details.method, (None, ()))
+        handler, tokens = self.by_path.get(handler_call_details.method, (None, ()))
         if tokens:
             header = dict(handler_call_details.invocation_metadata).get("authorization", "")
             if not is_authorized(header, tokens):

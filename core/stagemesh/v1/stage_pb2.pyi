@@ -128,7 +128,7 @@ class Welcome(_message.Message):
     def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +148,7 @@ class Frame(_message.Message):
     CUDA_OFFER_FIELD_NUMBER: _ClassVar[int]
     CUDA_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     CUDA_RELEASED_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: Open
     elapsed_seconds: float
@@ -167,7 +168,18 @@ class Frame(_message.Message):
     cuda_offer: CudaOffer
     cuda_accepted: bool
     cuda_released: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ...) -> None: ...
+    call: ClientCall
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ...) -> None: ...
+
+class ClientCall(_message.Message):
+    __slots__ = ("request", "traceparent", "timeout_seconds")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    request: _mesh_pb2.GenerateRequest
+    traceparent: str
+    timeout_seconds: float
+    def __init__(self, request: _Optional[_Union[_mesh_pb2.GenerateRequest, _Mapping]] = ..., traceparent: _Optional[str] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class CudaOffer(_message.Message):
     __slots__ = ("handle",)

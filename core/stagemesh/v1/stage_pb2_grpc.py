@@ -64,7 +64,8 @@ class StageServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Link(self, request_iterator, context):
-        """The one stream that carries every request between two mesh processes.
+        """The one stream that carries every request between two mesh processes. A coordinator serves it
+        too, to the Python client, and takes only calls on it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -59,6 +59,10 @@ class Link:
         self._receipts_owed = 0
         self._call: grpc.aio.Call | None = None
 
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
     def send(self, item: Frame | Writer) -> None:
         if not self.closed:
             self._queue.append(item)
@@ -88,6 +92,8 @@ class Link:
             if task is not None and task.cancelling():
                 raise
             return "the link was closed"  # gRPC raises this for a cancelled call, too.
+        except grpc.aio.UsageError:
+            return "the channel was closed"
         except Exception as error:
             log.exception("closing the link to %s", self.peer)
             return f"the link failed: {error}"

@@ -1,0 +1,136 @@
+"""Many `Generate` calls over one link to the coordinator.
+
+A gRPC call of its own costs a request more than the whole mesh does, and its tokens cannot share
+a message with another request's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from stagemesh.chunk import INPUT
+from stagemesh.errors import MeshError
+from stagemesh.security import Metadata
+from stagemesh.v1.mesh_pb2 import GenerateRequest, GenerateResponse
+from stagemesh.v1.stage_pb2 import Frame, Hello
+from stagemesh.wire.flow import CHUNK_OVERHEAD, Inbound
+from stagemesh.wire.fragments import FRAGMENT_BYTES
+from stagemesh.wire.link import Link
+from stagemesh.wire.signal import Signal
+from stagemesh.wire.status import from_failure, to_failure
+
+_REDIAL_SECONDS = 5
+
+
+class SharedStream:
+    def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
+        self._channel = channel
+        self._metadata = metadata
+        self._link: Link | None = None
+        self._dialling: asyncio.Task[None] | None = None
+        self._next_dial = 0.0
+        self._calls: dict[int, SharedCall] = {}
+        self._keys = itertools.count(1)
+
+    def start(
+        self, request: GenerateRequest, timeout: float | None, traceparent: str
+    ) -> SharedCall | None:
+        """None while the link is not up. A plain call then serves, and has gRPC's own errors."""
+        link = self._link
+        if link is None or link.closed:
+            if time.monotonic() >= self._next_dial:
+                self._next_dial = time.monotonic() + _REDIAL_SECONDS
+                self._link = Link("coordinator", self._receive)
+                self._dialling = asyncio.create_task(self._dial(self._link))
+            return None
+        if not link.greeted.is_set() or request.ByteSize() > FRAGMENT_BYTES:
+            return None
+        frame = Frame(key=next(self._keys))
+        frame.call.request.CopyFrom(request)
+        frame.call.traceparent = traceparent[:100]
+        if timeout is not None:
+            frame.call.timeout_seconds = timeout
+        link.send(frame)
+        return SharedCall(link, frame.key, self._calls, timeout)
+
+    async def _dial(self, link: Link) -> None:
+        error = MeshError(StatusCode.CANCELLED, "the client was closed")
+        try:
+            why = await link.dial(self._channel, Hello(source=INPUT), self._metadata)
+            error = MeshError(StatusCode.UNAVAILABLE, f"lost the coordinator: {why}")
+        finally:
+            for call in tuple(self._calls.values()):
+                call.end(error)
+
+    def _receive(self, link: Link, frame: Frame, blocks: object) -> None:
+        if (call := self._calls.get(frame.key)) is not None:
+            call.receive(frame)
+
+    async def close(self) -> None:
+        if self._dialling is not None:
+            self._dialling.cancel()
+            await asyncio.wait([self._dialling])
+
+
+class SharedCall:
+    """Reads and cancels as a gRPC call does, but fails with MeshError."""
+
+    def __init__(
+        self, link: Link, key: int, calls: dict[int, SharedCall], timeout: float | None
+    ) -> None:
+        self._inbound = Inbound(link, key)
+        self._key = key
+        self._calls = calls
+        self._responses: deque[bytes] = deque()
+        self._news = Signal()
+        self._error: MeshError | None = None
+        self._timer = None
+        if timeout is not None:
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+        calls[key] = self
+
+    def receive(self, frame: Frame) -> None:
+        self._responses.extend(frame.chunks)
+        if frame.end:
+            self.end(from_failure(frame.failure) if frame.HasField("failure") else None)
+        self._news.notify()
+
+    async def read(self) -> Any:
+        while not self._responses:
+            if self._error is not None:
+                raise MeshError(self._error.code, self._error.message, self._error.stage)
+            if self._key not in self._calls:
+                return grpc.aio.EOF
+            try:
+                await self._news.wait()
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+        payload = self._responses.popleft()
+        self._inbound.grant(len(payload) + CHUNK_OVERHEAD)
+        return GenerateResponse.FromString(payload)
+
+    def cancel(self) -> None:
+        if self._key in self._calls:
+            self._abandon(MeshError(StatusCode.CANCELLED, "the call was cancelled"))
+
+    def _time_out(self) -> None:
+        self._abandon(MeshError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
+
+    def _abandon(self, error: MeshError) -> None:
+        self._inbound.link.send(Frame(key=self._key, failure=to_failure(error)))
+        self.end(error)
+
+    def end(self, error: MeshError | None) -> None:
+        del self._calls[self._key]
+        self._error = error
+        if self._timer is not None:
+            self._timer.cancel()
+        self._news.notify()

@@ -44,6 +44,7 @@ from meshes import (
     free_address,
     is_alive,
     is_ready,
+    metric,
     replicas,
     write_pipeline,
 )
@@ -337,9 +338,15 @@ def test_the_example_steers_and_a_chosen_layer_is_emitted(mesh):
     )
 
 
+def test_a_worker_reports_its_batch_sizes(mesh):
+    list(ask(mesh, "plain", Chunk(token_ids=[5])))
+    worker = replicas(mesh.client, "plain")[0].http_address
+    assert metric(mesh.client, "stagemesh_engine_batch_size_count", worker, engine=mesh.engine) > 0
+
+
 @pytest.mark.parametrize("finished", [False, True])
 def test_history_keeps_only_what_was_heard(mesh, finished):
-    talk, params = Talk(), {"max_tokens": 8 if finished else CONTEXT}
+    talk, params = Talk(), {"max_tokens": 8 if finished else 200}
     stream = ask(mesh, "plain", talk, **params)
     talk.say(Chunk(text="a", segment_end=True))
     one_answer(stream) if finished else next(stream)

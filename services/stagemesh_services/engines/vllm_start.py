@@ -13,7 +13,9 @@ import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.metrics.loggers import StatLoggerBase
 
+from stagemesh import metrics
 from stagemesh.errors import invalid, unknown_name
 from stagemesh.limits import MIB
 from stagemesh_services.engines.hooks import HookSettings
@@ -49,6 +51,18 @@ _SHARED = {
     "context_length": ("max_model_len", 1),
     "kv_cache_mib": ("kv_cache_memory_bytes", MIB),
 }
+
+
+class _BatchSizes(StatLoggerBase):
+    def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
+        self._histogram = metrics.ENGINE_BATCH_SIZE.labels("vllm")
+
+    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler_stats is not None and scheduler_stats.num_running_reqs:
+            self._histogram.observe(scheduler_stats.num_running_reqs)
+
+    def log_engine_initialized(self) -> None:
+        pass
 
 
 def engine_arguments(
@@ -106,7 +120,9 @@ def start(
         }
         try:
             with lifelines.tying_new_children():
-                llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=checkpoint, **arguments))
+                llm = AsyncLLM.from_engine_args(
+                    AsyncEngineArgs(model=checkpoint, **arguments), stat_loggers=[_BatchSizes]
+                )
         except Exception as error:
             lifelines.cut()
             cause = Path(folder, "cause")

@@ -18,3 +18,5 @@ services:
           - driver: nvidia
             device_ids: ['${THINK_GPU:-0}']
             capabilities: [gpu]
+    depends_on:
+      listen: {condition: service_healthy}

@@ -2,7 +2,7 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE}
-# base: the coordinator and plain Python stages, without torch. Or models, or vllm.
+# base: the coordinator and plain Python stages, with the audio extra and no torch. Or models, or vllm.
 ARG EXTRA=base
 # The user cannot write bytecode here, and would compile every module at every start.
 ENV PATH=/opt/stagemesh/bin:$PATH UV_COMPILE_BYTECODE=1
@@ -18,7 +18,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /opt/stagemesh \
     && pip install --no-cache-dir --quiet uv \
     && uv pip install --no-cache --python /opt/stagemesh --constraints constraints.txt \
-        --requirements pyproject.toml $(test "$EXTRA" = base || echo "--extra $EXTRA")
+        --requirements pyproject.toml --extra "$(test "$EXTRA" = base && echo audio || echo "$EXTRA")"
 
 # A new volume takes its owner from the folder that it covers.
 RUN --mount=target=/src uv pip install --no-cache --python /opt/stagemesh --no-deps . \

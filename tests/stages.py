@@ -177,6 +177,17 @@ class Doubler:
             yield Chunk(text=str(product), data={**self.facts, "batch": size})
 
 
+class SlowToLoad:
+    def __init__(self, model, device, args):
+        for event in (f"loading-on-{device}", "loaded"):
+            with open(args["log"], "a") as log:
+                print(event, file=log)
+            time.sleep(event != "loaded")
+
+    async def __call__(self, request):
+        yield Chunk()
+
+
 class Broken:
     def __init__(self, model, device, args):
         if args.get("crash"):

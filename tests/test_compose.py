@@ -91,7 +91,10 @@ def test_the_project_is_closed_to_strangers(light):
         hosts = {port["HostIp"] for each in published for port in each}
         assert hosts == (set() if service == "a" else {"127.0.0.1"})
     assert light.compose("exec", "-T", "prometheus", "ls", "/run/stagemesh") == "client\n"
-    find = "import importlib.util as u; print(u.find_spec('torch'))"
+
+
+def test_the_coordinator_can_encode_audio_and_has_no_torch(light):
+    find = "import soundfile, soxr, importlib.util as u; print(u.find_spec('torch'))"
     assert light.compose("exec", "-T", "coordinator", "python3", "-c", find) == "None\n"
 
 

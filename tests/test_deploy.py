@@ -41,6 +41,7 @@ def test_compose_reads_the_root_files():
         if "deploy" in service
     }
     assert gpus == {"listen": ["0"], "think": ["3"]}
+    assert set(services["think"]["depends_on"]) == {"tokens", "image.models", "listen"}
     assert services["coordinator"]["image"] == services["tokens"]["image"] == "stagemesh-voice-base"
     assert services["tokens"]["build"]["args"]["EXTRA"] == "base"
     for service in services.values():
@@ -68,6 +69,15 @@ def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
     assert services["think"]["image"] == services["image.vllm"]["image"]
     assert services["image.vllm"]["build"]["args"]["EXTRA"] == "vllm"
     assert [stage.devices for stage in inside.stages.values()] == [("auto",), ("0,1",), ("cpu",)]
+
+
+def test_services_that_may_share_a_gpu_load_one_after_another(tmp_path):
+    devices = {"a": 0, "b": 1, "c": 0, "d": "1,2", "e": "auto", "f": 3}
+    stages = {name: {**SINK, "model": "org/name", "devices": on} for name, on in devices.items()}
+    _, gpus, _ = project(tmp_path / "out", write_pipeline(tmp_path, stages))
+    waits = {name: "".join(service.get("depends_on", ())) for name, service in gpus.items()}
+    assert waits == {"a": "", "b": "", "c": "a", "d": "b", "e": "abcd", "f": "e"}
+    assert gpus["c"]["depends_on"] == {"a": {"condition": "service_healthy"}}
 
 
 def test_any_stage_name_gets_a_host_of_its_own(tmp_path):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from meshes import events, serving, write_pipeline
 from stagemesh.pipeline import machine
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import parse_pipeline
@@ -111,14 +112,29 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, c
     assert usable_cores(tmp_path) == cores
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs cc on Linux")
-@pytest.mark.parametrize(("status", "expected"), [(0, "['0', '1', '2']"), (100, "[]")])
-def test_gpus_are_counted_by_the_driver(tmp_path, status, expected):
+def with_stub_driver(tmp_path, status=0):
+    """An environment in which the driver counts three GPUs."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs cc on Linux")
     source = f"int cuInit(int f) {{return {status};}} int cuDeviceGetCount(int *n) {{*n = 3; "
     build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(build, input=source + "return 0;}", text=True, check=True)
     env = os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
     env.pop("CUDA_VISIBLE_DEVICES", None)
+    return env
+
+
+@pytest.mark.parametrize(("status", "expected"), [(0, "['0', '1', '2']"), (100, "[]")])
+def test_gpus_are_counted_by_the_driver(tmp_path, status, expected):
+    env = with_stub_driver(tmp_path, status)
     code = "from stagemesh.pipeline.machine import visible_gpus; print(visible_gpus())"
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == expected
+
+
+def test_stages_on_one_gpu_load_one_after_another(tmp_path):
+    log = tmp_path / "log"
+    stage = {"uses": "stages:SlowToLoad", "output": "text", "devices": 0}
+    path = write_pipeline(tmp_path, {name: stage | {"args": {"log": str(log)}} for name in "ab"})
+    with serving(path, env=with_stub_driver(tmp_path)):
+        assert events(log) == ["loading-on-cuda", "loaded"] * 2

@@ -48,6 +48,7 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path, source: Path) 
     inside = plan.in_containers(pipeline, hosts)
     services = {"tokens": _tokens(context), "coordinator": _coordinator(options)}
     with_gpus = {}
+    gpus_of: dict[str, set[int]] = {}
     for stage in stages:
         host = hosts[stage.name]
         service = _stage(pipeline, stage, options, out)
@@ -66,7 +67,9 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path, source: Path) 
             if replicas > 1:
                 services[name]["deploy"] = {"replicas": replicas}
             if plan.wants_gpu(pipeline, stage, options):
-                with_gpus[name] = _gpus(host, devices)
+                gpus = set(gpu_indices(devices))
+                with_gpus[name] = _gpus(host, devices) | _after_sharers(gpus, gpus_of)
+                gpus_of[name] = gpus
     document = {
         "name": f"stagemesh-{plan.dns_name(pipeline.name)}",
         "services": {**services, "prometheus": _prometheus(), "grafana": _grafana()},
@@ -176,6 +179,14 @@ def _gpus(host: str, devices: str) -> Service:
     device = {"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}
     # NCCL and vLLM need more than Docker's 64 MB.
     return {"shm_size": "8gb", "deploy": {"resources": {"reservations": {"devices": [device]}}}}
+
+
+def _after_sharers(gpus: set[int], earlier: dict[str, set[int]]) -> Service:
+    """One after another on a GPU, since an engine sizes its cache by the memory it finds."""
+    # No index means that a variable chooses the GPU later, so it may be any.
+    sharers = [name for name, theirs in earlier.items() if gpus & theirs or not (gpus and theirs)]
+    waits = {name: {"condition": "service_healthy"} for name in sharers}
+    return {"depends_on": waits} if waits else {}
 
 
 def _prometheus() -> Service:

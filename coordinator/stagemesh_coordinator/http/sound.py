@@ -31,6 +31,7 @@ _SOUNDFILE: dict[str, dict[str, Any]] = {
     "flac": {"format": "FLAC", "subtype": "PCM_16"},
 }
 _UNKNOWN_SIZE = 0xFFFFFFFF
+_INSTALL = "`pip install 'stagemesh[audio]'`"
 
 
 class Sound:
@@ -39,7 +40,7 @@ class Sound:
     def __init__(self, format: str, param: str, streamed: bool) -> None:
         usable = [name for name in CONTENT_TYPES if name not in _SOUNDFILE or _has("soundfile")]
         if format not in usable:
-            why = "it needs `pip install soundfile`" if format in _SOUNDFILE else "no such encoder"
+            why = f"it needs {_INSTALL}" if format in _SOUNDFILE else "no such encoder"
             raise unsupported(param, f"{format!r:.80}: {why}; use {', '.join(usable)}")
         self.content_type = CONTENT_TYPES[format]
         # Decoders need FLAC's header, which is only known at the end.
@@ -90,7 +91,7 @@ class Sound:
         elif self._format in ("wav", "flac"):
             self._rate = rate
         elif rate != RATE:
-            why = f"{rate} Hz becomes {RATE} only with `pip install soxr`; use wav"
+            why = f"{rate} Hz becomes {RATE} only with {_INSTALL}; use wav"
             raise unsupported(self._param, why)
         if self._format in _SOUNDFILE:
             self._file = _Tail() if self.streamed else self._file

@@ -86,7 +86,7 @@ async def say(request):
             if word == "break":
                 await asyncio.sleep(0.3)
                 raise MeshError(StatusCode.INTERNAL, "as asked")
-            yield Chunk(text=word, audio=audio)
+            yield Chunk(text=word, audio=audio, finish_reason="length" * (word == "cut"))
             if word == "forever":
                 await asyncio.Event().wait()
 

@@ -104,6 +104,25 @@ def test_the_stage_gets_history_pictures_and_parameters(api):
     }
 
 
+def test_pictures_of_answered_questions_are_not_shown_again(api):
+    history = [user("a", picture(b"1")), {"role": "assistant", "content": "b"}]
+    assert seen(api, *history, "report")["images"] == []
+    asking = [*history, user(picture(b"22")), user("c", picture(b"333"))]
+    called = chat(api, "a", tools=TOOLS).choices[0].message
+    result = {"role": "tool", "tool_call_id": "call_1", "content": "sun"}
+    for messages in (asking, [*asking, called, result]):
+        assert [size for _, size in seen(api, *messages)["images"]] == [2, 3]
+
+
+def test_speech_that_is_cut_short_says_so(api):
+    for text, reason in [("a b", "stop"), ("cut b", "length")]:
+        assert chat(api, text, **SPOKEN).choices[0].finish_reason == reason
+        *_, last = chat(api, text, stream=True, **SPOKEN)
+        assert last.choices[0].finish_reason == reason
+    with pytest.raises(openai.BadRequestError, match="stage 'say': the speech was cut short"):
+        speak(api, "cut")
+
+
 def test_reasoning_and_tool_calls_there_and_back(api):
     whole = chat(api, "a", tools=TOOLS).choices[0]
     with api.chat.completions.stream(model="test", messages=[user("a")], tools=TOOLS) as stream:

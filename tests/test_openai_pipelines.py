@@ -143,21 +143,29 @@ def test_dynin():
         (image,) = api.images.generate(model="dynin", prompt="a fox", size="64x64").data
         assert PIL.Image.open(io.BytesIO(base64.b64decode(image.b64_json))).size == (64, 64)
 
-        def speak(text):
-            options = {"voice": "alloy", "response_format": "wav", "speed": 1}
-            return api.audio.speech.create(model="dynin", input=text, **options).content[44:]
+        # Random weights never stop speaking.
+        with pytest.raises(openai.BadRequestError, match="cut short"):
+            api.audio.speech.create(model="dynin", input="a fox", voice="alloy", speed=1)
 
-        audio = chat(api, user("a fox"), **SPOKEN).choices[0].message.audio
+        def speak(text, seed):
+            chunks = mesh.generate(text, outputs=["audio"], params={"token2text": {"seed": seed}})
+            wav = sound.Sound("wav", "format", False)
+            asyncio.run(wav.add([chunk.audio for chunk in chunks if chunk.audio]))
+            return asyncio.run(wav.end())
+
+        audio = chat(api, user("a fox"), seed=5, **SPOKEN).choices[0].message.audio
         assert audio.transcript == text_of(mesh.generate("a fox", outputs=["text"])) != ""
-        assert base64.b64decode(audio.data)[44:] == speak(audio.transcript) != b""
+        assert (
+            base64.b64decode(audio.data) == speak(audio.transcript, 5) != speak(audio.transcript, 1)
+        )
 
 
 def test_without_the_audio_libraries_wav_still_works(monkeypatch):
     monkeypatch.setattr(sound, "find_spec", lambda _: None)
     pieces = [Audio(pcm=b"\x02\0\x04\0" * 100, sample_rate=16000, channels=2)]
-    with pytest.raises(ApiError, match="pip install soundfile`; use wav, pcm"):
+    with pytest.raises(ApiError, match=r"stagemesh\[audio\]'`; use wav, pcm"):
         sound.Sound("mp3", "format", True)
-    with pytest.raises(ApiError, match="pip install soxr"):
+    with pytest.raises(ApiError, match=r"24000 only with `pip install 'stagemesh\[audio\]'"):
         asyncio.run(sound.Sound("pcm", "format", True).add(pieces))
     wav = sound.Sound("wav", "format", False)
     data = asyncio.run(wav.add(pieces)) + asyncio.run(wav.end())

@@ -72,6 +72,10 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
             await stream.send({"type": "speech.audio.delta", "audio": audio})
 
     async def receive(chunks: list[Chunk]) -> None:
+        # A sound file has no way to say that it is not whole.
+        if any(chunk.finish_reason == "length" for chunk in chunks):
+            why = f"stage '{role.output}': the speech was cut short at a limit; send less text"
+            raise ApiError(why, "input", code="length")
         await write(await sound.add([chunk.audio for chunk in chunks if chunk.audio]))
 
     content_type = EVENTS if as_events else sound.content_type

@@ -119,18 +119,24 @@ class _Answer:
     def __init__(self, exchange: Exchange, sound: Sound | None, audio_id: str) -> None:
         self.audio_id = audio_id
         self.texts: list[str] = []
-        self.finish_reason = "stop"
+        self._text_reason = "stop"
+        self._speech_is_cut = False
         self._exchange = exchange
         self._sound = sound
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
         self._opened = False
 
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self._speech_is_cut else self._text_reason
+
     async def add(self, chunks: list[Chunk]) -> list[Json]:
         deltas = [self._delta(each) for each in chunks if each.source == self._exchange.answerer]
         if self._sound is not None:
-            speaker = self._exchange.speaker
-            pieces = [each.audio for each in chunks if each.source == speaker and each.audio]
+            speech = [each for each in chunks if each.source == self._exchange.speaker]
+            self._speech_is_cut |= any(each.finish_reason == "length" for each in speech)
+            pieces = [each.audio for each in speech if each.audio]
             deltas.append(_audio_delta(await self._sound.add(pieces)))
         deltas = [delta for delta in deltas if delta]
         return self._opening() + deltas if deltas else []
@@ -163,7 +169,7 @@ class _Answer:
 
     def _delta(self, chunk: Chunk) -> Json:
         delta: Json = {}
-        self.finish_reason = chunk.finish_reason or self.finish_reason
+        self._text_reason = chunk.finish_reason or self._text_reason
         if (reasoning := chunk.data.get("reasoning")) and isinstance(reasoning, str):
             self._reasoning.append(reasoning)
             delta["reasoning_content"] = reasoning
@@ -174,8 +180,8 @@ class _Answer:
         for call in tool_calls(chunk):
             delta.setdefault("tool_calls", []).append({"index": len(self._calls), **call})
             self._calls.append(call)
-        if self._calls and self.finish_reason == "stop":
-            self.finish_reason = "tool_calls"
+        if self._calls and self._text_reason == "stop":
+            self._text_reason = "tool_calls"
         return delta
 
 

@@ -69,8 +69,11 @@ class Exchange:
 
         summaries = [await caller.run(as_inputs(messages), "", outputs, params, keep, True)]
         if (text := "".join(said)).strip():
-            # The answer's max_tokens, say, is not meant for its speech.
+            # The answer's max_tokens, say, is not meant for its speech. Its seed is.
+            seed = params.get(self.answerer, {}).get("seed")
             params = {name: each for name, each in params.items() if name != self.answerer}
+            if seed is not None and self.answerer in self._reading.params:
+                params[self.answerer] = {"seed": seed}
             entry, outputs = self._reading.entry, [self._reading.output]
             summaries.append(
                 await caller.run([Chunk(text=text)], entry, outputs, params, receive, holds)
@@ -107,9 +110,15 @@ async def _words(caller: Caller, role: Role, audio: Audio, params: Params) -> st
 
 
 def as_inputs(messages: list[Message]) -> list[Chunk]:
+    # A stage takes all media as the question's, so those of answered questions stay behind.
+    answers = [
+        at
+        for at, each in enumerate(messages)
+        if each.role == "assistant" and not each.extra.get("tool_calls")
+    ]
     media = [
         Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part)
-        for message in messages
+        for message in messages[max(answers, default=0) :]
         for part in message.parts
         if not isinstance(part, str)
     ]

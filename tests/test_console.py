@@ -80,6 +80,17 @@ def test_stop_cancels_in_every_stage(page, mesh):
     expect(page.locator("#send")).to_be_visible()
 
 
+def test_a_turn_that_the_next_interrupts_stays_in_the_conversation(page):
+    turn = ask(page, "on forever", outcome=None)
+    expect(turn.locator(".text")).to_have_text("on forever")
+    # Reading this report aloud never ends either.
+    report = ask(page, "report", outcome=None).locator(".text").inner_text()
+    said = [each["content"] for each in json.loads(report)["messages"]]
+    assert said == ["on forever", "on forever "]
+    expect(turn).to_have_attribute("data-outcome", "stopped")
+    page.click("#stop")
+
+
 def test_a_recording_then_a_picture_make_one_conversation(page):
     page.click("#record")
     expect(page.locator("#record")).to_have_text("Finish")

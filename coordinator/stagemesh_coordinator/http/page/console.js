@@ -9,7 +9,7 @@ const TASKS = { chat: "Ask", speak: "Read aloud", draw: "Draw", run: "Run" };
 const $ = (id) => document.getElementById(id);
 const player = new Player(showControls);
 let token = sessionStorage.getItem("token") ?? "";
-let state, running, finishRecording;
+let state, running, sending, finishRecording;
 let history = [], images = [];
 
 function call(path, options = {}) {
@@ -103,7 +103,12 @@ async function send(recording) {
   $("log").append(turn.node);
   turn.node.scrollIntoView();
   showControls();
+  const previous = sending;
+  let finish;
+  sending = new Promise((resolve) => (finish = resolve));
   try {
+    // The turn that this one interrupts has yet to join the conversation.
+    await previous;
     const body = JSON.stringify({ task, params, messages: [...conversation, question] });
     for await (const event of events(await call("run", { method: "POST", body, signal: mine.signal }))) {
       if (event.error) throw new Error(event.error.message);
@@ -114,10 +119,12 @@ async function send(recording) {
   } catch (error) {
     following(() => (mine.signal.aborted ? turn.end("stopped") : turn.end("failed", error.message)));
     mine.abort();
-  }
-  if (turn.answer) {
-    if (turn.heard) question.content = turn.heard;
-    conversation.push(question, { role: "assistant", content: turn.answer });
+  } finally {
+    if (turn.answer) {
+      if (turn.heard) question.content = turn.heard;
+      conversation.push(question, { role: "assistant", content: turn.answer });
+    }
+    finish();
   }
   if (running === mine) running = undefined;
   showControls();

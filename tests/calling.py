@@ -1,24 +1,39 @@
 """Calls a stage in the test's own process."""
 
-from contextlib import nullcontext
+from contextlib import suppress
 from types import SimpleNamespace
 
 from stagemesh.params import resolve
 
 
+class Interruption(BaseException):
+    """Among a request's chunks, it is raised where the stage reads it."""
+
+
+class _Inputs:
+    """Unlike a generator, it can be read on after raising."""
+
+    def __init__(self, chunks):
+        self._chunks = iter(chunks)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        chunk = next(self._chunks, StopAsyncIteration)
+        if chunk is StopAsyncIteration or chunk is Interruption:
+            raise chunk
+        return chunk
+
+
 def request_for(stage, chunks, params, **more):
     """`chunks` is any iterable, async or not."""
-
-    async def inputs():
-        for chunk in chunks:
-            yield chunk
-
     return SimpleNamespace(
         id="id",
-        inputs=chunks if hasattr(chunks, "__anext__") else inputs(),
+        inputs=chunks if hasattr(chunks, "__anext__") else _Inputs(chunks),
         params=resolve(getattr(stage, "params", {}), params),
         heard={},
-        interruptible=nullcontext,
+        interruptible=lambda: suppress(Interruption),
         **more,
     )
 

@@ -2,6 +2,7 @@ import asyncio
 import io
 import json
 from contextlib import closing
+from types import SimpleNamespace
 
 import PIL.Image
 import pytest
@@ -11,10 +12,11 @@ from PIL import ImageDraw
 
 import tiny
 import vision_kit
-from calling import call, ids_of
+from calling import Interruption, call, ids_of, request_for
 from meshes import cli
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.pipeline.load import load_pipeline
+from stagemesh_services.engines.interface import EMBEDDED, Token
 from stagemesh_services.images import encode_png
 from stagemesh_services.models.smolvlm.encoder import Encoder
 from stagemesh_services.models.smolvlm.language import Language
@@ -41,14 +43,22 @@ def whole(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def answer(checkpoint):
-    encoder = Encoder(checkpoint, "cpu", {"dtype": "float32"})
+def encoder(checkpoint):
+    return Encoder(checkpoint, "cpu", {"dtype": "float32"})
 
+
+@pytest.fixture(scope="module")
+def language(checkpoint):
+    with closing(Language(checkpoint, "cpu", {"engine": "torch", "dtype": "float32"})) as stage:
+        yield stage
+
+
+@pytest.fixture(scope="module")
+def answer(encoder, language):
     async def through_both(chunks, **params):
         return ids_of(await call(language, await call(encoder, chunks, **params), max_tokens=12))
 
-    with closing(Language(checkpoint, "cpu", {"engine": "torch", "dtype": "float32"})) as language:
-        yield through_both
+    return through_both
 
 
 CASES = {
@@ -92,10 +102,46 @@ def test_a_later_turn_continues_the_conversation(answer, whole):
     got = asyncio.run(answer([IMAGE_A, Chunk(text="a", segment_end=True), Chunk(text="b")]))
     inputs = whole.inputs(("user", A, "a"))
     first = whole.greedy(inputs)
-    more = whole.processor.tokenizer.encode("\nuser:b<end_of_utterance>\nassistant:")
+    # Random ids are not text, so they take the place of a mark in the template's rendering.
+    rendered = whole.inputs(("user", "a"), ("assistant", "@"), ("user", "b"))["input_ids"][
+        0
+    ].tolist()
+    more = rendered[rendered.index(whole.processor.tokenizer.convert_tokens_to_ids("@")) + 1 :]
     ids = torch.cat([inputs["input_ids"], torch.tensor([first + more])], 1)
     inputs.update(input_ids=ids, attention_mask=torch.ones_like(ids))
     assert got == first + whole.greedy(inputs)
+
+
+@pytest.mark.parametrize("how", ["its end token", "a stop string", "an interruption"])
+def test_an_answer_is_closed_once_however_it_ended(encoder, language, whole, monkeypatch, how):
+    tokenizer, prompts = whole.processor.tokenizer, []
+
+    async def generate(prompt, sampling, embeds):
+        prompts.append(list(prompt))
+        for token in tokenizer.encode("one. two"):
+            yield Token(token, "")
+        yield Token(tokenizer.convert_tokens_to_ids("<end_of_utterance>"), "stop")
+
+    async def converse():
+        turns = await call(encoder, [Chunk(text="a", segment_end=True), Chunk(text="b")])
+        request = request_for(language, turns, {"stop": ["."] if how == "a stop string" else []})
+        request.heard = {0: "on"} if how == "an interruption" else {}
+        return turns, [chunk async for chunk in language(request)]
+
+    session = SimpleNamespace(generate=generate, feed=None, close=lambda: None)
+    monkeypatch.setattr(language._engine, "session", lambda request: session)
+    turns, _ = asyncio.run(converse())
+    kept = {"its end token": "one. two", "a stop string": "one", "an interruption": "on"}[how]
+    expected = whole.inputs(("user", "a"), ("assistant", kept), ("user", "b"))["input_ids"][0]
+    embed, rows = whole.model.get_input_embeddings(), iter(torch.cat([t.embeds for t in turns]))
+    got = [next(rows) if token == EMBEDDED else embed.weight[token] for token in prompts[1]]
+    assert torch.equal(torch.stack(got), embed(expected))
+
+
+def test_an_interruption_keeps_the_context_and_drops_the_question(answer, whole):
+    history = said(("system", "Be brief."), ("user", "<image>Hi"), HISTORY[2], ("user", "No"))
+    got = asyncio.run(answer([history, IMAGE_A, Interruption, IMAGE_B, Chunk(text="Why?")]))
+    assert got == whole.greedy(whole.inputs(*HISTORY, ("user", B, "Why?")))
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,16 @@ _ANSWERED = ("user", "tool")
 
 
 class Conversation:
-    """The history of one request."""
+    """The history of one request. `answer_end` closes an answer that embeds follow."""
 
-    def __init__(self, tokenizer: Any, system: str | None, template_args: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        system: str | None,
+        template_args: dict[str, Any],
+        answer_end: str | None = None,
+    ) -> None:
+        self._end_id = tokenizer.convert_tokens_to_ids(answer_end) if answer_end else None
         self._tokenizer = tokenizer
         self._system = system
         self._template_args = template_args
@@ -37,6 +44,8 @@ class Conversation:
             if turn.messages or turn.texts:
                 raise invalid("a turn takes either embeds or text and messages, not both")
             check_same_width(turn.embeds[0], self.embeds)
+            if self._end_id is not None and self._tokens and self._tokens[-1] != self._end_id:
+                self._tokens.append(self._end_id)
             parts = turn.embeds if self.embeds is None else [self.embeds, *turn.embeds]
             self.embeds = torch.cat([part.to(parts[0].device) for part in parts])
         if turn.token_ids and not turn.texts:
@@ -60,6 +69,9 @@ class Conversation:
     def answered(self, turn: int, message: Message, token_ids: list[int]) -> None:
         self._answers[turn] = message
         self._last_answer = (turn, len(self._tokens))
+        # A stop string is among the ids, but is no part of the answer.
+        if self._end_id is not None and len(self._text_of(token_ids)) > len(message["content"]):
+            token_ids = self._ids_of(message["content"])
         self._tokens += token_ids
         # The answer to raw token ids follows no message.
         if self._messages and self._messages[-1]["role"] in _ANSWERED:
@@ -72,8 +84,15 @@ class Conversation:
             message.clear()
             message.update(role="assistant", content=heard[turn])
             if turn == self._last_answer[0]:
-                said = self._tokenizer.encode(heard[turn], add_special_tokens=False, verbose=False)
-                self._tokens = self._tokens[: self._last_answer[1]] + said
+                self._tokens = self._tokens[: self._last_answer[1]] + self._ids_of(heard[turn])
+
+    def _ids_of(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _text_of(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(
+            token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
 
     def _encode(self) -> list[int]:
         messages = self._messages
@@ -87,7 +106,7 @@ class Conversation:
             )
         except Exception as error:  # a template may raise anything
             raise invalid(f"the model's chat template refused the messages: {error}") from error
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._ids_of(text)
 
 
 def _plain_text(messages: list[Message]) -> str:

@@ -113,7 +113,9 @@ class Chat:
         sampling = self._sampling(request.params)
         stops = _checked_stops(request.params["stop"])
         template_args = self.template_args(request.params)
-        conversation = Conversation(self._tokenizer, request.params["system"], template_args)
+        conversation = Conversation(
+            self._tokenizer, request.params["system"], template_args, self.answer_end
+        )
         reader = TurnReader(
             request.inputs,
             self._engine.context_length,
@@ -162,6 +164,8 @@ class Chat:
     # For subclasses.
 
     skip_special_tokens: ClassVar[bool] = True
+    # Where another stage makes the prompts, as embeds: the template's token after each answer.
+    answer_end: ClassVar[str | None] = None
     # Architectures that vLLM lacks, each with the "module:Class" that implements it there.
     vllm_models: ClassVar[dict[str, str]] = {}
 

@@ -65,7 +65,7 @@ class Encoder:
                 if _asks(turn):
                     yield await self._embed(turn, split)
                 return
-            turn = Turn(is_first=turn.is_first)
+            turn = self._prompter.after_interruption(turn)
 
     async def _embed(self, turn: Turn, split: bool | None) -> Chunk:
         loop = asyncio.get_running_loop()

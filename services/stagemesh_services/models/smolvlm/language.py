@@ -24,6 +24,7 @@ class Language(Chat):
         "system": Param(str, None, "Refused: the encoder makes the prompt, from messages."),
     }
     reference = REFERENCE
+    answer_end = "<end_of_utterance>"
     vllm_models: ClassVar[dict[str, str]] = {
         "SmolVLMDecoder": "stagemesh_services.models.smolvlm.vllm_model:SmolVLMDecoder"
     }

@@ -42,6 +42,15 @@ class Prompter:
         least = len(turn.images) * self._processor.image_seq_len
         self._check_length(least + turn.characters // self._longest_token, "at least ")
 
+    def after_interruption(self, turn: Turn) -> Turn:
+        """Keeps the context that a turn set, without its question and its pictures."""
+        mark = self._processor.image_token
+        messages = [each | {"content": each["content"].replace(mark, "")} for each in turn.messages]
+        while messages and messages[-1]["role"] == "user":
+            messages.pop()
+        characters = sum(len(each["content"]) for each in messages)
+        return Turn(turn.is_first, messages=messages, characters=characters)
+
     def encode(self, turn: Turn, split: bool | None) -> tuple[list[int], list[torch.Tensor]]:
         """The ids, and a tile for each run of the image token in them."""
         ids: list[int] = []
@@ -88,7 +97,7 @@ class Prompter:
             raise invalid(f"the model's chat template refused the messages: {error}") from error
         if (marks := text.count(mark)) != len(turn.images):
             raise invalid(f"the prompt has {marks} {mark} marks for {len(turn.images)} images")
-        # The language stage has the earlier turns, up to the token that ended its answer.
+        # The language stage has the earlier turns, and closes its answer however that ended.
         return text if turn.is_first else text.partition(self._processor.end_of_utterance_token)[2]
 
     def _check_length(self, tokens: int, bound: str = "") -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import dynin_kit as kit
+from calling import Interruption
 from dynin_kit import T, call, collect, run
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh_services.models.dynin.backbone import Backbone
@@ -122,6 +123,22 @@ def test_a_conversation_keeps_its_text(stage, passes):
     assert kit.vocabulary().decode(passes[1][0].ids.tolist()) == expected
 
 
+@pytest.mark.parametrize("during", ["reading", "planning"])
+def test_an_interruption_keeps_the_messages(stage, passes, monkeypatch, during):
+    async def interrupted(*_):
+        monkeypatch.setattr(stage._planner, "plan", plan)
+        raise Interruption
+
+    first = [Chunk(messages=[{"role": "system", "content": "Be brief."}]), Chunk(text="one")]
+    if during == "planning":
+        plan = stage._planner.plan
+        monkeypatch.setattr(stage._planner, "plan", interrupted)
+    first.append(Interruption if during == "reading" else Chunk(segment_end=True))
+    run(stage, [*first, Chunk(text="two")], max_tokens=1)
+    (rows,) = passes
+    assert kit.vocabulary().decode(rows[0].ids.tolist()) == "system\nBe brief.user\ntwoassistant\n"
+
+
 def test_a_block_is_sent_while_the_next_is_being_written(stage, passes, monkeypatch):
     hidden, received = Backbone.hidden, threading.Event()
 
@@ -190,6 +207,17 @@ def test_a_cut_prompt_is_reported(stage):
     assert chunk.finish_reason == "length"
 
 
+@pytest.mark.parametrize(("reason", "text"), [("stop", "hello"), ("length", "")])
+def test_whole_speech_carries_its_text(stage, monkeypatch, reason, text):
+    async def sample(plan):
+        yield [1, 2], reason
+
+    monkeypatch.setattr(stage, "_sample", sample)
+    codes = run(send_full_payload, run(stage, HELLO, task="t2s"))
+    (chunk,) = run(Token2Audio(str(kit.checkpoint()), "cpu", {}), codes)
+    assert (codes[0].text, chunk.text, bool(chunk.audio)) == ("", text, True)
+
+
 def test_decoders_refuse_bad_codes():
     image, audio = (kind(str(kit.checkpoint()), "cpu", {}) for kind in (Token2Image, Token2Audio))
     for decoder, chunk, cause in [
@@ -200,6 +228,7 @@ def test_decoders_refuse_bad_codes():
         (audio, Chunk(token_ids=[-1]), "from 0 to 4095"),
         (audio, Chunk(token_ids=[1], data={"modality": []}), "modality"),
         (audio, Chunk(token_ids=[1], data={"seed": "x"}), "seed"),
+        (audio, Chunk(token_ids=[1], data={"text": 1}), "text must be a string"),
     ]:
         with pytest.raises(MeshError, match=cause):
             run(decoder, [chunk])

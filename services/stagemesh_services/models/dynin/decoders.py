@@ -126,6 +126,8 @@ class Token2Audio(_Decoder):
             seed = payload.data.get("seed", secrets.randbits(63))
         if type(seed) is not int:
             raise invalid(f"a payload's seed must be an integer, got {seed!r:.80}")
+        if not isinstance(text := payload.data.get("text", ""), str):
+            raise invalid(f"a payload's text must be a string, got {text!r:.80}")
         style = "_".join(f"{name}-{params[name]}" for name in _VOICE)
         samples = self._decoder(units, style, seed % 2**63)
-        return Chunk(audio=Audio.from_samples(samples, self._decoder.sample_rate))
+        return Chunk(text=text, audio=Audio.from_samples(samples, self._decoder.sample_rate))

@@ -27,12 +27,15 @@ class Turn:
 
 
 async def read_inputs(
-    inputs: AsyncIterator[Chunk], context: int, longest_token: int
+    inputs: AsyncIterator[Chunk], context: int, longest_token: int, unfinished: list[Message]
 ) -> AsyncIterator[Turn]:
+    """`unfinished` has the messages of a half-read turn, for the call after an interruption."""
     turn, image_bytes = Turn(), 0
 
     async def without_media() -> AsyncIterator[Chunk]:
         nonlocal image_bytes
+        if unfinished:
+            yield Chunk(messages=list(unfinished))
         async for chunk in inputs:
             _refuse_others(chunk)
             if chunk.image is not None:
@@ -43,11 +46,13 @@ async def read_inputs(
             if "speech_units" in chunk.data:
                 turn.units += _units(chunk.data["speech_units"], context - len(turn.units))
             turn.number = chunk.turn
+            unfinished.extend(chunk.messages)
             yield Chunk(text=chunk.text, messages=chunk.messages, segment_end=chunk.segment_end)
 
     reader = TurnReader(without_media(), context, longest_token, keep_data=False, early=False)
     while words := await reader.next_turn():
         turn.text, turn.messages = "".join(words.texts), words.messages
+        unfinished.clear()
         yield turn
         turn, image_bytes = Turn(), 0
 

@@ -32,8 +32,8 @@ class Planner:
         # A request queues one frame at a time, so requests take turns.
         self._encode: Batcher[tuple[Image, int], list[int]] = Batcher(self._encode_images, 1)
 
-    def turns(self, inputs: AsyncIterator[Chunk]) -> AsyncIterator[Turn]:
-        return read_inputs(inputs, self.config.context, self.vocabulary.longest_token)
+    def turns(self, inputs: AsyncIterator[Chunk], unfinished: Messages) -> AsyncIterator[Turn]:
+        return read_inputs(inputs, self.config.context, self.vocabulary.longest_token, unfinished)
 
     async def plan(
         self, turn: Turn, messages: Messages, params: dict[str, Any], outputs: Collection[str]

@@ -63,23 +63,27 @@ class Token2Text:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         history: Messages = []
+        unfinished: Messages = []
         replies: dict[int, dict[str, str]] = {}
         while True:
             with request.interruptible():
-                async for turn in self._planner.turns(request.inputs):
+                async for turn in self._planner.turns(request.inputs, unfinished):
                     for number in request.heard.keys() & replies.keys():
                         replies.pop(number)["content"] = request.heard[number]
                     if (messages := question(history, turn)) is None:
                         history = turn.messages or history
                         continue
+                    history = messages[:-1]  # now, since planning can be interrupted
                     plan = await self._planner.plan(turn, messages, request.params, request.outputs)
                     _check_wanted(plan, request)
                     current_meter().input_tokens += plan.prompt.tokens
                     # A picture or a recording leaves no trace in the text of a conversation.
                     reply = replies[turn.number] = {"role": "assistant", "content": ""}
-                    history = [*messages, reply] if plan.makes == "text" else messages[:-1]
-                    answer = self._text if plan.makes == "text" else self._codes
-                    async with aclosing(answer(plan, request)) as chunks:
+                    if plan.makes == "text":
+                        history, answer = [*messages, reply], self._text(plan, request)
+                    else:
+                        answer = self._codes(plan, request, messages[-1]["content"])
+                    async with aclosing(answer) as chunks:
                         async for chunk in chunks:
                             reply["content"] += chunk.text
                             yield chunk
@@ -101,7 +105,7 @@ class Token2Text:
                     to=sorted(request.targets - set(DECODERS.values())),
                 )
 
-    async def _codes(self, plan: Plan, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def _codes(self, plan: Plan, request: Request, text: str) -> AsyncGenerator[Chunk, None]:
         async with aclosing(self._sample(plan)) as stream:
             pieces = [piece async for piece in stream]
         codes = [code for ids, _ in pieces for code in ids]
@@ -109,10 +113,13 @@ class Token2Text:
             raise MeshError(StatusCode.INTERNAL, "the model said nothing; try another seed")
         # In a chain, the way to a decoder leads through the one before it.
         onward = request.targets & {DECODERS[plan.makes]} or request.targets - {CLIENT}
+        reason = "length" if plan.prompt.cut else pieces[-1][1]
+        # Of speech that was cut short, nobody knows how much of the text it says.
+        spoken = {"text": text} if plan.makes == "audio" and reason != "length" else {}
         yield Chunk(
             token_ids=codes,
-            data={"modality": plan.makes, "seed": plan.seed},
-            finish_reason="length" if plan.prompt.cut else pieces[-1][1],
+            data={"modality": plan.makes, "seed": plan.seed, **spoken},
+            finish_reason=reason,
             segment_end=True,
             to=sorted(onward or request.targets),
         )

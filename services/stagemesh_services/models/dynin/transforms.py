@@ -1,7 +1,7 @@
 """What travels from the backbone to a decoder, and the transforms that stage configs name.
 
 A payload is a turn's codes as `token_ids`, without any offset. Its `data` has their `modality`,
-"image" or "audio", and the request's `seed`.
+"image" or "audio", the request's `seed`, and for whole speech the `text` that it says.
 """
 
 from __future__ import annotations

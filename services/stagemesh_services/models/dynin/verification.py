@@ -47,7 +47,7 @@ async def _plan(planner: Planner, case: Case) -> Plan | None:
         for chunk in case.inputs:
             yield chunk
 
-    (turn,) = [turn async for turn in planner.turns(inputs())]
+    (turn,) = [turn async for turn in planner.turns(inputs(), [])]
     if (messages := question([], turn)) is None:
         return None
     outputs = {case.pipeline.stages[name].output or "" for name in case.outputs}

@@ -254,8 +254,9 @@ class _Session:
             request = pack([self._request.id, self._request.params, self._request.data])
             call = self._engine.llm.collective_rpc("add_slot", args=(self._slot, request))
             self._adding = self._engine._spawn(call)
-            for reply in await asyncio.shield(self._adding):
-                unpack(reply)
+        # On every turn, since the one that asked may have been interrupted before the reply.
+        for reply in await asyncio.shield(self._adding):
+            unpack(reply)
 
     async def _remove_slot(self, adding: asyncio.Task[Any]) -> None:
         with suppress(EngineDeadError):

@@ -1,5 +1,6 @@
 """Tokens, TLS and limits. Every server here is on loopback; the open ones are never bound."""
 
+import asyncio
 import contextlib
 import os
 import shutil
@@ -27,9 +28,10 @@ from meshes import (
     texts,
     write_pipeline,
 )
-from stagemesh import Audio, Chunk, Client
+from stagemesh import AsyncClient, Audio, Chunk, Client
 from stagemesh.limits import MAX_MESSAGE_BYTES, MAX_NESTING, MIB
 from stagemesh.security import Security, SecurityError
+from stagemesh.shared_stream import SharedCall
 from stagemesh.v1 import chunk_pb2, stage_pb2, stage_pb2_grpc
 from stagemesh.wire import shortcut
 
@@ -113,6 +115,15 @@ def test_even_a_local_worker_takes_routes_only_from_its_mesh(mesh):
     assert link_status(channel) is StatusCode.UNAUTHENTICATED
 
 
+async def over_the_shared_stream(address, token):
+    async with AsyncClient(address, token=token) as client, asyncio.timeout(60):
+        while True:  # Requests are calls of their own until the stream is up.
+            stream = client.generate("x")
+            is_shared, said = isinstance(stream._call, SharedCall), [c.text async for c in stream]
+            if is_shared:
+                return said
+
+
 def test_tokens(tmp_path):
     (tmp_path / "token").write_bytes(f"\ufeff{TOKEN}\r\n".encode())
     env = {**os.environ, "STAGEMESH_MESH_TOKEN": MESH_TOKEN, "STAGEMESH_LOG_LEVEL": "debug"}
@@ -126,6 +137,9 @@ def test_tokens(tmp_path):
         for wrong in ("", "wrong", MESH_TOKEN):
             with Client(mesh.address, token=wrong) as stranger:
                 assert failure(stranger.generate("x")).code is StatusCode.UNAUTHENTICATED
+            channel = grpc.insecure_channel(mesh.address)
+            assert link_status(channel, wrong) is StatusCode.UNAUTHENTICATED
+        assert asyncio.run(over_the_shared_stream(mesh.address, TOKEN)) == ["x"]
         assert not cli(
             "status", "--address", mesh.address, "--token-file", tmp_path / "token"
         ).returncode

@@ -11,6 +11,7 @@ import torch
 
 from stagemesh import Batcher, Chunk, Image
 from stagemesh.errors import invalid
+from stagemesh_services.engines.turns import Message
 from stagemesh_services.images import decode_image
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.config import Config
@@ -32,7 +33,7 @@ class Planner:
         # A request queues one frame at a time, so requests take turns.
         self._encode: Batcher[tuple[Image, int], list[int]] = Batcher(self._encode_images, 1)
 
-    def turns(self, inputs: AsyncIterator[Chunk], unfinished: Messages) -> AsyncIterator[Turn]:
+    def turns(self, inputs: AsyncIterator[Chunk], unfinished: list[Message]) -> AsyncIterator[Turn]:
         return read_inputs(inputs, self.config.context, self.vocabulary.longest_token, unfinished)
 
     async def plan(

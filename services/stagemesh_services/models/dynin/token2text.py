@@ -16,6 +16,7 @@ from stagemesh.meter import current_meter
 from stagemesh.params import resolve
 from stagemesh_services.engines.cpu_linear import has_native_bfloat16
 from stagemesh_services.engines.text_stream import Detokenizer
+from stagemesh_services.engines.turns import Message
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
@@ -63,7 +64,7 @@ class Token2Text:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         history: Messages = []
-        unfinished: Messages = []
+        unfinished: list[Message] = []
         replies: dict[int, dict[str, str]] = {}
         while True:
             with request.interruptible():

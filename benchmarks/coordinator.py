@@ -66,7 +66,8 @@ async def mesh(text, **replicas):
         launched = stack.enter_context(stagemesh.launch(path, overrides=overrides))
         while any(r.state != "ready" for s in launched.describe().stages for r in s.replicas):
             await asyncio.sleep(0.5)
-        async with AsyncClient(launched.address) as client:
+        # A gRPC call for each request, as clients in other languages make.
+        async with AsyncClient(launched.address, shared_stream=False) as client:
             yield client, launched.describe().http_address
 
 

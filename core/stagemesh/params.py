@@ -57,9 +57,10 @@ def _checked(what: str, param: Param, value: Any) -> Any:
         raise invalid(f"{what} must be {param.type.__name__}, got {value!r:.80}")
     if isinstance(value, float) and not math.isfinite(value):
         raise invalid(f"{what} must be finite, got {value}")
-    if param.minimum is not None and value < param.minimum:
+    number: Any = value
+    if param.minimum is not None and number < param.minimum:
         raise invalid(f"{what} must be at least {param.minimum}, got {value}")
-    if param.maximum is not None and value > param.maximum:
+    if param.maximum is not None and number > param.maximum:
         raise invalid(f"{what} must be at most {param.maximum}, got {value}")
     if param.choices and value not in param.choices:
         choices = ", ".join(map(str, param.choices))

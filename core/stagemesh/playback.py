@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from stagemesh.v1.chunk_pb2 import Audio
+from stagemesh.media import Audio
+from stagemesh.v1 import chunk_pb2
 
 
 class Playback:
@@ -16,7 +17,7 @@ class Playback:
         self._turn = -1
         self._runs_out_at = 0.0
 
-    def add(self, audio: Audio, turn: int) -> None:
+    def add(self, audio: Audio | chunk_pb2.Audio, turn: int) -> None:
         size = len(audio.pcm)
         if not size or not audio.sample_rate:
             return

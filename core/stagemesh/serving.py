@@ -64,7 +64,7 @@ class Server:
         self._credentials = security.server_credentials(mutual=peer_tokens is not None)
         self._service = service.full_name
         self._http: web.AppRunner | None = None
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._peer_tokens = peer_tokens
         self._methods = _Methods()
         for method in service.methods:

@@ -64,7 +64,7 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
 
     def load_transform(transform: Transform) -> Code:
         target = import_target(transform.uses, pipeline.folder)
-        if inspect.isclass(target):
+        if isinstance(target, type):
             return _code(transform.uses, target(None, device, _copied(transform.args)), {})
         return _code(transform.uses, target, transform.args)
 
@@ -78,7 +78,7 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     if stage.plugin:
         import_target(stage.plugin.uses, pipeline.folder)  # From now on it needs no folder.
         args["plugin"] = stage.plugin
-    if inspect.isclass(target):
+    if isinstance(target, type):
         import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
 
         target = target(model_location(pipeline, stage), device, args)

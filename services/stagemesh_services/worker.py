@@ -189,7 +189,7 @@ class Worker:
     def _open(self, link: Link, frame: Frame) -> Run | None:
         key = frame.key
         hop = next((hop for hop in frame.open.route if hop.stage == self._name), None)
-        coordinator = hop and self._coordinators.get(hop.session)
+        coordinator = self._coordinators.get(hop.session) if hop else None
         if hop is None or coordinator is None or self._host is None:
             message = "the replica that a producer reached has no link to the request's coordinator"
             error = MeshError(StatusCode.UNAVAILABLE, message, self._name)

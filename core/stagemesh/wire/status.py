@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -49,7 +49,8 @@ async def abort(context: grpc.aio.ServicerContext, error: MeshError) -> NoReturn
 
 def from_rpc_error(error: grpc.RpcError) -> MeshError:
     stage = ""
-    for key, value in error.trailing_metadata() or ():  # type: ignore[attr-defined]
+    trailers: Any = error.trailing_metadata() or ()
+    for key, value in trailers:
         if key == _DETAILS_KEY:
             stage = _stage_in(value)
     return MeshError(error.code(), (error.details() or "").removeprefix(_prefix(stage)), stage)

@@ -100,6 +100,7 @@ async def fail(request):
     raise {
         "bug": ValueError("boom"),
         "chosen": MeshError(grpc.StatusCode.OUT_OF_RANGE, "too far"),
+        "unavailable": MeshError(grpc.StatusCode.UNAVAILABLE, "not now"),
         "long": ValueError("é\ud800" * 100_000),
         "exit": SystemExit(3),
         "cancelled": asyncio.CancelledError(),

@@ -94,8 +94,14 @@ def test_a_frozen_replica_is_noticed_and_used_again_when_it_thaws(mesh):
     finally:
         os.kill(frozen.pid, signal.SIGCONT)
     eventually(lambda: all_ready(mesh, 4))
-    time.sleep(0.5)  # Its producer's old link may time out later than the coordinator's.
-    assert frozen.pid in pids_that_serve(mesh)
+    eventually(lambda: frozen.pid in pids_that_serve(mesh))
+
+
+def test_a_replica_that_was_just_unavailable_is_avoided(mesh):
+    error = failure(mesh.generate("", params={"b": {"do": "fail", "how": "unavailable"}}))
+    [failed] = [replica.pid for replica in replicas(mesh, "b") if replica.address in error.message]
+    assert failed not in pids_that_serve(mesh)
+    eventually(lambda: failed in pids_that_serve(mesh))
 
 
 def test_a_busy_stage_and_a_quiet_client_are_not_declared_dead(mesh):

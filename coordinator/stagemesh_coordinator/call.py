@@ -164,6 +164,8 @@ class Call:
             return
         self.is_over = True
         self._outputs.clear()
+        if error is not None and error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
+            self.route[error.stage].failed_at = time.monotonic()
         for name, outbound in self._inputs.items():
             outbound.discard()
             for transport, size in outbound.traffic.items():

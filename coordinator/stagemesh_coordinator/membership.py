@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Iterable, Sequence
 
 from grpc import StatusCode
@@ -18,6 +19,7 @@ from stagemesh_coordinator.replica import Replica
 log = logging.getLogger(__name__)
 
 _DNS_SECONDS = 2
+_SHUN_SECONDS = 5
 _REMIND_SECONDS = 10
 
 
@@ -49,7 +51,9 @@ class Membership:
         if not ready:
             message = f"no replica is ready ({self._why_not_ready(stage)})"
             raise MeshError(StatusCode.UNAVAILABLE, message, stage)
-        chosen = min(ready, key=lambda replica: len(replica.requests))
+        # A neighbour may find a replica gone a few seconds before our own link does.
+        lately = time.monotonic() - _SHUN_SECONDS
+        chosen = min(ready, key=lambda replica: (replica.failed_at > lately, len(replica.requests)))
         replicas.remove(chosen)
         replicas.append(chosen)
         return chosen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import secrets
 from collections.abc import Callable
 from typing import Protocol
@@ -54,6 +55,8 @@ class Replica:
         self.link = Link(stage, self._receive)
         self.requests: dict[int, Routed] = {}
         self.retired = False
+        # When it last failed a request by being unavailable.
+        self.failed_at = -math.inf
         self._security = security
         self._fingerprint = fingerprint(pipeline, stage)
         self._stall_timeout = pipeline.limits.stall_timeout

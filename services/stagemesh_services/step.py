@@ -102,11 +102,12 @@ class Step:
 
     async def _run(self, request: StageRequest) -> None:
         self._running = True
-        self._signals = [self.inbox.news, *(t.sink.granted for t in self.outlet.targets.values())]
         METER.set(self.meter)
         REQUEST.set((request.id, request.traceparent))
         failure = None
         try:
+            sinks = [target.sink for target in self.outlet.targets.values()]
+            self._signals = [self.inbox.news, *(sink.granted for sink in sinks)]
             while not self._cancelled:  # Again after each interruption that the stage lets through.
                 with request.interruptible():
                     if await self.inbox.has_input():

@@ -13,6 +13,7 @@ from stagemesh.pipeline.spec import Edge
 from stagemesh.v1.stage_pb2 import Hop, Open
 from stagemesh.wire import codec
 from stagemesh.wire.flow import parcel
+from stagemesh.wire.signal import Signal
 from stagemesh_services.loading import Code, load_stage
 from stagemesh_services.outlet import Target
 from stagemesh_services.run import Host
@@ -25,6 +26,7 @@ class _Tape(list[bytes]):
     """The chunks of one edge, serialized so that no stage sees another's objects."""
 
     credit = 1
+    granted = Signal()
 
     def put(self, payload: bytes) -> None:
         self.append(payload)

@@ -13,7 +13,7 @@ demo: $(INSTALLED)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
 test: $(WITH_VLLM) lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

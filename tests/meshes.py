@@ -164,5 +164,11 @@ def all_ready(client, count):
     return [replica.state for replica in replicas(client)] == ["ready"] * count
 
 
+def wait_for_replacement(client, pid, count):
+    """A dead replica looks ready until the coordinator's own link to it has broken."""
+    eventually(lambda: all(replica.pid != pid for replica in replicas(client)), 120)
+    eventually(lambda: all_ready(client, count), 120)
+
+
 def texts(stream):
     return [chunk.text for chunk in stream]

@@ -6,7 +6,16 @@ import pytest
 import torch
 from grpc import StatusCode
 
-from meshes import all_ready, eventually, mesh_fixture, metric, replicas, serving, write_pipeline
+from meshes import (
+    all_ready,
+    eventually,
+    mesh_fixture,
+    metric,
+    replicas,
+    serving,
+    wait_for_replacement,
+    write_pipeline,
+)
 from stagemesh import MeshError
 from stagemesh.limits import KIB, MIB
 
@@ -51,14 +60,14 @@ def test_only_large_tensors_between_gpu_stages_stay_on_the_gpu(mesh, output, siz
 @pytest.mark.parametrize(("victim", "other"), [("source", "gpu"), ("gpu", "source")])
 def test_killing_one_side_under_load_spares_the_other(mesh, victim, other):
     eventually(lambda: all_ready(mesh, 3), 120)
-    survivor = replicas(mesh, other)[0].pid
+    doomed, survivor = (replicas(mesh, name)[0].pid for name in (victim, other))
     with pytest.raises(MeshError) as caught:
         for number, chunk in enumerate(send(mesh, "gpu", 64 * MIB, 10**6)):
             assert chunk.token_ids == [number] * 3
             if number == 50:
-                os.kill(replicas(mesh, victim)[0].pid, signal.SIGKILL)
+                os.kill(doomed, signal.SIGKILL)
     assert (caught.value.code, caught.value.stage) == (StatusCode.UNAVAILABLE, victim)
-    eventually(lambda: all_ready(mesh, 3), 120)
+    wait_for_replacement(mesh, doomed, 3)
     assert [chunk.token_ids[0] for chunk in send(mesh, "gpu", 64 * MIB, 21)] == list(range(20))
     assert replicas(mesh, other)[0].pid == survivor
 

@@ -31,6 +31,7 @@ from meshes import (
     replicas,
     serving,
     texts,
+    wait_for_replacement,
     wait_until_idle,
     write_pipeline,
 )
@@ -79,7 +80,7 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(mesh):
     talk.end()
     assert texts(spared) == ["two"]
     assert other.pid in pids_that_serve(mesh)
-    eventually(lambda: all_ready(mesh, 4))
+    wait_for_replacement(mesh, victim.pid, 4)
     assert len(pids_that_serve(mesh) - {victim.pid}) == 2
 
 
@@ -129,8 +130,7 @@ def test_restarting_replicas_one_at_a_time_fails_no_request(mesh):
         try:
             for replica in replicas(mesh, "b"):
                 os.kill(replica.pid, signal.SIGTERM)
-                eventually(lambda pid=replica.pid: not is_alive(pid))
-                eventually(lambda: all_ready(mesh, 4))
+                wait_for_replacement(mesh, replica.pid, 4)
         finally:
             stop.set()
         assert all(future.result() for future in loads)
@@ -170,7 +170,8 @@ def test_cancelled_requests_leave_no_memory_behind(mesh):
 
 def test_a_killed_worker_takes_its_own_children_along(mesh):
     [chunk] = mesh.generate("", params={"a": {"do": "spawn"}})
-    os.kill(replicas(mesh, "a")[0].pid, signal.SIGKILL)
+    os.kill(pid := replicas(mesh, "a")[0].pid, signal.SIGKILL)
+    wait_for_replacement(mesh, pid, 4)
     eventually(lambda: not is_alive(chunk.data["pid"]))
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import zipfile
 
 import numpy as np
@@ -133,12 +134,15 @@ def test_a_lost_container_fails_only_its_own_requests(light, fault):
     with light.client.generate("", params=ENDLESS) as spared:
         next(spared)
         run("docker", *harm, victim)
+        harmed_at = time.monotonic()
         error = failure(doomed)
         assert (error.code, error.stage) == (StatusCode.UNAVAILABLE, "b")
         assert [next(spared).token_ids[0] for _ in range(50)] == list(range(1, 51))
     # It has left DNS, so it is forgotten rather than retried for ever.
     eventually(lambda: len(replicas(light.client, "b")) == 2)
     assert [texts(light.client.generate("x")) for _ in range(4)] == [["x"]] * 4
+    if fault == "cut off":  # The producer's link to it has as long to notice as the coordinator's.
+        time.sleep(max(0, harmed_at + 10 - time.monotonic()))
     run("docker", *heal, victim)
     eventually(lambda: len(ready(light, "b")) == 3, 120)
     assert [texts(light.client.generate("x")) for _ in range(6)] == [["x"]] * 6

@@ -57,7 +57,7 @@ class Link:
         self._news = Signal()
         self._unread = 0
         self._receipts_owed = 0
-        self._call: grpc.aio.Call | None = None
+        self._dialling: asyncio.Task[str] | None = None
 
     @property
     def backlog(self) -> int:
@@ -70,7 +70,17 @@ class Link:
 
     async def dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
         """Runs the link as its caller until it breaks, and returns why it did."""
-        call = self._call = StageServiceStub(channel).Link(metadata=metadata)
+        # A task to cancel, since cancelling a call that is still connecting strands its write.
+        task = self._dialling = asyncio.create_task(self._dial(channel, hello, metadata))
+        try:
+            await asyncio.wait([task])
+            return "the link was closed" if task.cancelled() else task.result()
+        finally:
+            task.cancel()
+            self._close()
+
+    async def _dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
+        call = StageServiceStub(channel).Link(metadata=metadata)
         try:
             with contextlib.ExitStack() as offers:
                 pool, listener = _make_offers(hello, offers)
@@ -87,23 +97,17 @@ class Link:
             if await call.code() is grpc.StatusCode.UNAUTHENTICATED:
                 return "it refused our mesh token"
             return await call.details() or "the connection broke"
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if task is not None and task.cancelling():
-                raise
-            return "the link was closed"  # gRPC raises this for a cancelled call, too.
         except grpc.aio.UsageError:
             return "the channel was closed"
         except Exception as error:
             log.exception("closing the link to %s", self.peer)
             return f"the link failed: {error}"
         finally:
-            self._close()
             call.cancel()
 
     def hang_up(self) -> None:
-        if self._call is not None:
-            self._call.cancel()
+        if self._dialling is not None:
+            self._dialling.cancel()
 
     async def accept(
         self, context: grpc.aio.ServicerContext, hello: Hello, wants_cuda: Callable[[], bool]

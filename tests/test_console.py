@@ -71,7 +71,8 @@ def test_an_answer_is_shown_as_text_played_and_timed(page):
 def test_stop_cancels_in_every_stage(page, mesh):
     turn = ask(page, "on forever", outcome=None)
     expect(turn.locator(".text")).to_have_text("on forever")
-    expect(turn.locator(".span .label")).to_have_text(["answer", "say"])
+    expect(turn.locator(".span .label")).to_have_count(2)  # Until the end, in order of arrival.
+    assert sorted(turn.locator(".span .label").all_text_contents()) == ["answer", "say"]
     assert page.evaluate("sounds"), "speech plays before the end"
     expect(page.locator("[data-stage=say] .running b")).to_have_text("1")
     page.click("#stop")

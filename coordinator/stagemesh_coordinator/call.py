@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from grpc import StatusCode
 
@@ -16,10 +16,11 @@ from stagemesh.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
 from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open
-from stagemesh.wire import codec
+from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
+from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
 from stagemesh_coordinator.planning import Plan
 from stagemesh_coordinator.replica import Replica
@@ -80,10 +81,17 @@ class Call:
             raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
 
     def put_input(self, chunk: Chunk) -> None:
-        payload = chunk.SerializeToString()
+        self._put(chunk.SerializeToString(), chunk)
+
+    def put_serialized_input(self, payload: splice.Payload) -> None:
+        """Its large tensors are checked and passed on where they lie."""
+        rest, attached = splice.split(payload)
+        self._put(payload, codec.parse(rest), attached)
+
+    def _put(self, payload: splice.Payload, chunk: Chunk, attached: Sequence[Bytes] = ()) -> None:
         self.check_room(len(payload))
         self._input_bytes += len(payload)
-        codec.check(chunk)
+        codec.check(chunk, attached)
         self._turns += chunk.segment_end
         edges = self._plan.input_edges
         to = chunk.to[:]
@@ -98,7 +106,8 @@ class Call:
                 if only is None:
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
-                    outbound.put(part.SerializeToString())
+                    rest = part.SerializeToString()
+                    outbound.put(splice.join(rest, attached) if attached else rest)
 
     def interrupt(self, interrupt: Interrupt) -> None:
         if interrupt.turn >= self._turns:

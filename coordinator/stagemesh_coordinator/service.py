@@ -23,7 +23,6 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.v1.stage_pb2 import Open
-from stagemesh.wire import codec
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_values
 from stagemesh_coordinator import recording
@@ -216,7 +215,7 @@ async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
             if message.HasField("fragment"):
                 call.check_room(message.fragment.total_size)
                 if whole := assembler.add(message.fragment):
-                    call.put_input(codec.parse(whole))
+                    call.put_serialized_input(whole)
                     del whole
             await call.wait_for_credit()
             message = await context.read()

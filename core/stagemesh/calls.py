@@ -6,16 +6,15 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
 from stagemesh.chunk import INTERRUPTED, Chunk
 from stagemesh.errors import MeshError, invalid
 from stagemesh.security import TOKEN_VARIABLE, bearer, checked_token, read_token
-from stagemesh.v1 import chunk_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, Summary
-from stagemesh.wire import codec
+from stagemesh.wire import codec, splice
 from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.values import Encoder
@@ -70,16 +69,23 @@ def opening(
     return request
 
 
-def encode_input(item: str | Chunk) -> chunk_pb2.Chunk:
+class Input(NamedTuple):
+    payload: splice.Payload
+    segment_end: bool
+
+
+def encode_input(item: str | Chunk) -> Input:
     chunk = Chunk(text=item) if isinstance(item, str) else item
     if not isinstance(chunk, Chunk):
         raise invalid(f"an input is a string or a Chunk, got {type(item).__name__}")
+    detached: list[Any] = []
     try:
-        message = codec.encode(chunk)
+        message = codec.encode(chunk, detached)
         message.to.extend([chunk.to] if isinstance(chunk.to, str) else chunk.to or ())
     except (TypeError, ValueError) as error:
         raise invalid(str(error)) from error
-    return message
+    payload = message.SerializeToString()
+    return Input(splice.join(payload, detached) if detached else payload, message.segment_end)
 
 
 def add_whole_input(request: GenerateRequest, inputs: Any) -> Iterable[Any] | None:
@@ -92,10 +98,10 @@ def add_whole_input(request: GenerateRequest, inputs: Any) -> Iterable[Any] | No
         ):
             raise invalid(f"input is a string, a Chunk or several, got {type(inputs).__name__}")
         return inputs
-    messages = [encode_input(item) for item in inputs]
-    if sum(message.ByteSize() + 4 for message in messages) > FRAGMENT_BYTES:
-        return messages
-    request.inputs.extend(messages)
+    encoded = [encode_input(item) for item in inputs]
+    if sum(len(each.payload) + 4 for each in encoded) > FRAGMENT_BYTES:
+        return encoded
+    request.inputs.extend([codec.parse(each.payload) for each in encoded])
     return None
 
 
@@ -110,19 +116,18 @@ class Conversation:
         self.is_open = True
         self._turns = 0
 
-    def messages(self, item: str | Chunk | chunk_pb2.Chunk) -> Iterator[ConverseRequest]:
-        message = item if isinstance(item, chunk_pb2.Chunk) else encode_input(item)
-        payload = message.SerializeToString()
+    def messages(self, item: str | Chunk | Input) -> Iterator[ConverseRequest]:
+        payload, segment_end = item if isinstance(item, Input) else encode_input(item)
         if len(payload) <= FRAGMENT_BYTES:
-            self._turns += message.segment_end
-            yield ConverseRequest(inputs=[message])
+            self._turns += segment_end
+            yield ConverseRequest(inputs=[codec.parse(payload)])
             return
         check_chunk_size(len(payload))
         packer = Packer()
         packer.queue.append(payload)
         while packer.queue:
             fragment = packer.take()[1]
-            self._turns += message.segment_end and not packer.queue
+            self._turns += segment_end and not packer.queue
             yield ConverseRequest(fragment=fragment)
 
     def interruption(self, heard: str) -> ConverseRequest | None:
@@ -165,7 +170,7 @@ class Responses:
     def _read(self, response: Any) -> None:
         self._chunks.extend([codec.decode(message) for message in response.chunks])
         if response.HasField("fragment") and (whole := self._assembler.add(response.fragment)):
-            self._chunks.append(codec.decode(codec.parse(whole)))
+            self._chunks.append(codec.load(whole))
         if response.HasField("summary"):
             self.summary = response.summary
 

@@ -13,7 +13,7 @@ from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh.v1.stage_pb2 import CallRequest, Open
-from stagemesh.wire import codec
+from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import Decoder, check_values
@@ -27,7 +27,7 @@ class _ToCaller(Credit):
         super().__init__()
         self.replies = Replies(request_id, lambda: self.grant(WINDOW_BYTES - self.credit))
 
-    def put(self, payload: bytes) -> None:
+    def put(self, payload: splice.Payload) -> None:
         self.credit -= len(payload) + CHUNK_OVERHEAD
         self.replies.put([payload])
 
@@ -35,7 +35,7 @@ class _ToCaller(Credit):
         await self.wait_for_credit()
         if detached:
             size = sum(tensor.nbytes for tensor in detached)
-            payload = await off_loop(size, codec.inline, payload, detached)
+            return self.put(await off_loop(size, splice.join, payload, detached))
         self.put(payload)
 
 

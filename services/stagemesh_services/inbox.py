@@ -58,10 +58,12 @@ class Lane:
     def skip(self) -> None:
         """Drops the chunks of interrupted turns. Their `messages` move on to the next turn."""
         while self.queue and self.turn < self._inbox.first_wanted_turn:
-            message = codec.parse(self.queue[0][0])
+            payload = self.queue[0][0]
+            message = codec.outline(payload)
             self._remove_first()
             self.turn += message.segment_end
-            self._context.messages.extend(message.messages)
+            if message.messages:
+                self._context.messages.extend(codec.parse(payload).messages)
         if self._context.messages and self.turn >= self._inbox.first_wanted_turn:
             self.queue.appendleft((self._context.SerializeToString(), (), 0))
             self.arrivals.appendleft(0)
@@ -102,7 +104,7 @@ class Lane:
         """The next chunk, or None if another reader took it while it was being decoded."""
         parcel = payload, attached, _ = self.queue[0]
         if len(payload) < MIB and not (attached and any(map(_is_borrowed, attached))):
-            chunk = codec.decode(codec.parse(payload), attached, as_torch)
+            chunk = codec.load(payload, attached, as_torch)
         else:
             # Still queued meanwhile, so a reader that is cancelled here loses nothing.
             chunk = await _decode(payload, attached, as_torch)
@@ -132,9 +134,7 @@ def _is_borrowed(attachment: Any) -> bool:
 
 async def _decode(payload: bytes, attached: Sequence[Any], as_torch: bool) -> Chunk:
     owned = [each.copy_out() if _is_borrowed(each) else each for each in attached]
-    chunk = await off_loop(
-        len(payload), lambda: codec.decode(codec.parse(payload), owned, as_torch)
-    )
+    chunk = await off_loop(len(payload), codec.load, payload, owned, as_torch)
     if any(map(_is_borrowed, attached)):
         await copies_done()
     return chunk

@@ -14,7 +14,7 @@ from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import GenerateRequest, Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
-from stagemesh.wire import codec
+from stagemesh.wire import codec, splice
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import Encoder
 from stagemesh_coordinator.http.body import Fields
@@ -82,7 +82,7 @@ class Caller:
         assembler, summary = Assembler(), Summary()
 
         async def write(response: EncodedResponse) -> None:
-            payloads: list[bytes | bytearray] = list(response.chunks)
+            payloads: list[splice.Payload] = list(response.chunks)
             if response.HasField("fragment") and (whole := assembler.add(response.fragment)):
                 payloads.append(whole)
             self.room -= sum(map(len, payloads)) if holds else 0
@@ -90,7 +90,7 @@ class Caller:
                 raise exhausted(f"a response that is not streamed holds at most {MAX_HELD_MIB} MiB")
             summary.MergeFrom(response.summary)
             if payloads:
-                await receive([codec.decode(codec.parse(payload)) for payload in payloads])
+                await receive([codec.load(payload) for payload in payloads])
 
         try:
             with self.gateway.service.admitted(request, self.traceparent, None) as call:

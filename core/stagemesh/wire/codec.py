@@ -11,7 +11,7 @@ from stagemesh.chunk import CONTENT_FIELDS, Chunk
 from stagemesh.errors import invalid
 from stagemesh.media import Audio, Image
 from stagemesh.v1 import chunk_pb2
-from stagemesh.wire import tensors
+from stagemesh.wire import splice, tensors
 from stagemesh.wire.values import Decoder, Encoder, checked_data, tensors_in
 
 
@@ -125,17 +125,37 @@ _NESTED: dict[str, Any] = {
 }
 
 
-def parse(payload: bytes | bytearray) -> chunk_pb2.Chunk:
+def parse(payload: splice.Payload) -> chunk_pb2.Chunk:
     try:
         return chunk_pb2.Chunk.FromString(payload)  # type: ignore[arg-type]
     except DecodeError as error:
         raise invalid(f"the bytes are not a Chunk: {error}") from None
 
 
-def check(message: chunk_pb2.Chunk) -> None:
+def outline(payload: splice.Payload) -> chunk_pb2.Chunk:
+    """For reading all but the large tensors, which it leaves out."""
+    return parse(splice.split(payload)[0])
+
+
+def load(
+    payload: splice.Payload, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False
+) -> Chunk:
+    """Parses and decodes."""
+    payload, views = splice.split(payload, len(attached) + 1)
+    if views:
+        # Copies, because a view may be read-only and is seldom aligned.
+        attached = [*attached, *(view.copy() for view in views)]
+    return decode(parse(payload), attached, as_torch)
+
+
+def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> None:
     """Refuses a chunk from outside the mesh that no stage could use."""
+    named = set()
     for tensor in _tensors(message):
-        checked_data(tensor)
+        checked_data(tensor, attached)
+        if tensor.attachment and tensor.attachment in named:
+            raise invalid("a tensor names an attachment that did not come with it")
+        named.add(tensor.attachment)
     if message.audio.WhichOneof("content") == "pcm" and not message.audio.sample_rate:
         raise invalid("PCM audio needs its sample_rate")
 
@@ -147,16 +167,6 @@ def select(message: chunk_pb2.Chunk, only: Collection[str]) -> chunk_pb2.Chunk |
     if not kept and not message.segment_end:
         return None
     return chunk_pb2.Chunk(segment_end=message.segment_end, **kept)
-
-
-def inline(payload: bytes, detached: Sequence[Any]) -> bytes:
-    """Puts detached tensors back into their serialized chunk."""
-    message = parse(payload)
-    for tensor in _tensors(message):
-        if tensor.attachment:
-            tensor.data = tensors.to_bytes(detached[tensor.attachment - 1]).tobytes()
-            tensor.attachment = 0
-    return message.SerializeToString()
 
 
 def _tensors(message: chunk_pb2.Chunk) -> Iterator[chunk_pb2.Tensor]:

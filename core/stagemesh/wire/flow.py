@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Block, Frame, Open
-from stagemesh.wire import codec, cuda_pool, tensors
+from stagemesh.wire import cuda_pool, splice, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
 from stagemesh.wire.sharing import Place, free
@@ -75,7 +75,7 @@ class Outbound(Credit):
         self._opening = (opening, admitted_at)
         self._schedule()
 
-    def put(self, payload: bytes) -> None:
+    def put(self, payload: splice.Payload) -> None:
         """Queues a serialized chunk, whatever the credit."""
         if self.closed:
             return
@@ -102,7 +102,7 @@ class Outbound(Credit):
                 await _fill(places, detached)
                 self._announce(places, sizes)
             else:
-                payload = await off_loop(sum(sizes), codec.inline, payload, detached)
+                return self.put(await off_loop(sum(sizes), splice.join, payload, detached))
         self.put(payload)
 
     def _announce(self, places: list[Place], sizes: list[int]) -> None:
@@ -232,5 +232,5 @@ class Inbound:
         self.link.send(Frame(key=self._key, stop=True))
 
 
-def parcel(payload: bytes, attached: Sequence[tensors.Bytes] = ()) -> Parcel:
+def parcel(payload: splice.Payload, attached: Sequence[tensors.Bytes] = ()) -> Parcel:
     return payload, attached, len(payload) + CHUNK_OVERHEAD + sum(map(len, attached))

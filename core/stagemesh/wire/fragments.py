@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from stagemesh.errors import exhausted, invalid
 from stagemesh.limits import KIB, MAX_CHUNK_BYTES
 from stagemesh.v1.chunk_pb2 import Fragment
@@ -58,26 +60,30 @@ class Packer:
 
 
 class Assembler:
-    """Joins fragments. It grows with what arrives, never by what a fragment claims."""
+    """Joins fragments. What a fragment claims takes address space, and what arrives, memory."""
 
     def __init__(self) -> None:
-        self._data = bytearray()
-        self._total = 0
+        self._whole = memoryview(b"")
+        self._filled = 0
 
-    def add(self, fragment: Fragment) -> bytearray | None:
+    def add(self, fragment: Fragment) -> memoryview | None:
         """The serialized chunk, once this fragment completes it."""
         check_chunk_size(fragment.total_size)
-        if self._total and fragment.total_size != self._total:
+        if not self._whole:
+            # NumPy asks for huge pages, which are far quicker to fill and to free.
+            self._whole = np.empty(fragment.total_size, np.uint8).data
+        elif fragment.total_size != len(self._whole):
             raise invalid("the fragments of one chunk disagree on its total_size")
-        self._total = fragment.total_size
-        self._data += fragment.data
-        if len(self._data) < self._total:
-            return None
-        if len(self._data) > self._total:
+        data = fragment.data
+        start, self._filled = self._filled, self._filled + len(data)
+        if self._filled > len(self._whole):
             raise invalid("the fragments of a chunk hold more than its total_size")
-        whole, self._data, self._total = self._data, bytearray(), 0
+        self._whole[start : self._filled] = data
+        if self._filled < len(self._whole):
+            return None
+        whole, self._whole, self._filled = self._whole, memoryview(b""), 0
         return whole
 
     def check_complete(self) -> None:
-        if self._total:
-            raise invalid(f"a chunk stopped after {len(self._data)} of its {self._total} bytes")
+        if self._whole:
+            raise invalid(f"a chunk stopped after {self._filled} of its {len(self._whole)} bytes")

@@ -44,7 +44,7 @@ class Replies:
         self._packer.rewrite(self._unless_interrupted)
 
     def _unless_interrupted(self, payload: bytes) -> bytes | None:
-        chunk = codec.parse(payload)
+        chunk = codec.outline(payload)
         if chunk.turn >= self._first_wanted_turn:
             return payload
         if not chunk.segment_end:

@@ -16,7 +16,7 @@ from stagemesh_services.verify.session import verify
 def main() -> None:
     parent = Parent()
     request = parent.settings["request"]
-    request["inputs"] = [codec.decode(codec.parse(bytes.fromhex(c))) for c in request["inputs"]]
+    request["inputs"] = [codec.load(bytes.fromhex(c)) for c in request["inputs"]]
     try:
         parent.tell(stages=verify(parent.pipeline, **request))
     except MeshError as error:

@@ -11,7 +11,7 @@ from stagemesh.chunk import CLIENT, INPUT, Chunk
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Edge
 from stagemesh.v1.stage_pb2 import Hop, Open
-from stagemesh.wire import codec
+from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
 from stagemesh_services.loading import Code, load_stage
@@ -22,7 +22,7 @@ from stagemesh_services.verify import Case
 Outputs = dict[str, list[Chunk]]
 
 
-class _Tape(list[bytes]):
+class _Tape(list[splice.Payload]):
     """The chunks of one edge, serialized so that no stage sees another's objects."""
 
     credit = 1
@@ -32,7 +32,7 @@ class _Tape(list[bytes]):
         self.append(payload)
 
     async def send(self, payload: bytes, detached: Sequence[Any] = ()) -> None:
-        self.append(codec.inline(payload, detached))
+        self.append(splice.join(payload, detached))
 
 
 async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
@@ -70,10 +70,7 @@ async def _run(case: Case, hosts: list[Host]) -> Outputs:
                 only = {to: edges[to].only}
                 tape = (await call(code, {}, {name: tape}, only))[to]
             tapes[name, to] = tape
-    return {
-        name: [codec.decode(codec.parse(each)) for each in tapes[name, CLIENT]]
-        for name in case.outputs
-    }
+    return {name: [codec.load(each) for each in tapes[name, CLIENT]] for name in case.outputs}
 
 
 def _from_client(chunks: list[Chunk], edge: Edge) -> _Tape:

@@ -54,7 +54,8 @@ class Link:
         self._borrower: Borrower | None = None
         self._on_frame = on_frame
         self._queue: deque[Frame | Writer] = deque()
-        self._news = Signal()
+        # Tells whatever writes that there may be a message.
+        self._wake: Callable[[], None] = _nobody
         self._unread = 0
         self._receipts_owed = 0
         self._dialling: asyncio.Task[str] | None = None
@@ -66,7 +67,7 @@ class Link:
     def send(self, item: Frame | Writer) -> None:
         if not self.closed:
             self._queue.append(item)
-            self._news.notify()
+            self._wake()
 
     async def dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
         """Runs the link as its caller until it breaks, and returns why it did."""
@@ -130,17 +131,26 @@ class Link:
         self.greeted.set()
         if local is None:
             return await first_of(self._read(stream), self._write(stream, outbound))
-        with contextlib.closing(await shortcut.Shortcut.open(local, inbound)) as fast:
-            await first_of(self._read(stream), self._read(fast), self._write(fast, outbound))
+
+        def take() -> bytes | None:
+            message = self._next_message(outbound)
+            return None if message is None else message.SerializeToString()
+
+        fast = shortcut.Shortcut(lambda data: self._read_message(inbound.FromString(data)), take)
+        self._wake = fast.wake
+        await first_of(self._read(stream), fast.run(local))
 
     async def _read(self, stream: Any) -> None:
         while (message := await stream.read()) is not grpc.aio.EOF:
-            for frame in message.frames:
-                self._receive(frame)
-            if message.wants_receipt or message.receipts:
-                self._receipts_owed += message.wants_receipt
-                self._unread -= message.receipts
-                self._news.notify()
+            self._read_message(message)
+
+    def _read_message(self, message: Any) -> None:
+        for frame in message.frames:
+            self._receive(frame)
+        if message.wants_receipt or message.receipts:
+            self._receipts_owed += message.wants_receipt
+            self._unread -= message.receipts
+            self._wake()
 
     def _receive(self, frame: Frame) -> None:
         if not frame.key and (sharer := self.lender or self._borrower):
@@ -152,18 +162,24 @@ class Link:
         self._on_frame(self, frame, blocks)
 
     async def _write(self, stream: Any, message_type: Any) -> None:
+        news = Signal()
+        self._wake = news.notify
         while True:
-            while not (self._receipts_owed or (self._queue and self._unread < _MAX_UNREAD)):
-                await self._news.wait()
-            message = message_type()
+            while (message := self._next_message(message_type)) is None:
+                await news.wait()
+            await stream.write(message)
+
+    def _next_message(self, message_type: Any) -> Any:
+        may_send = self._queue and self._unread < _MAX_UNREAD
+        if not (may_send or self._receipts_owed):
+            return None
+        message = message_type()
+        if self._receipts_owed:
             message.receipts, self._receipts_owed = self._receipts_owed, 0
-            if self._unread < _MAX_UNREAD and self._fill(message.frames):
-                message.wants_receipt = True
-                self._unread += 1
-            try:
-                await stream.write(message)
-            except ConnectionError:
-                return
+        if may_send and self._fill(message.frames):
+            message.wants_receipt = True
+            self._unread += 1
+        return message
 
     def _fill(self, frames: Any) -> bool:
         """Moves queued frames into a message, and returns whether that made it heavy."""
@@ -182,8 +198,13 @@ class Link:
         if self.lender is not None:
             self.lender.close()
         self.lender = self._borrower = None
+        self._wake = _nobody
         self._queue.clear()
         self.greeted.set()
+
+
+def _nobody() -> None:
+    pass
 
 
 def _make_offers(

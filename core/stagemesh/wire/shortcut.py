@@ -10,9 +10,8 @@ import asyncio
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from typing import Any
-
-import grpc
 
 from stagemesh.limits import MIB
 from stagemesh.v1.stage_pb2 import ShortcutOffer
@@ -70,33 +69,80 @@ def connect(offer: ShortcutOffer) -> socket.socket | None:
     return connection
 
 
-class Shortcut:
-    """Reads and writes as a gRPC stream does. Each message follows its length."""
+class Shortcut(asyncio.Protocol):
+    """Each message follows its length. Callbacks and not tasks, whose wake-ups cost every hop.
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, inbound: Any):
-        self._reader = reader
-        self._writer = writer
-        self._parse = inbound.FromString
+    `take` gives the next message to send, or None until the next `wake`.
+    """
 
-    @classmethod
-    async def open(cls, connection: socket.socket, inbound: Any) -> Shortcut:
-        return cls(*await asyncio.open_unix_connection(sock=connection, limit=MIB), inbound)
+    def __init__(self, receive: Callable[[bytes], None], take: Callable[[], bytes | None]) -> None:
+        self._receive = receive
+        self._take = take
+        self._loop = asyncio.get_running_loop()
+        self._over: asyncio.Future[None] = self._loop.create_future()
+        self._transport: Any = None
+        self._unread = bytearray()
+        self._paused = True
+        self._flush_is_due = False
 
-    async def read(self) -> Any:
+    async def run(self, connection: socket.socket) -> None:
+        """Returns when the peer has gone, and raises what a callback raised."""
+        transport, _ = await self._loop.create_unix_connection(lambda: self, sock=connection)
         try:
-            size = int.from_bytes(await self._reader.readexactly(4))
-            if size > _MAX_MESSAGE_BYTES:
-                raise ValueError(f"a message of {size} bytes")
-            return self._parse(await self._reader.readexactly(size))
-        except (EOFError, ConnectionError):
-            return grpc.aio.EOF
+            await self._over
+        finally:
+            transport.abort()
 
-    async def write(self, message: Any) -> None:
-        if self._writer.is_closing():
-            raise ConnectionResetError
-        data = message.SerializeToString()
-        self._writer.write(len(data).to_bytes(4) + data)
-        await self._writer.drain()
+    def wake(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
 
-    def close(self) -> None:
-        self._writer.transport.abort()
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        try:
+            while (
+                not (self._paused or self._transport.is_closing())
+                and (data := self._take()) is not None
+            ):
+                self._transport.write(len(data).to_bytes(4) + data)
+        except Exception as error:
+            self._end(error)
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        try:
+            while len(unread) >= 4 and not self._over.done():
+                size = int.from_bytes(unread[:4])
+                if size > _MAX_MESSAGE_BYTES:
+                    raise ValueError(f"a message of {size} bytes")
+                if len(unread) < 4 + size:
+                    return
+                message = bytes(memoryview(unread)[4 : 4 + size])
+                del unread[: 4 + size]
+                self._receive(message)
+        except Exception as error:
+            self._end(error)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+        self.resume_writing()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self.wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(None)
+
+    def _end(self, error: Exception | None) -> None:
+        if self._over.done():
+            return
+        if error is None:
+            self._over.set_result(None)
+        else:
+            self._over.set_exception(error)

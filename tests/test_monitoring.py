@@ -12,10 +12,12 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from containers import ROOT, daemon, program, query, run
 from meshes import background, eventually, free_address, http_get, is_ready, write_pipeline
 from stagemesh import Client, MeshError, metrics, playback
+from stagemesh.tallies import Distribution, Tally
 from stagemesh.v1 import chunk_pb2
 
 DEPLOY = ROOT / "deploy"
@@ -148,11 +150,24 @@ def test_promtool_passes_the_alerts():
 
 def test_the_docs_list_every_metric():
     page = (ROOT / "docs/metrics.md").read_text()
-    for metric in vars(metrics).values():
-        if isinstance(metric, metrics.Counter | metrics.Gauge | metrics.Histogram):
-            [family] = metric.describe()
-            name = family.name.removeprefix("stagemesh_") + "_total" * (family.type == "counter")
-            assert f"`stagemesh_{name}`" in page
+    families = [*metrics.COORDINATOR.collect(), *metrics.WORKER.collect()]
+    names = {family.name + "_total" * (family.type == "counter") for family in families}
+    assert set(re.findall(r"`(stagemesh_\w+)`", page)) == names
+
+
+def test_tallies_read_as_the_librarys_own_metrics_do():
+    ours, theirs = CollectorRegistry(), CollectorRegistry()
+    ours.register(tally := Tally("n_total", "N.", ("a",)))
+    ours.register(distribution := Distribution("s", "S.", ("a",), (0.5, 1, 10)))
+    counter = Counter("n_total", "N.", ["a"], registry=theirs)
+    histogram = Histogram("s", "S.", ["a"], registry=theirs, buckets=(0.5, 1, 10))
+    for label, value in zip("xyxxxy", (0, 0.5, 0.75, 1, 11, 10), strict=True):
+        tally.totals[label,] += value
+        distribution.observe(value, (label,))
+        counter.labels(label).inc(value)
+        histogram.labels(label).observe(value)
+    expected = generate_latest(theirs).splitlines()
+    assert generate_latest(ours).splitlines() == [ln for ln in expected if b"_created" not in ln]
 
 
 def test_an_underrun_is_a_chunk_that_comes_after_its_turn_ran_dry(monkeypatch):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from google.protobuf.internal.containers import MessageMap
 from grpc import StatusCode
 
 from stagemesh import metrics
@@ -15,14 +16,14 @@ from stagemesh.limits import MAX_HEARD_BYTES, MIB
 from stagemesh.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
 from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
-from stagemesh.v1.stage_pb2 import Frame, Open
+from stagemesh.v1.stage_pb2 import Frame, Open, Report
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
-from stagemesh_coordinator.planning import Plan
+from stagemesh_coordinator.planning import Plan, write_route
 from stagemesh_coordinator.replica import Replica
 from stagemesh_coordinator.tracing import Tracer
 
@@ -33,15 +34,16 @@ class Call:
     def __init__(
         self,
         key: int,
-        opening: Open,
+        request_id: str,
+        traceparent: str,
         plan: Plan,
         route: dict[str, Replica],
         max_request_mb: int,
         tracer: Tracer | None,
     ) -> None:
-        self.id = opening.request_id
+        self.id = request_id
         self.replies = Replies(self.id, self._return_credit)
-        self._opening = opening
+        self._traceparent = traceparent
         self._max_request_mb = max_request_mb
         self._input_bytes = 0
         self._turns = 0
@@ -57,24 +59,18 @@ class Call:
         self._unpaid = dict.fromkeys(plan.outputs, 0)
         self._summaries: dict[str, StageSummary] = {}
 
-    def open(self, params: Mapping[str, ValueMap]) -> None:
+    def open(self, params: MessageMap[str, ValueMap]) -> None:
         """Tells the first stages the route. They tell the next."""
-        opening = self._opening
+        replicas = [(each.address, each.server_name, each.session) for each in self.route.values()]
+        route = write_route(self._plan, tuple(replicas))
+        opening = Open(request_id=self.id, route=route, traceparent=self._traceparent)
+        opening.params.MergeFrom(params)
+        serialized = opening.SerializeToString()
         for name, replica in self.route.items():
             replica.requests[self._key] = self
-            opening.route.add(
-                stage=name,
-                address=replica.address,
-                server_name=replica.server_name,
-                session=replica.session,
-                sources=self._plan.sources[name],
-                output=name in self._plan.outputs,
-                params=params.get(name),
-            )
-        for name, replica in self.route.items():
             if INPUT in self._plan.sources[name]:
                 self._inputs[name] = Outbound(replica.link, self._key)
-                self._inputs[name].open(opening, self._admitted_at)
+                self._inputs[name].open(serialized, self._admitted_at)
 
     def check_room(self, size: int) -> None:
         if self._input_bytes + size > self._max_request_mb * MIB:
@@ -134,9 +130,9 @@ class Call:
     def end_input(self) -> None:
         for outbound in self._inputs.values():
             if not outbound.closed:
-                outbound.finish(Frame(end=True))
+                outbound.finish()
 
-    def receive(self, replica: Replica, frame: Frame) -> None:
+    def receive(self, replica: Replica, frame: Frame, reports: Sequence[Report]) -> None:
         name = replica.stage
         if (outbound := self._inputs.get(name)) is not None:
             if frame.credit:
@@ -145,13 +141,14 @@ class Call:
                 ended = outbound.closed
                 outbound.discard()
                 if not ended:
-                    outbound.finish(Frame(end=True))
+                    outbound.finish()
         if (inbound := self._outputs.get(name)) is not None:
             parcels = inbound.unpack(frame)
             self._unpaid[name] += sum([parcel[2] for parcel in parcels])
             self.replies.put([parcel[0] for parcel in parcels])
-        for report in frame.reports:
-            self._summaries[report.summary.stage] = report.summary
+        for report in reports:
+            summary = report.summary
+            self._summaries[summary.stage] = summary
         if frame.HasField("failure"):
             error = from_failure(frame.failure)
             if error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
@@ -190,12 +187,12 @@ class Call:
         metrics.DURATION.observe(duration)
         self._log(duration, error)
         if self._tracer is not None:
-            self._tracer.export(self.id, self._opening.traceparent, duration, stages, error)
+            self._tracer.export(self.id, self._traceparent, duration, stages, error)
 
     def _log(self, duration: float, error: MeshError | None) -> None:
         level = logging.WARNING if error is not None and error.stage else logging.DEBUG
         if log.isEnabledFor(level):
-            token = REQUEST.set((self.id, self._opening.traceparent))
+            token = REQUEST.set((self.id, self._traceparent))
             log.log(level, "ended after %.3f s: %s", duration, error or "OK")
             REQUEST.reset(token)
 

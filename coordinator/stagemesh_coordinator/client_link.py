@@ -57,13 +57,17 @@ class ClientLinks:
                 task.cancel()
 
     async def _serve(self, link: Link, key: int, call: ClientCall, credit: Credit) -> None:
+        last = Frame(key=key, end=True)
+
         async def write(response: EncodedResponse) -> None:
             await credit.wait_for_credit()
             payload = response.SerializeToString()
             credit.credit -= len(payload) + CHUNK_OVERHEAD
-            link.send(Frame(key=key, chunks=[payload]))
+            if response.HasField("summary"):
+                last.chunks.append(payload)
+            else:
+                link.send(Frame(key=key, chunks=[payload]))
 
-        last = Frame(key=key, end=True)
         timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
         try:
             async with asyncio.timeout(timeout):

@@ -51,6 +51,8 @@ class Membership:
         if not ready:
             message = f"no replica is ready ({self._why_not_ready(stage)})"
             raise MeshError(StatusCode.UNAVAILABLE, message, stage)
+        if len(ready) == 1:
+            return ready[0]
         # A neighbour may find a replica gone a few seconds before our own link does.
         lately = time.monotonic() - _SHUN_SECONDS
         chosen = min(ready, key=lambda replica: (replica.failed_at > lately, len(replica.requests)))

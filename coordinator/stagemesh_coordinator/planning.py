@@ -1,20 +1,23 @@
-"""Prunes the graph to the stages that a request needs."""
+"""Prunes the graph to the stages that a request needs, and writes down its route."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from stagemesh.chunk import INPUT
 from stagemesh.errors import invalid, unknown_name
 from stagemesh.pipeline.spec import Edge, Pipeline
+from stagemesh.v1.stage_pb2 import Route
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     # Who feeds each stage. Producers come before their consumers.
     sources: dict[str, tuple[str, ...]]
-    outputs: frozenset[str]
+    # The output type of each stage whose chunks the client wants.
+    outputs: dict[str, str]
     # Where the client's input may go, to a pruned stage too.
     input_edges: tuple[Edge, ...]
 
@@ -32,7 +35,24 @@ def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> Plan:
         for name in pipeline.stages
         if name in needed
     }
-    return Plan(sources, wanted, tuple(edge for edge in edges if edge.source == INPUT))
+    types = {name: pipeline.stages[name].output or "" for name in wanted}
+    return Plan(sources, types, tuple(edge for edge in edges if edge.source == INPUT))
+
+
+@lru_cache(1024)
+def write_route(plan: Plan, replicas: tuple[tuple[str, str, int], ...]) -> bytes:
+    """`replicas` has an address, a server name and a session for each stage of the plan."""
+    route = Route()
+    for name, (address, server_name, session) in zip(plan.sources, replicas, strict=True):
+        route.hops.add(
+            stage=name,
+            address=address,
+            server_name=server_name,
+            session=session,
+            sources=plan.sources[name],
+            output=plan.outputs.get(name),
+        )
+    return route.SerializeToString()
 
 
 def _edges_from(pipeline: Pipeline, entry: str) -> list[Edge]:

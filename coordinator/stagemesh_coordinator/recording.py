@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache
-from typing import Any
 
 from grpc import StatusCode
 
@@ -18,55 +16,50 @@ _OUTCOMES = ("ok", "error", "aborted", "cancelled", "deadline")
 _STATES = ("unreachable", "loading", "ready", "draining", "incompatible")
 
 
-@cache
-def _series(metric: Any, *labels: str) -> Any:
-    return metric.labels(*labels)
-
-
 def declare(stages: Iterable[str]) -> None:
     """Starts counters at 0, so that rate() sees their first increase."""
+    metrics.DURATION.declare()
     for code in StatusCode:
-        _series(metrics.REQUESTS, code.name)
+        metrics.REQUESTS.totals[code.name,] += 0
     for stage in stages:
         for outcome in _OUTCOMES:
-            _series(metrics.STAGE_REQUESTS, stage, outcome)
+            metrics.STAGE_REQUESTS.totals[stage, outcome] += 0
         for direction in ("input", "output"):
-            _series(metrics.STAGE_TOKENS, stage, direction)
+            metrics.STAGE_TOKENS.totals[stage, direction] += 0
         for histogram in (metrics.STAGE_QUEUE, metrics.STAGE_FIRST_CHUNK, metrics.STAGE_DURATION):
-            _series(histogram, stage)
+            histogram.declare((stage,))
         for counter in (metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
-            _series(counter, stage)
+            counter.totals[stage,] += 0
 
 
 def record_report(report: Report) -> None:
     summary = report.summary
     stage = summary.stage
+    labels = (stage,)
     if summary.HasField("start_seconds"):
-        _series(metrics.STAGE_QUEUE, stage).observe(summary.queue_seconds)
-        _series(metrics.STAGE_DURATION, stage).observe(summary.duration_seconds)
+        metrics.STAGE_QUEUE.observe(summary.queue_seconds, labels)
+        metrics.STAGE_DURATION.observe(summary.duration_seconds, labels)
     if summary.HasField("first_chunk_seconds"):
-        _series(metrics.STAGE_FIRST_CHUNK, stage).observe(summary.first_chunk_seconds)
-    if summary.input_tokens:
-        _series(metrics.STAGE_TOKENS, stage, "input").inc(summary.input_tokens)
-    if summary.output_tokens:
-        _series(metrics.STAGE_TOKENS, stage, "output").inc(summary.output_tokens)
+        metrics.STAGE_FIRST_CHUNK.observe(summary.first_chunk_seconds, labels)
+    metrics.STAGE_TOKENS.totals[stage, "input"] += summary.input_tokens
+    metrics.STAGE_TOKENS.totals[stage, "output"] += summary.output_tokens
     if summary.audio_seconds:
-        _series(metrics.STAGE_AUDIO, stage).inc(summary.audio_seconds)
-        _series(metrics.STAGE_UNDERRUNS, stage).inc(summary.audio_underruns)
-    for traffic in report.traffic:
+        metrics.STAGE_AUDIO.totals[labels] += summary.audio_seconds
+        metrics.STAGE_UNDERRUNS.totals[labels] += summary.audio_underruns
+    for traffic in report.traffic[:]:
         record_traffic(stage, traffic.target, traffic.transport, traffic.size)
 
 
 def record_traffic(stage: str, target: str, transport: str, size: int) -> None:
     if size:
-        _series(metrics.EDGE_BYTES, stage, target, transport).inc(size)
+        metrics.EDGE_BYTES.totals[stage, target, transport] += size
 
 
 def record_end(stages: Iterable[str], error: MeshError | None) -> None:
     """`stages` is the request's route, which is empty for one that was refused."""
-    _series(metrics.REQUESTS, error.code.name if error else "OK").inc()
+    metrics.REQUESTS.totals[error.code.name if error else "OK",] += 1
     for stage in stages:
-        _series(metrics.STAGE_REQUESTS, stage, _outcome(stage, error)).inc()
+        metrics.STAGE_REQUESTS.totals[stage, _outcome(stage, error)] += 1
 
 
 def _outcome(stage: str, error: MeshError | None) -> str:
@@ -84,8 +77,8 @@ def _outcome(stage: str, error: MeshError | None) -> str:
 def record_load(stage: StageDescription) -> None:
     waiting = sum(replica.waiting_requests for replica in stage.replicas)
     active = sum(replica.active_requests for replica in stage.replicas)
-    _series(metrics.STAGE_WAITING, stage.name).set(waiting)
-    _series(metrics.STAGE_RUNNING, stage.name).set(active - waiting)
+    metrics.STAGE_WAITING.labels(stage.name).set(waiting)
+    metrics.STAGE_RUNNING.labels(stage.name).set(active - waiting)
     states = Counter(replica.state for replica in stage.replicas)
     for state in _STATES:
-        _series(metrics.STAGE_REPLICAS, stage.name, state).set(states[state])
+        metrics.STAGE_REPLICAS.labels(stage.name, state).set(states[state])

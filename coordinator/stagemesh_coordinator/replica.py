@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import grpc
@@ -17,7 +17,7 @@ from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.security import Security
 from stagemesh.v1.mesh_pb2 import ReplicaDescription
-from stagemesh.v1.stage_pb2 import Frame, Hello, StatusRequest, StatusResponse
+from stagemesh.v1.stage_pb2 import Frame, Hello, Report, StatusRequest, StatusResponse
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire.link import Link
 from stagemesh.wire.tensors import Bytes
@@ -31,7 +31,7 @@ _STATUS_SECONDS = 1
 class Routed(Protocol):
     route: dict[str, Replica]
 
-    def receive(self, replica: Replica, frame: Frame) -> None: ...
+    def receive(self, replica: Replica, frame: Frame, reports: Sequence[Report]) -> None: ...
     def finish(self, error: MeshError | None) -> None: ...
 
 
@@ -136,10 +136,11 @@ class Replica:
                 await asyncio.sleep(delay)
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
-        for report in frame.reports:
+        reports = list(map(Report.FromString, frame.reports[:]))
+        for report in reports:
             recording.record_report(report)
         if (request := self.requests.get(frame.key)) is not None:
-            request.receive(self, frame)
+            request.receive(self, frame, reports)
         elif frame.HasField("status"):
             self._read_status(frame.status)
         elif frame.HasField("lost_link"):

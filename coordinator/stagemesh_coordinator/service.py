@@ -22,7 +22,6 @@ from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
-from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_values
 from stagemesh_coordinator import recording
@@ -180,9 +179,9 @@ class MeshService:
         self._check_params(request)
         plan = self._plan(tuple(sorted(set(request.outputs))), request.entry)
         route = {name: self._membership.pick(name) for name in plan.sources}
-        opening = Open(request_id=request_id, traceparent=traceparent)
         max_request_mb = self._pipeline.limits.max_request_mb
-        call = Call(next(self._keys), opening, plan, route, max_request_mb, self._tracer)
+        key = next(self._keys)
+        call = Call(key, request_id, traceparent, plan, route, max_request_mb, self._tracer)
         self._calls[request_id] = call
         return call
 

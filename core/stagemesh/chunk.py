@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any
 
 from stagemesh.media import Audio, Image
@@ -25,6 +26,7 @@ CONTENT_FIELDS = (
     "data",
     "finish_reason",
 )
+_contents = attrgetter(*CONTENT_FIELDS)
 
 
 @dataclass(slots=True, repr=False)
@@ -53,7 +55,7 @@ class Chunk:
 
 
 def has_content(chunk: Chunk) -> bool:
-    return any(_set(getattr(chunk, name)) for name in CONTENT_FIELDS)
+    return any(map(_set, _contents(chunk)))
 
 
 def _set(value: Any) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from prometheus_client import (
     CollectorRegistry,
-    Counter,
     Gauge,
     Histogram,
     ProcessCollector,
     disable_created_metrics,
 )
+
+from stagemesh.tallies import Distribution, Tally
 
 COORDINATOR = CollectorRegistry()
 WORKER = CollectorRegistry()
@@ -23,16 +24,18 @@ def prepare_to_serve(registry: CollectorRegistry) -> None:
     ProcessCollector(registry=registry)
 
 
-def _counter(name: str, text: str, *labels: str) -> Counter:
-    return Counter(name, text, labels, registry=COORDINATOR)
+def _counter(name: str, text: str, *labels: str) -> Tally:
+    COORDINATOR.register(tally := Tally(name, text, labels))
+    return tally
 
 
 def _gauge(name: str, text: str, *labels: str) -> Gauge:
     return Gauge(name, text, labels, registry=COORDINATOR)
 
 
-def _seconds(name: str, text: str, *labels: str) -> Histogram:
-    return Histogram(name, text, labels, registry=COORDINATOR, buckets=_SECONDS)
+def _seconds(name: str, text: str, *labels: str) -> Distribution:
+    COORDINATOR.register(distribution := Distribution(name, text, labels, _SECONDS))
+    return distribution
 
 
 REQUESTS = _counter("stagemesh_requests_total", "Requests, by gRPC status.", "code")

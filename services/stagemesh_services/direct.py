@@ -12,13 +12,14 @@ import grpc
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
 from stagemesh.v1.mesh_pb2 import Summary
-from stagemesh.v1.stage_pb2 import CallRequest, Open
+from stagemesh.v1.stage_pb2 import CallRequest
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import Decoder, check_values
+from stagemesh_services.host import Host
 from stagemesh_services.outlet import Target
-from stagemesh_services.run import Host
+from stagemesh_services.stage_request import Ticket
 from stagemesh_services.step import Step
 
 
@@ -54,11 +55,11 @@ async def call_stage(
     step.outlet.targets[CLIENT] = Target(caller, caller.close)
 
     def finish(error: MeshError | None) -> None:
-        duration = time.monotonic() - admitted_at
-        summary = Summary(stages=[step.summary(admitted_at)], duration_seconds=duration)
+        summary = Summary(duration_seconds=time.monotonic() - admitted_at)
+        step.summarize(summary.stages.add(), admitted_at)
         caller.replies.finish(error or summary)
 
-    step.start(Open(request_id=request_id), params, finish)
+    step.start(Ticket(request_id), params, finish)
     try:
         await caller.replies.deliver(context.write)
     finally:

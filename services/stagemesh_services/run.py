@@ -11,36 +11,20 @@ from grpc import StatusCode
 
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.spec import Edge, Pipeline
+from stagemesh.pipeline.spec import Edge
 from stagemesh.v1.mesh_pb2 import Interrupt
-from stagemesh.v1.stage_pb2 import Frame, Hop, Open, Report
+from stagemesh.v1.stage_pb2 import Frame, Open, Report
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Decoder
+from stagemesh_services.host import Consumer, Host, Role
 from stagemesh_services.inbox import Lane
-from stagemesh_services.loading import Code, LoadedStage
+from stagemesh_services.loading import Code
 from stagemesh_services.outlet import Pipe, Target
+from stagemesh_services.stage_request import Ticket
 from stagemesh_services.step import Step, as_mesh_error
-
-
-class Host:
-    """What every request in a worker shares: the stage and its place in the pipeline."""
-
-    def __init__(self, pipeline: Pipeline, name: str, stage: LoadedStage) -> None:
-        self.name = name
-        self.stage = stage
-        self.edges_in = {edge.source: edge for edge in pipeline.edges_into(name)}
-        self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
-        self._output_types = {n: stage.output or "" for n, stage in pipeline.stages.items()}
-        self._consumers = (*self.edges_out, CLIENT)
-        self._max_buffer_mb = pipeline.limits.max_buffer_mb
-
-    def step(self, code: Code) -> Step:
-        step = Step(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
-        step.output_types = self._output_types
-        return step
 
 
 class Run:
@@ -56,9 +40,7 @@ class Run:
         self.main = host.step(host.stage.main)
         self._host = host
         self._key = frame.key
-        # A copy: the frame is a view of a whole message, which it would keep alive.
-        self._opening = Open()
-        self._opening.CopyFrom(frame.open)
+        self._opening = frame.open
         self._admitted_at = time.monotonic() - frame.elapsed_seconds
         self._on_over: Callable[[], None] | None = on_over
         self._steps: list[Step] = []
@@ -66,27 +48,27 @@ class Run:
         self._inbound: dict[Link, Inbound] = {}
         self._outbound: dict[Link, tuple[str, Outbound, Step]] = {}
         self._open_edges: list[Outbound] = []
-        self._reports: list[Report] = []
+        self._reports: list[bytes] = []
 
-    def start(self, hop: Hop, dial: Callable[[Hop], Link]) -> None:
+    def start(self, opening: Open, role: Role, dial: Callable[[Consumer], Link]) -> None:
+        given = opening.params.get(self._host.name)
         try:
-            params = self._host.stage.main.params(Decoder().fields(hop.params.fields))
+            params = self._host.stage.main.params(Decoder().fields(given.fields) if given else {})
         except MeshError as error:
             return self.abort(as_mesh_error(error, self._host.name))
         # The stage's task is queued before any link's, so the route leaves with the first chunk.
+        self._ticket = Ticket(opening.request_id, opening.traceparent, role.outputs)
         self._start_step(self.main, params)
-        for source in hop.sources:
-            self._add_source(self._host.edges_in.get(source) or Edge(source, hop.stage))
-        for consumer in self._opening.route:
-            if hop.stage in consumer.sources:
-                edge = self._host.edges_out[consumer.stage]
-                self._add_target(edge, dial(consumer)).open(self._opening, self._admitted_at)
-        if hop.output:
-            self._add_target(Edge(hop.stage, CLIENT), self.coordinator)
+        for edge in role.edges_in:
+            self._add_source(edge)
+        for consumer in role.consumers:
+            self._add_target(consumer.edge, dial(consumer)).open(self._opening, self._admitted_at)
+        if role.to_client is not None:
+            self._add_target(role.to_client, self.coordinator)
 
     def _start_step(self, step: Step, params: dict[str, Any]) -> None:
         self._steps.append(step)
-        step.start(self._opening, params, self._step_done)
+        step.start(self._ticket, params, self._step_done)
 
     def _transform(self, code: Code) -> Step:
         step = self._host.step(code)
@@ -115,7 +97,7 @@ class Run:
     def receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
         if self.aborted:
             return
-        if frame.HasField("open"):
+        if frame.open:
             inbound = self._inbound[link] = Inbound(link, self._key)
             self._lanes[link.peer].attach(inbound)
         if frame.HasField("interrupt"):
@@ -124,7 +106,7 @@ class Run:
             lane = self._lanes[link.peer]
             lane.put(self._inbound[link].unpack(frame, blocks))
             if frame.end:
-                self._reports += [Report.FromString(r.SerializeToString()) for r in frame.reports]
+                self._reports += frame.reports[:]
                 lane.end()
                 self._settle()
         if link in self._outbound:
@@ -160,13 +142,13 @@ class Run:
             return
         self.aborted = True
         failure = None if error is None else to_failure(error)
-        last = Frame(key=self._key, reports=self._all_reports(), failure=failure)
+        reports = self._all_reports()
         for name, outbound, _ in self._outbound.values():
             if name == CLIENT and error is not None:
-                outbound.finish(last)  # After the output that came before the error.
+                outbound.finish(reports, failure)  # After the output that came before the error.
                 break
         else:
-            self.coordinator.send(last)
+            self.coordinator.send(Frame(key=self._key, reports=reports, failure=failure))
         for name, outbound, _ in self._outbound.values():
             if name != CLIENT or error is None:
                 outbound.discard()
@@ -183,7 +165,7 @@ class Run:
         outbound.close()
         if len(self._open_edges) > 1 and not self.aborted:
             self._open_edges.remove(outbound)
-            outbound.finish(Frame(end=True))
+            outbound.finish()
 
     def _settle(self) -> None:
         if self._on_over is None or not all(step.finished for step in self._steps):
@@ -191,7 +173,7 @@ class Run:
         if not self.aborted:
             if not all(lane.ended for lane in self._lanes.values()):
                 return
-            self._open_edges[0].finish(Frame(end=True, reports=self._all_reports()))
+            self._open_edges[0].finish(self._all_reports())
         for step in self._steps:
             for lane in step.inbox.lanes.values():
                 lane.release()
@@ -199,13 +181,14 @@ class Run:
         on_over, self._on_over = self._on_over, None
         on_over()
 
-    def _all_reports(self) -> list[Report]:
-        report = Report(summary=self.main.summary(self._admitted_at))
+    def _all_reports(self) -> list[bytes]:
+        report = Report()
+        self.main.summarize(report.summary, self._admitted_at)
         for name, outbound, _ in self._outbound.values():
             for transport, size in outbound.traffic.items():
                 if size:
                     report.traffic.add(target=name, transport=transport, size=size)
-        return [*self._reports, report]
+        return [*self._reports, report.SerializeToString()]
 
 
 def _pipe(writer: Step, name: str, lane: Lane) -> None:

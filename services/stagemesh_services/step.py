@@ -15,12 +15,11 @@ from stagemesh.errors import MeshError
 from stagemesh.logs import REQUEST
 from stagemesh.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
-from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire.signal import Signal
 from stagemesh_services.inbox import Inbox
 from stagemesh_services.loading import Code
 from stagemesh_services.outlet import Outlet
-from stagemesh_services.stage_request import StageRequest
+from stagemesh_services.stage_request import StageRequest, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,6 @@ class Step:
         max_buffer_mb: int,
     ) -> None:
         self.sources = sources
-        self.output_types: dict[str, str] = {}  # by stage, of the whole pipeline
         self.inbox = Inbox(code.as_torch, max_buffer_mb)
         self.outlet = Outlet(stage, consumers)
         self.meter = Meter()
@@ -61,12 +59,12 @@ class Step:
         self._ended_at: float | None = None
 
     def start(
-        self, opening: Open, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
+        self, ticket: Ticket, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
     ) -> None:
         """`on_done` gets the error, if any. Without one, the outlet has been ended."""
         self._on_done = on_done
         self.inbox.after_turn = self._close_turn
-        self._task = asyncio.create_task(self._run(StageRequest(self, opening, params)))
+        self._task = asyncio.create_task(self._run(StageRequest(self, ticket, params)))
 
     def drop_target(self, name: str) -> None:
         """A consumer wants no more. When none is left, the work stops."""
@@ -176,14 +174,12 @@ class Step:
             self._progress = (-1 if excused else progress, now)
         return now - self._progress[1]
 
-    def summary(self, admitted_at: float) -> StageSummary:
-        summary = StageSummary(
-            stage=self._stage,
-            input_tokens=self.meter.input_tokens,
-            output_tokens=self.outlet.tokens,
-            chunks=self.outlet.chunks,
-            queue_seconds=self.meter.queue_seconds,
-        )
+    def summarize(self, summary: StageSummary, admitted_at: float) -> None:
+        summary.stage = self._stage
+        summary.input_tokens = self.meter.input_tokens
+        summary.output_tokens = self.outlet.tokens
+        summary.chunks = self.outlet.chunks
+        summary.queue_seconds = self.meter.queue_seconds
         if playback := self.outlet.playback:
             summary.audio_seconds, summary.audio_underruns = playback.seconds, playback.underruns
         if self._started_at is not None:
@@ -193,7 +189,6 @@ class Step:
             summary.working_seconds = max(summary.duration_seconds - waited, 0)
             if self.outlet.first_chunk_at is not None:
                 summary.first_chunk_seconds = self.outlet.first_chunk_at - self._started_at
-        return summary
 
 
 def as_mesh_error(error: BaseException, stage: str) -> MeshError:

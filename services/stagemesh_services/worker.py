@@ -17,14 +17,15 @@ from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.security import Security
-from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, Hop, LostLink, StatusResponse
+from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, LostLink, Open, StatusResponse
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
 from stagemesh_services.direct import call_stage
+from stagemesh_services.host import Consumer, Host
 from stagemesh_services.loading import LoadedStage
-from stagemesh_services.run import Host, Run
+from stagemesh_services.run import Run
 from stagemesh_services.step import Step, stalled
 
 # A cancel can overtake the frame that opens its request, by far fewer requests than this.
@@ -153,11 +154,12 @@ class Worker:
             return False
         return self._host.stage.receive.get(source, self._host.stage.main).as_torch
 
-    def _link_to(self, hop: Hop) -> Link:
-        link = self._consumers.get(hop.address)
-        if link is None or link.closed or link.peer != hop.stage:
-            link = self._consumers[hop.address] = Link(hop.stage, self._receive)
-            task = asyncio.create_task(self._dial(link, hop.address, hop.server_name))
+    def _link_to(self, consumer: Consumer) -> Link:
+        edge, address, server_name = consumer
+        link = self._consumers.get(address)
+        if link is None or link.closed or link.peer != edge.target:
+            link = self._consumers[address] = Link(edge.target, self._receive)
+            task = asyncio.create_task(self._dial(link, address, server_name))
             self._dialling.add(task)
             task.add_done_callback(self._dialling.discard)
         return link
@@ -181,16 +183,16 @@ class Worker:
             if run is not None:
                 run.abort()
             return
-        if run is None and frame.HasField("open") and key not in self._cancelled:
+        if run is None and frame.open and key not in self._cancelled:
             run = self._open(link, frame)
         if run is not None:
             run.receive(link, frame, blocks)
 
     def _open(self, link: Link, frame: Frame) -> Run | None:
-        key = frame.key
-        hop = next((hop for hop in frame.open.route if hop.stage == self._name), None)
-        coordinator = self._coordinators.get(hop.session) if hop else None
-        if hop is None or coordinator is None or self._host is None:
+        key, opening = frame.key, Open.FromString(frame.open)
+        role = self._host.role(opening.route) if self._host else None
+        coordinator = self._coordinators.get(role.session) if role else None
+        if role is None or coordinator is None or self._host is None:
             message = "the replica that a producer reached has no link to the request's coordinator"
             error = MeshError(StatusCode.UNAVAILABLE, message, self._name)
             link.send(Frame(key=key, failure=to_failure(error)))
@@ -201,7 +203,7 @@ class Worker:
                 self._remember(key)  # Another producer of a join may open it yet.
 
         run = self._runs[key] = Run(self._host, frame, coordinator, forget)
-        run.start(hop, self._link_to)
+        run.start(opening, role, self._link_to)
         return run
 
     def _remember(self, key: int) -> None:

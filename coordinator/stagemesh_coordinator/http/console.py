@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from google.protobuf.json_format import MessageToDict
 from stagemesh import metrics
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, Chunk
 from stagemesh.media import Audio
+from stagemesh.tallies import Tally
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.exchange import Exchange, as_inputs
@@ -48,7 +50,7 @@ async def state(gateway: Gateway, request: web.Request) -> web.Response:
     roles = gateway.roles
     described = _json(await gateway.service.describe())
     requests = _totals(metrics.STAGE_REQUESTS)
-    tokens = _totals(metrics.STAGE_TOKENS, direction="output")
+    tokens = _totals(metrics.STAGE_TOKENS, "output")
     for stage in described["stages"]:
         name = stage["name"]
         spec = roles.pipeline.stages[name]
@@ -120,10 +122,10 @@ def _json(message: Any) -> dict[str, Any]:
     )
 
 
-def _totals(counter: Any, **labels: str) -> dict[str, float]:
-    totals: dict[str, float] = {}
-    for sample in counter.collect()[0].samples:
-        if sample.name.endswith("_total") and labels.items() <= sample.labels.items():
-            stage = sample.labels["stage"]
-            totals[stage] = totals.get(stage, 0) + sample.value
+def _totals(tally: Tally, *labels: str) -> Counter[str]:
+    """By stage, of the series whose next labels are these."""
+    totals: Counter[str] = Counter()
+    for (stage, *others), total in tally.totals.items():
+        if tuple(others[: len(labels)]) == labels:
+            totals[stage] += int(total)
     return totals

@@ -150,14 +150,14 @@ class Frame(_message.Message):
     CUDA_RELEASED_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     key: int
-    open: Open
+    open: bytes
     elapsed_seconds: float
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     chunks: _containers.RepeatedScalarFieldContainer[bytes]
     fragment: _chunk_pb2.Fragment
     credit: int
     stop: bool
-    reports: _containers.RepeatedCompositeFieldContainer[Report]
+    reports: _containers.RepeatedScalarFieldContainer[bytes]
     end: bool
     failure: Failure
     cancel: bool
@@ -169,7 +169,7 @@ class Frame(_message.Message):
     cuda_accepted: bool
     cuda_released: _containers.RepeatedScalarFieldContainer[int]
     call: ClientCall
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[_Union[Report, _Mapping]]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ...) -> None: ...
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ...) -> None: ...
 
 class ClientCall(_message.Message):
     __slots__ = ("request", "traceparent", "timeout_seconds")
@@ -196,32 +196,45 @@ class LostLink(_message.Message):
     def __init__(self, address: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("request_id", "route", "traceparent")
+    __slots__ = ("request_id", "route", "traceparent", "params")
+    class ParamsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _chunk_pb2.ValueMap
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ...) -> None: ...
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
-    route: _containers.RepeatedCompositeFieldContainer[Hop]
+    route: bytes
     traceparent: str
-    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
+    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ...) -> None: ...
+
+class Route(_message.Message):
+    __slots__ = ("hops",)
+    HOPS_FIELD_NUMBER: _ClassVar[int]
+    hops: _containers.RepeatedCompositeFieldContainer[Hop]
+    def __init__(self, hops: _Optional[_Iterable[_Union[Hop, _Mapping]]] = ...) -> None: ...
 
 class Hop(_message.Message):
-    __slots__ = ("stage", "address", "session", "sources", "output", "params", "server_name")
+    __slots__ = ("stage", "address", "session", "sources", "output", "server_name")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    PARAMS_FIELD_NUMBER: _ClassVar[int]
     SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
     stage: str
     address: str
     session: int
     sources: _containers.RepeatedScalarFieldContainer[str]
-    output: bool
-    params: _chunk_pb2.ValueMap
+    output: str
     server_name: str
-    def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[bool] = ..., params: _Optional[_Union[_chunk_pb2.ValueMap, _Mapping]] = ..., server_name: _Optional[str] = ...) -> None: ...
+    def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[str] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("chunk", "offset", "size", "cuda")

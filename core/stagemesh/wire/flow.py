@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import Interrupt
-from stagemesh.v1.stage_pb2 import Block, Frame, Open
+from stagemesh.v1.stage_pb2 import Block, Failure, Frame
 from stagemesh.wire import cuda_pool, splice, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
@@ -63,15 +63,15 @@ class Outbound(Credit):
         self.link = link
         self.traffic = {"inline": 0, "fragments": 0, "shm": 0, "cuda_ipc": 0}
         self._key = key
-        self._opening: tuple[Open, float] | None = None
+        self._opening: tuple[bytes, float] | None = None
         self._packer = Packer()
         self._blocks: list[Block] = []
         self._interrupts: list[Interrupt] = []
         self._count = 0
-        self._last: Frame | None = None
+        self._last: tuple[Sequence[bytes], Failure | None] | None = None
         self._scheduled = False
 
-    def open(self, opening: Open, admitted_at: float) -> None:
+    def open(self, opening: bytes, admitted_at: float) -> None:
         self._opening = (opening, admitted_at)
         self._schedule()
 
@@ -119,10 +119,10 @@ class Outbound(Credit):
         self._interrupts.append(interrupt)
         self._schedule()
 
-    def finish(self, last: Frame) -> None:
+    def finish(self, reports: Sequence[bytes] = (), failure: Failure | None = None) -> None:
         """Sends the edge's end, or a failure, after what has been queued."""
         self.close()
-        self._last = last
+        self._last = (reports, failure)
         self._schedule()
 
     def discard(self) -> None:
@@ -141,9 +141,9 @@ class Outbound(Credit):
         size = 16
         if self._opening is not None:
             (opening, admitted_at), self._opening = self._opening, None
-            frame.open.CopyFrom(opening)
+            frame.open = opening
             frame.elapsed_seconds = time.monotonic() - admitted_at
-            size += opening.ByteSize()
+            size += len(opening)
         if self._interrupts:
             frame.interrupt.CopyFrom(self._interrupts.pop(0))
             size += frame.interrupt.ByteSize()
@@ -163,9 +163,14 @@ class Outbound(Credit):
         if self._packer.queue:
             self._schedule()  # At the back of the line, so other requests get their turn.
         elif self._last is not None:
-            last, self._last = self._last, None
-            frame.MergeFrom(last)
-            size += last.ByteSize()
+            (reports, failure), self._last = self._last, None
+            frame.reports.extend(reports)
+            size += sum(map(len, reports))
+            if failure is None:
+                frame.end = True
+            else:
+                frame.failure.CopyFrom(failure)
+                size += failure.ByteSize()
         return size
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from stagemesh.chunk import CLIENT, INPUT, Chunk
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Edge
-from stagemesh.v1.stage_pb2 import Hop, Open
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
+from stagemesh_services.host import Host
 from stagemesh_services.loading import Code, load_stage
 from stagemesh_services.outlet import Target
-from stagemesh_services.run import Host
+from stagemesh_services.stage_request import Ticket
 from stagemesh_services.verify import Case
 
 Outputs = dict[str, list[Chunk]]
@@ -51,10 +51,10 @@ async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
 
 async def _run(case: Case, hosts: list[Host]) -> Outputs:
     tapes: dict[tuple[str, str], _Tape] = {}
-    route = [Hop(stage=name, output=name in case.outputs) for name in case.sources]
+    outputs = frozenset(case.pipeline.stages[name].output or "" for name in case.outputs)
     for host in hosts:
         name, stage, inputs = host.name, host.stage, {}
-        call = partial(_call, host, Open(request_id="verify", route=route))
+        call = partial(_call, host, Ticket("verify", outputs=outputs))
         for source in case.sources[name]:
             edge = host.edges_in.get(source) or Edge(source, name)
             tape = _from_client(case.inputs, edge) if source == INPUT else tapes[source, name]
@@ -81,7 +81,7 @@ def _from_client(chunks: list[Chunk], edge: Edge) -> _Tape:
 
 async def _call(
     host: Host,
-    opening: Open,
+    ticket: Ticket,
     code: Code,
     params: dict[str, Any],
     inputs: dict[str, _Tape],
@@ -96,7 +96,7 @@ async def _call(
     for name, only in targets.items():
         step.outlet.targets[name] = Target(outputs[name], lambda: None, only)
     done: asyncio.Future[MeshError | None] = asyncio.Future()
-    step.start(opening, code.params(params), done.set_result)
+    step.start(ticket, code.params(params), done.set_result)
     if error := await done:
         raise error
     return outputs

@@ -1,0 +1,61 @@
+"""What every request in a worker shares: the stage, and its place in the pipeline and in routes."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from stagemesh.chunk import CLIENT
+from stagemesh.pipeline.spec import Edge, Pipeline
+from stagemesh.v1.stage_pb2 import Route
+from stagemesh_services.loading import Code, LoadedStage
+from stagemesh_services.step import Step
+
+
+class Consumer(NamedTuple):
+    edge: Edge
+    address: str
+    server_name: str
+
+
+class Role(NamedTuple):
+    """The stage's part in one route."""
+
+    session: int
+    edges_in: list[Edge]
+    consumers: list[Consumer]
+    to_client: Edge | None
+    # The output types that the client asked for, of any stage.
+    outputs: frozenset[str]
+
+
+class Host:
+    def __init__(self, pipeline: Pipeline, name: str, stage: LoadedStage) -> None:
+        self.name = name
+        self.stage = stage
+        self.edges_in = {edge.source: edge for edge in pipeline.edges_into(name)}
+        self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
+        # Most requests take a route that another has taken.
+        self.role = lru_cache(1024)(self._read_role)
+        self._consumers = (*self.edges_out, CLIENT)
+        self._max_buffer_mb = pipeline.limits.max_buffer_mb
+
+    def step(self, code: Code) -> Step:
+        return Step(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
+
+    def _read_role(self, route: bytes) -> Role | None:
+        hops = Route.FromString(route).hops
+        own = next((hop for hop in hops if hop.stage == self.name), None)
+        if own is None:
+            return None
+        return Role(
+            own.session,
+            [self.edges_in.get(source) or Edge(source, self.name) for source in own.sources],
+            [
+                Consumer(self.edges_out[hop.stage], hop.address, hop.server_name)
+                for hop in hops
+                if self.name in hop.sources
+            ],
+            Edge(self.name, CLIENT) if own.output else None,
+            frozenset(hop.output for hop in hops if hop.output),
+        )

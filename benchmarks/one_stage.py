@@ -3,8 +3,11 @@
     python benchmarks/one_stage.py
 
 Both sides have the same weights, arguments and threads, are warm, and decode a fixed number of
-tokens greedily from the same ids. Their rounds alternate, and the medians are compared. The direct
-side of vLLM is a stock `AsyncLLM`. Only the mesh turns its tokens into text.
+tokens greedily from the same ids. The direct side of vLLM is a stock `AsyncLLM`. Only the mesh
+turns its tokens into text.
+
+A machine's speed can drift by more than the mesh costs, so there are many short rounds, each with
+both sides back to back. "Kept" is the geometric mean of their ratios, with its 95% interval.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import math
 import os
 import sys
 import time
@@ -19,7 +23,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, geometric_mean, stdev
 from typing import Any
 from uuid import uuid4
 
@@ -90,6 +94,13 @@ async def rate(answer: Answer, prompts: list[list[int]], tokens: int) -> float:
     return sum(counts) / seconds
 
 
+def kept(direct: list[float], meshed: list[float]) -> tuple[float, float, float]:
+    """The ratio, and the ends of its interval."""
+    logs = [math.log(ours / theirs) for theirs, ours in zip(direct, meshed, strict=True)]
+    mean, margin = fmean(logs), 2 * stdev(logs) / math.sqrt(len(logs))
+    return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
+
+
 async def compare(engine: str, options: argparse.Namespace, device: str) -> None:
     args: dict[str, Any] = {"dtype": "float32" if device == "cpu" else "bfloat16"}
     with ExitStack() as stack:
@@ -124,11 +135,13 @@ async def compare(engine: str, options: argparse.Namespace, device: str) -> None
                 for round_ in range(options.rounds + 1):
                     for side in (0, 1) if round_ % 2 else (1, 0):
                         rates[side].append(await rate(sides[side], prompts, options.tokens))
-                alone, meshed = (median(each[1:]) for each in rates)  # The first round warms up.
-                verdict = "met" if meshed / alone >= TARGET else "MISSED"
+                alone, meshed = (each[1:] for each in rates)  # The first round warms up.
+                ratio, low, high = kept(alone, meshed)
+                verdict = "met" if ratio >= TARGET else "MISSED"
                 print(
-                    f"| {engine} | {requests} | {alone:.1f} | {meshed:.1f} "
-                    f"| {meshed / alone:.1%} | {verdict} |",
+                    f"| {engine} | {requests} | {geometric_mean(alone):.1f} "
+                    f"| {geometric_mean(meshed):.1f} | {ratio:.1%} ({low:.1%} to {high:.1%}) "
+                    f"| {verdict} |",
                     flush=True,
                 )
 
@@ -139,9 +152,11 @@ def main() -> None:
     parser.add_argument(
         "--engines", nargs="+", choices=("torch", "vllm"), default=["torch", "vllm"]
     )
-    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=16, help="in each answer")
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("an interval takes at least two rounds")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # Every process that computes then gets as many threads as this one.
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())

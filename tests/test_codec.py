@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.limits import MAX_NESTING
 from stagemesh.v1 import chunk_pb2 as pb
-from stagemesh.wire import codec, splice, tensors
+from stagemesh.wire import codec, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer
 
 DTYPES = [name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.items() if code]
@@ -202,7 +202,7 @@ def test_detached_tensors_come_back_either_way():
     payload = codec.encode(Chunk(data=big), detached).SerializeToString()
     assert len(payload) < 200
     attached = codec.decode(codec.parse(payload), [tensors.to_bytes(each) for each in detached])
-    inlined = codec.load(splice.join(payload, detached))
+    inlined = codec.load(codec.inline(payload, detached))
     for name, array in big.items():
         assert np.array_equal(attached.data[name], array)
         assert np.array_equal(inlined.data[name], array)

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 from meshes import Talk, eventually, failure, mesh_fixture, metric
 from stagemesh import Chunk
@@ -40,8 +41,9 @@ def test_send_then_only_then_receive(mesh):
     assert size == 2 + len("sent x") + 2 + len("first")
 
 
-def test_only_splits_one_input_among_stages(mesh):
-    embeds = np.ones((64, 1024), ml_dtypes.bfloat16)
+@pytest.mark.parametrize("rows", [64, 1024])
+def test_only_splits_one_input_among_stages(mesh, rows):
+    embeds = np.ones((rows, 1024), ml_dtypes.bfloat16)
     stream = mesh.generate(Chunk(text="x", embeds=embeds), outputs=["first", "torchy"])
     chunks = {chunk.source: chunk for chunk in stream}
     assert chunks["first"] == Chunk(text="x", source="first")

@@ -1,11 +1,15 @@
 import asyncio
 import time
 
+import numpy as np
 import pytest
 from grpc import StatusCode
 
 from meshes import Talk, events, eventually, mesh_fixture
 from stagemesh import AsyncClient, Chunk, MeshError
+from stagemesh.wire import codec
+from stagemesh.wire.flow import parcel
+from stagemesh_services.inbox import Inbox
 
 running, mesh = mesh_fixture(
     {"ears": {}, "mind": {"output": "text"}, "mouth": {"output": "audio"}},
@@ -92,6 +96,23 @@ def test_unread_input_is_dropped_but_for_its_messages(mesh, tmp_path):
         if chunk.turn and chunk != Chunk(segment_end=True, turn=1, source="mind")
     ]
     assert got == [("", system), ("kept", [])]
+
+
+def test_the_messages_of_a_large_dropped_chunk_stay_whole():
+    large = np.arange(1 << 18)
+    dropped = turn(
+        "dropped", embeds=large, messages=[{"role": "system", "content": "", "x": large}]
+    )
+
+    async def main():
+        inbox = Inbox(as_torch=False, max_buffer_mb=64)
+        inbox.add_lane("input").put([parcel(codec.encode(dropped).SerializeToString())])
+        inbox.skip_to(1)
+        return await anext(inbox)
+
+    kept = asyncio.run(main())
+    assert (kept.text, kept.embeds, kept.turn) == ("", None, 1)
+    assert np.array_equal(kept.messages[0]["x"], large)
 
 
 def test_the_async_client_interrupts(mesh):

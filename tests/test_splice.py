@@ -29,7 +29,7 @@ values = st.recursive(
 
 def joined(chunk):
     detached = []
-    return splice.join(codec.encode(chunk, detached).SerializeToString(), detached)
+    return codec.inline(codec.encode(chunk, detached).SerializeToString(), detached)
 
 
 @seeded
@@ -40,8 +40,16 @@ def test_tensors_anywhere_in_a_chunk(value):
     expected = codec.encode(chunk)
     assert pb.Chunk.FromString(bytes(joined(chunk))) == expected
     payload = expected.SerializeToString()
-    assert splice.split(payload)[1]
     assert codec.encode(codec.load(payload)) == expected
+
+
+def test_a_chunk_of_few_fields_is_spliced_and_one_of_many_is_left_to_protobuf():
+    for count, spliced in ((10, True), (10_000, False)):
+        chunk, detached = Chunk(data={"v": [0.5] * count + [LARGE]}), []
+        outline = codec.encode(chunk, detached).SerializeToString()
+        assert (splice.join(outline, detached) is not None) == spliced
+        assert bool(splice.split(joined(chunk))[1]) == spliced
+        assert codec.encode(codec.load(joined(chunk))) == codec.encode(chunk)
 
 
 def test_a_loaded_tensor_is_aligned_and_writable():
@@ -92,14 +100,22 @@ def test_damaged_bytes_fare_as_they_do_in_protobuf(changes, truncate):
     assert outcome(codec.load, payload) == whole
 
 
-def test_a_chunk_of_countless_fields_is_left_to_protobuf():
-    payload = pb.Chunk(turn=1).SerializeToString() * MIB + bytes(joined(Chunk(embeds=LARGE)))
-    assert splice.split(payload) == (payload, [])
-    assert np.array_equal(codec.load(payload).embeds, LARGE)
+@pytest.mark.parametrize("padding", range(1, 10))
+def test_a_padded_header_fares_as_it_does_in_protobuf(padding):
+    payload = bytes(joined(Chunk(embeds=LARGE)))
+    payload = bytes([payload[0] | 0x80, *[0x80] * (padding - 1), 0]) + payload[1:]
+    whole = outcome(lambda data: codec.decode(codec.parse(data)), payload)
+    assert outcome(codec.load, payload) == whole
+
+
+def test_data_that_a_later_field_replaces_is_not_used():
+    later = pb.Chunk(embeds=pb.Tensor(data=b"x")).SerializeToString()
+    with pytest.raises(MeshError, match="INVALID_ARGUMENT"):
+        codec.load(bytes(joined(Chunk(embeds=LARGE))) + later)
 
 
 def test_endless_nesting_is_an_invalid_argument():
-    value = pb.Value(bytes_value=bytes(MIB)).SerializeToString()
+    value = pb.Value(bytes_value=bytes(8 * MIB)).SerializeToString()
     for number in [1, 2] * 600 + [2, 7]:  # Lists in values, then an entry of Chunk.data.
         value = splice._header(number, len(value)) + value
     with pytest.raises(MeshError, match=r"INVALID_ARGUMENT.*not a Chunk"):

@@ -99,11 +99,12 @@ class Call:
         for edge in edges:
             if (outbound := self._inputs.get(edge.target)) is not None:
                 only = edge.only if not to or edge.target in to else ()
-                if only is None:
+                if only is None or (attached and set(_contents(chunk)) <= set(only)):
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
-                    rest = part.SerializeToString()
-                    outbound.put(splice.join(rest, attached) if attached else rest)
+                    if attached and _may_hold_tensors(part):
+                        part = codec.select(codec.parse(payload), only) or part
+                    outbound.put(part.SerializeToString())
 
     def interrupt(self, interrupt: Interrupt) -> None:
         if interrupt.turn >= self._turns:
@@ -197,9 +198,17 @@ class Call:
             REQUEST.reset(token)
 
 
+def _contents(chunk: Chunk) -> list[str]:
+    return [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
+
+
+def _may_hold_tensors(chunk: Chunk) -> bool:
+    return bool(chunk.HasField("embeds") or chunk.data or chunk.messages)
+
+
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:
     """Input that no stage takes would vanish without a word."""
-    given = [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
+    given = _contents(chunk)
     if given and taken.isdisjoint(given):
         raise invalid(
             f"this pipeline takes no {' or '.join(given)}; it takes {', '.join(sorted(taken))}"

@@ -82,10 +82,10 @@ def encode_input(item: str | Chunk) -> Input:
     try:
         message = codec.encode(chunk, detached)
         message.to.extend([chunk.to] if isinstance(chunk.to, str) else chunk.to or ())
+        payload = message.SerializeToString()
+        return Input(codec.inline(payload, detached) if detached else payload, message.segment_end)
     except (TypeError, ValueError) as error:
         raise invalid(str(error)) from error
-    payload = message.SerializeToString()
-    return Input(splice.join(payload, detached) if detached else payload, message.segment_end)
 
 
 def add_whole_input(request: GenerateRequest, inputs: Any) -> Iterable[Any] | None:

@@ -36,7 +36,7 @@ class _ToCaller(Credit):
         await self.wait_for_credit()
         if detached:
             size = sum(tensor.nbytes for tensor in detached)
-            return self.put(await off_loop(size, splice.join, payload, detached))
+            return self.put(await off_loop(size, codec.inline, payload, detached))
         self.put(payload)
 
 

@@ -56,8 +56,8 @@ class Run:
             params = self._host.stage.main.params(Decoder().fields(given.fields) if given else {})
         except MeshError as error:
             return self.abort(as_mesh_error(error, self._host.name))
-        # The stage's task is queued before any link's, so the route leaves with the first chunk.
         self._ticket = Ticket(opening.request_id, opening.traceparent, role.outputs)
+        # The stage's task is queued before any link's, so the route leaves with the first chunk.
         self._start_step(self.main, params)
         for edge in role.edges_in:
             self._add_source(edge)

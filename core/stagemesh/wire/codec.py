@@ -154,7 +154,7 @@ def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> N
     for tensor in _tensors(message):
         checked_data(tensor, attached)
         if tensor.attachment and tensor.attachment in named:
-            raise invalid("a tensor names an attachment that did not come with it")
+            raise invalid("a tensor names another tensor's attachment")
         named.add(tensor.attachment)
     if message.audio.WhichOneof("content") == "pcm" and not message.audio.sample_rate:
         raise invalid("PCM audio needs its sample_rate")
@@ -167,6 +167,18 @@ def select(message: chunk_pb2.Chunk, only: Collection[str]) -> chunk_pb2.Chunk |
     if not kept and not message.segment_end:
         return None
     return chunk_pb2.Chunk(segment_end=message.segment_end, **kept)
+
+
+def inline(payload: bytes, detached: Sequence[Any]) -> splice.Payload:
+    """Puts detached tensors back into their serialized chunk."""
+    if (joined := splice.join(payload, detached)) is not None:
+        return joined
+    message = parse(payload)
+    for tensor in _tensors(message):
+        if tensor.attachment:
+            tensor.data = tensors.to_bytes(detached[tensor.attachment - 1]).tobytes()
+            tensor.attachment = 0
+    return message.SerializeToString()
 
 
 def _tensors(message: chunk_pb2.Chunk) -> Iterator[chunk_pb2.Tensor]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Block, Failure, Frame
-from stagemesh.wire import cuda_pool, splice, tensors
+from stagemesh.wire import codec, cuda_pool, splice, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
 from stagemesh.wire.sharing import Place, free
@@ -102,7 +102,7 @@ class Outbound(Credit):
                 await _fill(places, detached)
                 self._announce(places, sizes)
             else:
-                return self.put(await off_loop(sum(sizes), splice.join, payload, detached))
+                return self.put(await off_loop(sum(sizes), codec.inline, payload, detached))
         self.put(payload)
 
     def _announce(self, places: list[Place], sizes: list[int]) -> None:

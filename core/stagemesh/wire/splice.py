@@ -6,14 +6,13 @@ the process. Here NumPy copies it once, without the GIL. The bytes on the wire a
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from stagemesh.limits import MIB
+from stagemesh.limits import KIB, MIB
 from stagemesh.v1.chunk_pb2 import Chunk, Tensor
 from stagemesh.wire import tensors
 from stagemesh.wire.values import DETACH_BYTES
@@ -22,12 +21,15 @@ Payload = bytes | memoryview
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-# Past this many fields, protobuf reads a chunk sooner than Python can search it.
-_MAX_FIELDS = 10_000
+# Protobuf copies this much in the time that Python takes to step over one field.
+_BYTES_PER_FIELD = 4 * KIB
 
 
-def join(payload: bytes, detached: Sequence[Any]) -> memoryview:
-    """The serialized chunk with a copy of each detached tensor in its place."""
+def join(payload: bytes, detached: Sequence[Any]) -> memoryview | None:
+    """The chunk with a copy of each detached tensor in its place. None if protobuf is quicker."""
+    size = sum(tensor.nbytes for tensor in detached)
+    if size < MIB:
+        return None
 
     def fill(body: memoryview) -> list[Any]:
         tensor = Tensor.FromString(bytes(body))
@@ -37,7 +39,10 @@ def join(payload: bytes, detached: Sequence[Any]) -> memoryview:
         tensor.attachment = 0
         return [tensor.SerializeToString(), _header(Tensor.DATA_FIELD_NUMBER, len(data)), data]
 
-    pieces = _Walk(0, math.inf).rewrite(memoryview(payload), Chunk.DESCRIPTOR, fill)
+    try:
+        pieces = _Walk(0, size).rewrite(memoryview(payload), Chunk.DESCRIPTOR, fill)
+    except _GiveUp:
+        return None
     return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
 
 
@@ -46,7 +51,7 @@ def split(payload: Payload, first: int = 1) -> tuple[Payload, list[tensors.Bytes
     if len(payload) < MIB:
         return payload, []
     views: list[tensors.Bytes] = []
-    walk = _Walk(DETACH_BYTES, _MAX_FIELDS)
+    walk = _Walk(DETACH_BYTES, len(payload))
 
     def cut(body: memoryview) -> list[Any]:
         found = [field for field in walk.fields(body) if field[0] == Tensor.DATA_FIELD_NUMBER]
@@ -61,17 +66,21 @@ def split(payload: Payload, first: int = 1) -> tuple[Payload, list[tensors.Bytes
 
     try:
         pieces = walk.rewrite(memoryview(payload), Chunk.DESCRIPTOR, cut)
-    except (ValueError, IndexError, RecursionError, DecodeError):
+    except (_GiveUp, RecursionError, DecodeError):
         return payload, []  # Protobuf reads it whole, or says what is wrong with it.
     return (b"".join(pieces), views) if views else (payload, [])
 
 
-class _Walk:
-    """Looks inside messages of `min_size` bytes or more, and gives up after `max_fields`."""
+class _GiveUp(Exception):
+    """The bytes have too many fields, or are not as protobuf would have written them."""
 
-    def __init__(self, min_size: int, max_fields: float) -> None:
+
+class _Walk:
+    """Looks inside messages of `min_size` or more, for as long as copying `at_stake` would take."""
+
+    def __init__(self, min_size: int, at_stake: int) -> None:
         self._min_size = min_size
-        self._fields_left = max_fields
+        self._fields_left = at_stake // _BYTES_PER_FIELD
 
     def rewrite(
         self, data: memoryview, descriptor: Any, replace: Callable[[memoryview], list[Any]]
@@ -102,21 +111,23 @@ class _Walk:
                 size, middle = _read_varint(data, middle)
                 end = middle + size * (kind == _LENGTH_DELIMITED)
             else:
-                raise ValueError(f"wire type {kind}")
+                raise _GiveUp
             if end > len(data) or self._fields_left < 0:
-                raise ValueError("a field runs past the end, or there are too many")
+                raise _GiveUp
             if kind == _LENGTH_DELIMITED:
                 yield tag >> 3, start, middle, end
 
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     value = 0
-    for index in range(10):
-        byte = data[start + index]
+    for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
+            # Rewriting a padded header could repair bytes that protobuf refuses.
+            if index and not byte:
+                break
             return value, start + index + 1
-    raise ValueError("a varint is too long")
+    raise _GiveUp
 
 
 def _header(number: int, size: int) -> bytes:

@@ -103,6 +103,8 @@ class Decoder:
 def checked_data(message: Tensor, attached: Sequence[tensors.Bytes] = ()) -> bytes | tensors.Bytes:
     if message.attachment > len(attached):
         raise invalid("a tensor names an attachment that did not come with it")
+    if message.attachment and message.data:
+        raise invalid("a tensor has its data twice")
     data = attached[message.attachment - 1] if message.attachment else message.data
     tensors.check_size(message, len(data))
     return data

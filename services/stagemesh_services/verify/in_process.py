@@ -32,7 +32,7 @@ class _Tape(list[splice.Payload]):
         self.append(payload)
 
     async def send(self, payload: bytes, detached: Sequence[Any] = ()) -> None:
-        self.append(splice.join(payload, detached))
+        self.append(codec.inline(payload, detached))
 
 
 async def run_twice(case: Case) -> tuple[Outputs, Outputs]:

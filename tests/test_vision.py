@@ -12,6 +12,7 @@ from PIL import ImageDraw
 
 import tiny
 import vision_kit
+import vllm_on_cpu
 from calling import Interruption, call, ids_of, request_for
 from meshes import cli
 from stagemesh import Audio, Chunk, Image, MeshError
@@ -175,7 +176,8 @@ def test_another_model_is_refused(tmp_path):
 
 
 @pytest.mark.models
-def test_the_real_model_reads_a_rotated_photo_as_the_whole_model_does(tmp_path):
+@pytest.mark.parametrize("engine", vllm_on_cpu.ENGINES)
+def test_the_real_model_reads_a_rotated_photo_as_the_whole_model_does(tmp_path, engine):
     upright = PIL.Image.new("RGB", (400, 300), "white")
     ImageDraw.Draw(upright).text((40, 90), "HELLO", "red", font_size=100)
     exif, file = PIL.Image.Exif(), io.BytesIO()
@@ -184,11 +186,17 @@ def test_the_real_model_reads_a_rotated_photo_as_the_whole_model_does(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(file.getvalue())
     question = "What does the text say?"
 
-    result = cli(
-        *("run", "vision", "--json", "--image", tmp_path / "photo.jpg", "--text", question),
-        *("--param", "see.split_images=false", "--param", "answer.max_tokens=12"),
-        *("--set", "stages.see.args.dtype=float32", "--set", "stages.answer.args.dtype=float32"),
-    )
+    args = {"dtype": "float32"}
+    if engine == "vllm":
+        args = vllm_on_cpu.ARGS | {"context_length": 1024}
+
+    with vllm_on_cpu.environment():
+        result = cli(
+            *("run", "vision", "--json", "--image", tmp_path / "photo.jpg", "--text", question),
+            *("--param", "see.split_images=false", "--param", "answer.max_tokens=12", "--cpu"),
+            *("--set", "stages.see.args.dtype=float32", "--set", f"stages.answer.engine={engine}"),
+            *("--set", f"stages.answer.args={json.dumps(args)}"),
+        )
     assert result.returncode == 0, result.stderr
     output = json.loads(result.stdout)["outputs"]["answer"]
     assert "hello" in output["text"].lower()

@@ -34,7 +34,7 @@ from stagemesh_services.sentences import Splitter
 
 QUESTION = Path(__file__).parents[1] / "examples" / "question.wav"
 MAX_TOKENS = 256
-TARGET = 3
+TARGET = 4
 
 
 @dataclass

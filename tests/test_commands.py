@@ -15,7 +15,8 @@ from meshes import (
     replicas,
     write_pipeline,
 )
-from stagemesh import Client
+from stagemesh import Chunk, Client
+from stagemesh_coordinator.commands.results import Results
 
 
 @pytest.fixture
@@ -33,6 +34,13 @@ def test_run_streams_text_and_writes_files(pipeline, tmp_path):
     assert (out / "b.txt").read_text() == "héllo" and (out / "b.png").read_bytes() == b"a picture"
     with wave.open(str(out / "b.wav")) as audio:
         assert (audio.getframerate(), audio.readframes(9999)) == (8000, b"\0\x40" * 1600)
+
+
+@pytest.mark.parametrize(("key", "mentioned"), [("prompt_tokens", False), ("reasoning", True)])
+def test_run_mentions_data_that_it_did_not_show(key, mentioned):
+    results = Results(None)
+    results.add(Chunk(data={key: 1}, source="a"))
+    assert results.notes() == ["a also sent data; --json shows it"] * mentioned
 
 
 def test_serve_status_run_and_stop(pipeline):

@@ -90,7 +90,8 @@ class Results:
             if not self._folder and (output.audio_seconds or output.images):
                 kind = "a picture" if output.images else f"{output.audio_seconds:.1f} s of audio"
                 notes.append(f"{name} made {kind}; --out DIR saves it")
-            if output.data:
+            # Every answer of a language model ends with its prompt's length.
+            if any(data.keys() - {"prompt_tokens"} for data in output.data):
                 notes.append(f"{name} also sent data; --json shows it")
         return notes
 

@@ -1,3 +1,5 @@
+import itertools
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,13 @@ from hypothesis import strategies as st
 from stagemesh import Chunk
 from stagemesh_services.sentences import MAX_PIECE_CHARS, Splitter, sentences
 from voice_kit import run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def stopped_clock():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stagemesh_services.sentences.monotonic", lambda: 0.0)
+        yield
 
 
 def pieces(texts, **params):
@@ -51,6 +60,22 @@ def test_nothing_is_lost_and_chunking_does_not_matter(parts):
     assert "".join(whole) == "".join(parts)
     assert pieces(parts) == whole
     assert all(len(piece) <= MAX_PIECE_CHARS for piece in whole)
+
+
+@pytest.mark.parametrize(
+    ("seconds_a_word", "first_words", "marked"),
+    [
+        (0.02, 8, "The sea is deep,| wide, and cold in all places we know.| Salty, too."),
+        (0.2, 8, "The sea is deep,| wide,| and cold in all| places we know.| Salty, too."),
+        (5, 8, "The sea is deep,| wide,| and cold in| all places we| know.| Salty,| too."),
+        (5, 0, "The sea is deep, wide, and cold in all places we know.| Salty, too."),
+    ],
+)
+def test_slow_text_is_cut_sooner(monkeypatch, seconds_a_word, first_words, marked):
+    clock = itertools.count(0, seconds_a_word)
+    monkeypatch.setattr("stagemesh_services.sentences.monotonic", clock.__next__)
+    words = re.findall(r" ?\S+", marked.replace("|", ""))
+    assert pieces(words, first_words=first_words) == marked.split("|")
 
 
 def test_a_comma_needs_no_further_token():

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import AsyncIterator, Iterator
+from time import monotonic
 
 from stagemesh import Chunk, Param, Request
 
 # Text without punctuation is cut here, so that no piece holds a voice for long.
 MAX_PIECE_CHARS = 400
+# A brisk voice's pace, so that what is left to play is not overestimated.
+_CHARS_PER_SECOND = 18
+# The share of that for which text may be awaited. The rest is for the voice to make its sound.
+_PATIENCE = 0.7
+_MIN_WAIT_SECONDS = 0.25
+_MIN_WORDS = 3
 
 _CLOSERS = "\"')\\]*_`\u2019\u201d\u00bb\u300d\u300f\uff09"
 _WIDE_STOPS = "\u3002\uff01\uff1f\u0964\u061f"  # CJK, Devanagari, Arabic: no space need follow
@@ -55,6 +63,17 @@ class Splitter:
             self._start += length
             yield self._text[self._start - length : self._start]
 
+    def cut_short(self) -> str:
+        """The unfinished sentence up to its last clause, or else its last word. May be empty."""
+        text = self._text[self._start :]
+        speakable = _SPEAKABLE.search(text)
+        breaks = list(_BREAK.finditer(text, speakable.end())) if speakable else []
+        words = [found for found in breaks if found["word"] is not None][_MIN_WORDS - 1 :]
+        places = [found for found in breaks if found["pause"]] or words
+        length = places[-1].end() if places else 0
+        self._start += length
+        return text[:length]
+
     def flush(self) -> str:
         """Whatever is left."""
         rest, self._text, self._start = self._text[self._start :], "", 0
@@ -84,21 +103,44 @@ def forced_cut(text: str) -> int:
     return len(text)
 
 
+class PacedSplitter(Splitter):
+    """Also cuts a sentence that is written so slowly that a listener would be left in silence."""
+
+    def __init__(self, first_words: int) -> None:
+        super().__init__(first_words)
+        self._playing_until = 0.0
+        self._due = math.inf
+
+    def feed(self, text: str) -> Iterator[str]:
+        now = monotonic()
+        for piece in super().feed(text):
+            yield self._played(piece, now)
+        if now > self._due and (piece := self.cut_short()):
+            yield self._played(piece, now)
+
+    def _played(self, piece: str, now: float) -> str:
+        self._playing_until = max(self._playing_until, now) + len(piece) / _CHARS_PER_SECOND
+        self._due = now + max((self._playing_until - now) * _PATIENCE, _MIN_WAIT_SECONDS)
+        return piece
+
+
 async def sentences(request: Request) -> AsyncIterator[Chunk]:
     """Passes on each turn's first clause as soon as it is written, then whole sentences."""
-    splitter = Splitter(request.params["first_words"])
+    first_words = request.params["first_words"]
+    make_splitter = PacedSplitter if first_words else Splitter
+    splitter = make_splitter(first_words)
     async for chunk in request.inputs:
         for piece in splitter.feed(chunk.text):
             yield Chunk(text=piece)
         if chunk.segment_end:
             yield Chunk(text=splitter.flush(), segment_end=True)
-            splitter = Splitter(request.params["first_words"])
+            splitter = make_splitter(first_words)
     if rest := splitter.flush():
         yield Chunk(text=rest, segment_end=True)
 
 
 sentences.params = {  # type: ignore[attr-defined]
     "first_words": Param(
-        int, 8, "The most words in a turn's first piece; 0 waits for a whole sentence.", minimum=0
+        int, 8, "The most words in a turn's first piece; 0 waits for whole sentences.", minimum=0
     ),
 }

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Tests run side by side, and torch's idle threads would spin on the cores that another needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(autouse=True, scope="session")

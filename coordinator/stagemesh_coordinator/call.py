@@ -102,7 +102,7 @@ class Call:
                 if only is None or (attached and set(_contents(chunk)) <= set(only)):
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
-                    if attached and _may_hold_tensors(part):
+                    if attached and codec.has_attachments(part):
                         part = codec.select(codec.parse(payload), only) or part
                     outbound.put(part.SerializeToString())
 
@@ -200,10 +200,6 @@ class Call:
 
 def _contents(chunk: Chunk) -> list[str]:
     return [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
-
-
-def _may_hold_tensors(chunk: Chunk) -> bool:
-    return bool(chunk.HasField("embeds") or chunk.data or chunk.messages)
 
 
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:

@@ -66,8 +66,7 @@ class Splitter:
     def cut_short(self) -> str:
         """The unfinished sentence up to its last clause, or else its last word. May be empty."""
         text = self._text[self._start :]
-        speakable = _SPEAKABLE.search(text)
-        breaks = list(_BREAK.finditer(text, speakable.end())) if speakable else []
+        breaks = list(_breaks(text))
         words = [found for found in breaks if found["word"] is not None][_MIN_WORDS - 1 :]
         places = [found for found in breaks if found["pause"]] or words
         length = places[-1].end() if places else 0
@@ -81,10 +80,9 @@ class Splitter:
 
     def _piece_length(self, text: str) -> int:
         """The length of the piece that `text` begins with, or 0 if that is not complete."""
-        if speakable := _SPEAKABLE.search(text):
-            for found in _BREAK.finditer(text, speakable.end()):
-                if self._ends_piece(text[: found.start()], found):
-                    return found.end()
+        for found in _breaks(text):
+            if self._ends_piece(text[: found.start()], found):
+                return found.end()
         return forced_cut(text) if len(text) == MAX_PIECE_CHARS else 0
 
     def _ends_piece(self, before: str, found: re.Match[str]) -> bool:
@@ -93,6 +91,12 @@ class Splitter:
         if found["pause"]:
             return self._first_words > 0
         return found["stop"] != "." or not _NOT_AN_END.search(before)
+
+
+def _breaks(text: str) -> Iterator[re.Match[str]]:
+    """Where a piece could end and have something to speak."""
+    if speakable := _SPEAKABLE.search(text):
+        yield from _BREAK.finditer(text, speakable.end())
 
 
 def forced_cut(text: str) -> int:

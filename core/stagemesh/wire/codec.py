@@ -181,6 +181,10 @@ def inline(payload: bytes, detached: Sequence[Any]) -> splice.Payload:
     return message.SerializeToString()
 
 
+def has_attachments(message: chunk_pb2.Chunk) -> bool:
+    return any(tensor.attachment for tensor in _tensors(message))
+
+
 def _tensors(message: chunk_pb2.Chunk) -> Iterator[chunk_pb2.Tensor]:
     if message.HasField("embeds"):
         yield message.embeds

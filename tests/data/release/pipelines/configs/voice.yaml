@@ -1,0 +1,11 @@
+# A spoken or written question gets a streamed spoken answer.
+name: voice
+stages:
+  listen: {uses: whisper, model: openai/whisper-base, output: text}
+  think: {uses: chat, model: HuggingFaceTB/SmolLM2-360M-Instruct, output: text}
+  speak: {uses: piper, model: en_US-ljspeech-medium, devices: cpu, output: audio}
+edges:
+  - {from: input, to: listen, only: [audio]}
+  - {from: input, to: think, only: [text, messages]}
+  - {from: listen, to: think}
+  - {from: think, to: speak, send: sentences}

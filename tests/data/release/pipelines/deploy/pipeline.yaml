@@ -1,0 +1,24 @@
+# `stagemesh deploy` overwrites this file.
+name: voice
+stages:
+  listen:
+    uses: whisper
+    model: openai/whisper-base
+    output: text
+    address: listen:50052
+  think:
+    uses: chat
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    output: text
+    address: think:50052
+  speak:
+    uses: piper
+    model: en_US-ljspeech-medium
+    devices: cpu
+    output: audio
+    address: speak:50052
+edges:
+- {from: input, to: listen, only: [audio]}
+- {from: input, to: think, only: [text, messages]}
+- {from: listen, to: think}
+- {from: think, to: speak, send: sentences}

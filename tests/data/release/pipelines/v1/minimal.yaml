@@ -1,0 +1,2 @@
+stages:
+  shout: {uses: my_stages:shout, output: text}

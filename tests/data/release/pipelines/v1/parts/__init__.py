@@ -1,0 +1,3 @@
+"""Names for the stored pipelines to find. They are never run."""
+
+split = join = scale = None

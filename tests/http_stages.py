@@ -10,7 +10,7 @@ import PIL.Image
 from grpc import StatusCode
 
 from stagemesh import Audio, Chunk, Image, MeshError, Param
-from stagemesh.meter import current_meter
+from stagemesh.telemetry.meter import current_meter
 
 RATE = 22050
 PITCH = 440

@@ -19,7 +19,7 @@ from meshes import Talk, events, eventually, failure, mesh_fixture, metric, repl
 from stagemesh import AsyncClient, Audio, Chunk, MeshError
 from stagemesh.limits import MAX_NESTING, MIB
 from stagemesh.v1 import chunk_pb2, mesh_pb2, mesh_pb2_grpc, stage_pb2, stage_pb2_grpc
-from stagemesh.wire.pool import POOL_BYTES
+from stagemesh.wire.memory.pool import POOL_BYTES
 
 running, mesh = mesh_fixture(
     {"a": {}, "b": {}, "c": {"output": "text"}}, ["a b", "b c"], limits={"max_requests": 80}

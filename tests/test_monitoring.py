@@ -16,8 +16,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 
 from containers import ROOT, daemon, program, query, run
 from meshes import background, eventually, free_address, http_get, is_ready, write_pipeline
-from stagemesh import Client, MeshError, metrics, playback
-from stagemesh.tallies import Distribution, Tally
+from stagemesh import Client, MeshError
+from stagemesh.telemetry import metrics, playback
+from stagemesh.telemetry.tallies import Distribution, Tally
 from stagemesh.v1 import chunk_pb2
 
 DEPLOY = ROOT / "deploy"

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from stagemesh.pipeline import catalog, checkpoint
+from stagemesh.pipeline import builtins, checkpoint
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.importing import check_target, import_target
 from stagemesh.pipeline.load import load_pipeline, model_location
-from stagemesh.pipeline.registry import check_target, import_target
 from stagemesh_coordinator.commands import check
 
 V1 = Path(__file__).parent / "pipelines/v1"
@@ -44,7 +44,7 @@ def python(code, **env):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("name", catalog.builtin_pipelines())
+@pytest.mark.parametrize("name", builtins.builtin_pipelines())
 def test_builtin_pipelines_load_even_beside_a_folder_of_their_name(name):
     Path(name).mkdir()
     pipeline = load_pipeline(name)

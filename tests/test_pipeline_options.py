@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from stagemesh.pipeline import machine
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
-from stagemesh.pipeline.placement import place
+from stagemesh.pipeline.placement import machine
+from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import Transform
 from stagemesh_coordinator.cli import main
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 
 from meshes import events, serving, write_pipeline
-from stagemesh.pipeline import machine
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import parse_pipeline
-from stagemesh.pipeline.machine import usable_cores
-from stagemesh.pipeline.placement import Placement, place, place_replica
+from stagemesh.pipeline.placement import machine
+from stagemesh.pipeline.placement.devices import Placement, place, place_replica
+from stagemesh.pipeline.placement.machine import usable_cores
 
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

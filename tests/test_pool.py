@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stagemesh.v1.stage_pb2 import PoolOffer
-from stagemesh.wire.pool import POOL_BYTES, PeerPool, Pool
+from stagemesh.wire.memory.pool import POOL_BYTES, PeerPool, Pool
 
 
 def test_a_block_is_released_when_its_last_view_dies():

@@ -26,9 +26,9 @@ import stagemesh
 import stagemesh.plugin
 import stagemesh.v1
 import stagemesh_services.verify
-from stagemesh.metrics import COORDINATOR, WORKER
-from stagemesh.pipeline.catalog import builtin, builtin_pipelines
-from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.builtins import builtin, builtin_pipelines
+from stagemesh.pipeline.importing import import_target
+from stagemesh.telemetry.metrics import COORDINATOR, WORKER
 from stagemesh_coordinator.cli import main
 
 DATA = Path(__file__).parent / "data" / "release"

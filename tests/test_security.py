@@ -29,11 +29,11 @@ from meshes import (
     write_pipeline,
 )
 from stagemesh import AsyncClient, Audio, Chunk, Client
+from stagemesh.client.shared_stream import SharedCall
 from stagemesh.limits import MAX_MESSAGE_BYTES, MAX_NESTING, MIB
-from stagemesh.security import Security, SecurityError
-from stagemesh.shared_stream import SharedCall
 from stagemesh.v1 import chunk_pb2, stage_pb2, stage_pb2_grpc
-from stagemesh.wire import shortcut
+from stagemesh.wire import unix_socket
+from stagemesh.wire.security import Security, SecurityError
 
 TOKEN, MESH_TOKEN = "secret-of-clients", "secret-of-the-mesh"
 
@@ -205,9 +205,9 @@ def test_tls_is_mutual_between_mesh_processes(tmp_path):
 
 
 def test_the_local_socket_is_given_only_to_who_knows_the_secret():
-    with contextlib.closing(shortcut.Listener()) as listener:
+    with contextlib.closing(unix_socket.Listener()) as listener:
         guess = stage_pb2.ShortcutOffer(name=listener.offer.name, secret=bytes(16))
-        with shortcut.connect(guess) as stranger, shortcut.connect(listener.offer) as peer:
+        with unix_socket.connect(guess) as stranger, unix_socket.connect(listener.offer) as peer:
             listener.accept().sendall(b"x")
             assert (stranger.recv(1), peer.recv(1)) == (b"", b"x")
 

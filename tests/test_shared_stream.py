@@ -10,8 +10,8 @@ from grpc import StatusCode
 
 from meshes import events, eventually, mesh_fixture, metric, serving, write_pipeline
 from stagemesh import AsyncClient, MeshError
+from stagemesh.client.shared_stream import SharedCall
 from stagemesh.limits import MIB
-from stagemesh.shared_stream import SharedCall
 
 running, mesh = mesh_fixture({"a": {"output": "text"}})
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 import uvloop
 
-from stagemesh.wire.shortcut import Shortcut
+from stagemesh.wire.unix_socket import Shortcut
 
 
 def framed(message):

@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 import stagemesh
-from stagemesh.pipeline import catalog
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.spec import Edge, Stage, Transform
-from stagemesh.pipeline.stage_args import table
+from stagemesh.pipeline.vllm_omni import table
 from stagemesh_coordinator.cli import main
 
 OURS = Path(__file__).resolve().parent / "stage_args"
@@ -230,7 +230,7 @@ def test_a_deploy_file_gets_its_topology_from_the_checkpoint(write, monkeypatch)
     assert [s.uses for s in load_pipeline(deploy, model=model).stages.values()] == [
         "unimplemented.talks.stage_1"
     ]
-    monkeypatch.setitem(catalog.builtin("checkpoints"), "talks", "voice")
+    monkeypatch.setitem(builtins.builtin("checkpoints"), "talks", "voice")
     pipeline = load_pipeline(deploy, model=model)
     assert list(pipeline.stages) == ["listen", "think", "speak"]
     assert pipeline.stages["think"].devices == ("1",)
@@ -270,7 +270,7 @@ def test_rows_alone_add_a_model(monkeypatch):
         args = {"connector.frames" = "chunk"}
         fixed = {engine = "torch", args = {loud = true}}
     """
-    extended = table.parse_table((catalog.CONFIGS / "vllm_omni.toml").read_text() + rows)
+    extended = table.parse_table((builtins.CONFIGS / "vllm_omni.toml").read_text() + rows)
     monkeypatch.setattr(table, "table", lambda: extended)
     pipeline = load_pipeline(OURS / "unknown_model.yaml")
     reader, singer = pipeline.stages.values()

@@ -10,8 +10,9 @@ from grpc import StatusCode
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
-from stagemesh import MeshError, metrics
-from stagemesh.meter import METER, Meter
+from stagemesh import MeshError
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.meter import METER, Meter
 from stagemesh_services.engines.interface import Sampling
 from stagemesh_services.engines.scheduler import MAX_UNREAD
 from stagemesh_services.engines.torch_engine import TorchEngine

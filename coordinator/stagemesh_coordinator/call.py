@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from google.protobuf.internal.containers import MessageMap
 from grpc import StatusCode
 
-from stagemesh import metrics
 from stagemesh.chunk import CONTENT_FIELDS, INPUT
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MAX_HEARD_BYTES, MIB
-from stagemesh.logs import REQUEST
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
 from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open, Report

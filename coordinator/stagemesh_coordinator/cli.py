@@ -14,7 +14,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import SecurityError
+from stagemesh.wire.security import SecurityError
 from stagemesh_coordinator.commands import (
     bench,
     check,

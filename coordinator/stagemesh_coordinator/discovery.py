@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
-from stagemesh.security import Security
 from stagemesh.wire.channels import join_address, split_address
+from stagemesh.wire.security import Security
 from stagemesh_coordinator.membership import Membership
 
 

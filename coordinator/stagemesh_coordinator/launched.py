@@ -6,11 +6,11 @@ import sys
 
 import uvloop
 
-from stagemesh.children import Parent
 from stagemesh.errors import MeshError
-from stagemesh.logs import start_logging
-from stagemesh.security import MESH_TOKEN_VARIABLE, Security, read_token
-from stagemesh.serving import Server
+from stagemesh.process.children import Parent
+from stagemesh.process.server import Server
+from stagemesh.telemetry.logs import start_logging
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, Security, read_token
 from stagemesh_coordinator.process import coordinate
 
 _ANY_PORT = "127.0.0.1:0"

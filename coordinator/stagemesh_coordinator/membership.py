@@ -12,8 +12,8 @@ from grpc import StatusCode
 
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security
 from stagemesh.wire.channels import join_address, split_address
+from stagemesh.wire.security import Security
 from stagemesh_coordinator.replica import Replica
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import gc
 import secrets
 from collections.abc import Callable
 
-from stagemesh import metrics
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security
-from stagemesh.serving import Server, stop_signal
-from stagemesh.tasks import first_of
+from stagemesh.process.server import Server, stop_signal
+from stagemesh.telemetry import metrics
 from stagemesh.v1 import mesh_pb2, stage_pb2
+from stagemesh.wire.security import Security
+from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.client_link import ClientLinks
 from stagemesh_coordinator.discovery import add_discovery
 from stagemesh_coordinator.http import add_routes

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from grpc import StatusCode
 
-from stagemesh import metrics
 from stagemesh.errors import MeshError
+from stagemesh.telemetry import metrics
 from stagemesh.v1.mesh_pb2 import StageDescription
 from stagemesh.v1.stage_pb2 import Report
 

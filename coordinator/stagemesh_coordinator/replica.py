@@ -15,11 +15,11 @@ from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security
 from stagemesh.v1.mesh_pb2 import ReplicaDescription
 from stagemesh.v1.stage_pb2 import Frame, Hello, Report, StatusRequest, StatusResponse
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire.link import Link
+from stagemesh.wire.security import Security
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
 

@@ -16,10 +16,10 @@ import grpc
 from grpc import StatusCode
 from prometheus_client import generate_latest
 
-from stagemesh import metrics
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.telemetry import metrics
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.wire.fragments import Assembler

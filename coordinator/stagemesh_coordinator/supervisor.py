@@ -15,12 +15,12 @@ from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
-from stagemesh.children import WORKER_MODULE, Child
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.placement import Placement, place
+from stagemesh.pipeline.placement.devices import Placement, place
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security
-from stagemesh.tasks import first_of
+from stagemesh.process.children import WORKER_MODULE, Child
+from stagemesh.wire.security import Security
+from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.membership import Membership
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,11 @@
 """stagemesh: a gRPC mesh that serves multi-stage models."""
 
-from stagemesh.async_client import AsyncClient
 from stagemesh.batcher import Batcher
 from stagemesh.chunk import Chunk
-from stagemesh.client import Client
+from stagemesh.client.aio import AsyncClient
+from stagemesh.client.blocking import Client
+from stagemesh.client.launch import launch
 from stagemesh.errors import MeshError
-from stagemesh.launcher import launch
 from stagemesh.media import Audio, Image
 from stagemesh.params import Param
 from stagemesh.pipeline.errors import PipelineError

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Generic, TypeVar
 
-from stagemesh import metrics
-from stagemesh.meter import Meter, current_meter
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.meter import Meter, current_meter
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -14,15 +14,15 @@ import uvloop
 from grpc import StatusCode
 from prometheus_client import Metric, generate_latest
 
-from stagemesh import metrics
-from stagemesh.children import Parent
 from stagemesh.errors import MeshError
-from stagemesh.logs import start_logging
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.security import Security, SecurityError
-from stagemesh.serving import ListenError, Server, stop_signal
-from stagemesh.tasks import first_of
+from stagemesh.process.children import Parent
+from stagemesh.process.server import ListenError, Server, stop_signal
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.logs import start_logging
 from stagemesh.v1 import stage_pb2
+from stagemesh.wire.security import Security, SecurityError
+from stagemesh.wire.waiting import first_of
 from stagemesh_services.gpu_gauges import watch_gpu_memory
 from stagemesh_services.loading import LoadedStage, load_stage
 from stagemesh_services.worker import Worker

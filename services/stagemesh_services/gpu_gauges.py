@@ -11,7 +11,7 @@ import math
 import os
 from functools import partial
 
-from stagemesh import metrics
+from stagemesh.telemetry import metrics
 
 log = logging.getLogger(__name__)
 

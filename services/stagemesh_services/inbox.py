@@ -12,8 +12,8 @@ from stagemesh.errors import exhausted
 from stagemesh.limits import MIB
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec
-from stagemesh.wire.cuda_pool import CudaBlock, copies_done
 from stagemesh.wire.flow import Parcel, off_loop
+from stagemesh.wire.memory.cuda_pool import CudaBlock, copies_done
 from stagemesh.wire.signal import Signal
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from stagemesh.chunk import Chunk
 from stagemesh.params import Param, resolve
+from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
-from stagemesh.pipeline.registry import import_target
 from stagemesh.pipeline.spec import Pipeline, Transform
 from stagemesh.request import Request
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from stagemesh.chunk import CLIENT, INTERRUPTED, Chunk, has_content
 from stagemesh.errors import unknown_name
-from stagemesh.playback import Playback
+from stagemesh.telemetry.playback import Playback
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel

@@ -12,8 +12,8 @@ from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
-from stagemesh.logs import REQUEST
-from stagemesh.meter import METER, Meter
+from stagemesh.telemetry.logs import REQUEST
+from stagemesh.telemetry.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
 from stagemesh.wire.signal import Signal
 from stagemesh_services.inbox import Inbox

@@ -16,9 +16,9 @@ from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security
 from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, LostLink, Open, StatusResponse
 from stagemesh.wire.link import Link
+from stagemesh.wire.security import Security
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder

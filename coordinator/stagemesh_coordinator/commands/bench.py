@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-from stagemesh.async_client import AsyncClient
+from stagemesh.client.aio import AsyncClient
 from stagemesh.errors import MeshError
 from stagemesh_coordinator.commands import sending
 from stagemesh_coordinator.commands.bench_report import Sample, as_text, summarize

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
-from stagemesh.playback import Playback
+from stagemesh.telemetry.playback import Playback
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
 from stagemesh_coordinator.commands.table import table
 

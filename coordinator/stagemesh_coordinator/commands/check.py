@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagemesh.chunk import CLIENT, INPUT
-from stagemesh.pipeline import gpu_memory
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.importing import check_target
 from stagemesh.pipeline.load import NO_MODEL
-from stagemesh.pipeline.registry import check_target
+from stagemesh.pipeline.placement import gpu_memory
 from stagemesh.pipeline.spec import Edge, Ignored, Pipeline, Stage
 
 

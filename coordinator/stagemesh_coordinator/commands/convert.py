@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from stagemesh.pipeline.dump import dump_pipeline
-from stagemesh.pipeline.registry import UNIMPLEMENTED
+from stagemesh.pipeline.importing import UNIMPLEMENTED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 from stagemesh.errors import unknown_name
-from stagemesh.pipeline.registry import check_target
+from stagemesh.pipeline.importing import check_target
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.commands.options import UsageError
 from stagemesh_coordinator.deploy import compose, folder, kubernetes, plan
 

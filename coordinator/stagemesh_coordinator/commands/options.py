@@ -6,8 +6,8 @@ import argparse
 import os
 from typing import Any
 
-from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, Security, read_token
 from stagemesh.wire.channels import split_address
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, Security, read_token
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from stagemesh.chunk import Chunk
-from stagemesh.client import Client
-from stagemesh.launcher import launch_loaded
+from stagemesh.client.blocking import Client
+from stagemesh.client.launch import launch_loaded
 from stagemesh.media import Audio, Image
 from stagemesh_coordinator.commands.options import (
     UsageError,

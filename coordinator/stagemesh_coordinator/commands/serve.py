@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import logging
 
-from stagemesh.logs import start_logging
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.telemetry.logs import start_logging
 from stagemesh_coordinator.commands.options import (
     DEFAULT_ADDRESS,
     add_server_arguments,
@@ -28,7 +28,7 @@ def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
-    from stagemesh.serving import ListenError, Server
+    from stagemesh.process.server import ListenError, Server
     from stagemesh_coordinator.process import coordinate
 
     def on_ready(server: Server) -> None:

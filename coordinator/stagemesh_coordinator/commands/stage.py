@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from stagemesh.children import WORKER_MODULE, become
-from stagemesh.pipeline.placement import place_replica
+from stagemesh.pipeline.placement.devices import place_replica
+from stagemesh.process.children import WORKER_MODULE, become
 from stagemesh_coordinator.commands.options import add_server_arguments, server_security
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from stagemesh.client import Client
+from stagemesh.client.blocking import Client
 from stagemesh_coordinator.commands.options import (
     DEFAULT_ADDRESS,
     add_client_arguments,

@@ -9,10 +9,10 @@ from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.children import Child
+from stagemesh.client.launch import import_path
 from stagemesh.errors import MeshError
-from stagemesh.launcher import import_path
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process.children import Child
 from stagemesh.wire import codec
 from stagemesh_coordinator.commands.options import UsageError
 from stagemesh_coordinator.commands.sending import add_request_arguments, read_inputs, read_params

@@ -10,9 +10,9 @@ from typing import Any
 
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.gpu_memory import gpu_indices
+from stagemesh.pipeline.placement.gpu_memory import gpu_indices
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan, tokens
 from stagemesh_coordinator.deploy.dashboard import dashboard_json
 from stagemesh_coordinator.deploy.folder import HEADER, STATIC

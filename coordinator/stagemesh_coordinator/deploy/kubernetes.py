@@ -10,7 +10,7 @@ from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan
 
 Object = dict[str, Any]

@@ -13,12 +13,12 @@ from typing import Any
 
 import yaml
 
-from stagemesh.pipeline import catalog
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.gpu_memory import gpu_indices
 from stagemesh.pipeline.load import model_location
+from stagemesh.pipeline.placement.gpu_memory import gpu_indices
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.security import is_loopback
+from stagemesh.wire.security import is_loopback
 
 COORDINATOR_PORT, STAGE_PORT, HTTP_PORT = 50051, 50052, 8000
 PIPELINE_FILE = "/etc/stagemesh/pipeline.yaml"
@@ -108,7 +108,7 @@ def extra(pipeline: Pipeline, stage: Stage) -> str:
     """Which of our images a stage needs."""
     if stage.engine == "vllm":
         return "vllm"
-    builtin = (catalog.builtin("stages").get(uses, "") for uses in _code(pipeline, stage))
+    builtin = (builtins.builtin("stages").get(uses, "") for uses in _code(pipeline, stage))
     heavy = any(target.startswith("stagemesh_services.models") for target in builtin)
     set_up = stage.model or stage.plugin or stage.engine != "auto" or gpu_indices(stage.devices[0])
     return "models" if heavy or set_up else "base"
@@ -122,7 +122,7 @@ def _code(pipeline: Pipeline, stage: Stage) -> list[str]:
 
 
 def own_code(pipeline: Pipeline, stage: Stage) -> list[str]:
-    return [uses for uses in _code(pipeline, stage) if uses not in catalog.builtin("stages")]
+    return [uses for uses in _code(pipeline, stage) if uses not in builtins.builtin("stages")]
 
 
 def lies_beside(pipeline: Pipeline, uses: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from pathlib import Path
 
-from stagemesh.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, read_token
+from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, read_token
 
 # In two volumes, so that Prometheus can be given the first alone.
 CLIENT_TOKEN = Path("/run/stagemesh/client/token")

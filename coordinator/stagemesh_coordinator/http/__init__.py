@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.security import Security, is_loopback
-from stagemesh.serving import Server
+from stagemesh.process.server import Server
+from stagemesh.wire.security import Security, is_loopback
 from stagemesh_coordinator.http import audio, chat, console, guard, images, models
 from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.http.roles import Roles

@@ -11,10 +11,10 @@ from typing import Any
 from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
-from stagemesh import metrics
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, Chunk
 from stagemesh.media import Audio
-from stagemesh.tallies import Tally
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.tallies import Tally
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.exchange import Exchange, as_inputs

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from stagemesh.security import is_loopback
 from stagemesh.wire.channels import join_address
+from stagemesh.wire.security import is_loopback
 from stagemesh_coordinator.http.errors import ApiError
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from stagemesh.pipeline import catalog
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
 
@@ -19,7 +19,7 @@ def pipeline_for(config_file: Path, checkpoint: str) -> Path:
     kinds = _kinds(config_file)
     if pipeline := registered_pipeline(kinds):
         return pipeline
-    known = [*catalog.builtin("checkpoints"), *catalog.registered("checkpoints")]
+    known = [*builtins.builtin("checkpoints"), *builtins.registered("checkpoints")]
     raise PipelineError(
         f"no pipeline serves this checkpoint ({', '.join(kinds) or 'it has no model_type'});"
         f" supported model types and architectures: {', '.join(known)}",
@@ -28,14 +28,14 @@ def pipeline_for(config_file: Path, checkpoint: str) -> Path:
 
 
 def registered_pipeline(kinds: list[str]) -> Path | None:
-    builtin, registered = catalog.builtin("checkpoints"), catalog.registered("checkpoints")
+    builtin, registered = builtins.builtin("checkpoints"), builtins.registered("checkpoints")
     known = [*builtin, *registered]
     exact = [kind for kind in kinds if kind in known]
     patterns = [key for key in known if any(fnmatchcase(kind, key) for kind in kinds)]
     for key in exact + sorted(patterns, key=len, reverse=True):
         if key in builtin:
-            return catalog.builtin_pipelines()[builtin[key]]
-        return catalog.registered_file(registered[key])
+            return builtins.builtin_pipelines()[builtin[key]]
+        return builtins.registered_file(registered[key])
     return None
 
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagemesh.errors import unknown_name
-from stagemesh.pipeline import catalog, checkpoint, registry
+from stagemesh.pipeline import builtins, checkpoint, importing
 from stagemesh.pipeline.build import build_pipeline
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.pipeline.stage_args.source import is_foreign
-from stagemesh.pipeline.stage_args.translate import translate
+from stagemesh.pipeline.vllm_omni.source import is_foreign
+from stagemesh.pipeline.vllm_omni.translate import translate
 from stagemesh.pipeline.yaml_reader import read_file, read_yaml
 
 NO_MODEL = "a vLLM-Omni file names no checkpoint; give its folder or Hub id with --model"
@@ -49,7 +49,7 @@ def load_pipeline(
     for override in overrides:
         _apply(document, override)
     # A built-in's folder is not the user's: nothing of theirs lies beside it.
-    folder = None if path.parent == catalog.CONFIGS else path.parent.resolve()
+    folder = None if path.parent == builtins.CONFIGS else path.parent.resolve()
     pipeline = build_pipeline(document, folder, name)
     stages = pipeline.stages
     if cpu:
@@ -71,7 +71,7 @@ def runnable(pipeline: Pipeline) -> Pipeline:
     if pipeline.needs_model:
         raise PipelineError(NO_MODEL)
     for uses, origin in pipeline.mentions.items():
-        if message := registry.unimplemented(uses):
+        if message := importing.unimplemented(uses):
             raise PipelineError(message, origin)
     return pipeline
 
@@ -103,12 +103,12 @@ def _locate(reference: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """The pipeline file, and the checkpoint that selected it if one did."""
     text = os.fspath(reference)
     if not text or "\0" in text:
-        raise PipelineError(unknown_name("pipeline", text, catalog.pipeline_names()))
+        raise PipelineError(unknown_name("pipeline", text, builtins.pipeline_names()))
     path = Path(os.path.expanduser(text))
     if os.path.exists(path) and not path.is_dir():
         return path, None
     # Before folders: `--out voice` must not change what `stagemesh run voice` means.
-    if isinstance(reference, str) and (named := catalog.pipeline_file(text)):
+    if isinstance(reference, str) and (named := builtins.pipeline_file(text)):
         return named, None
     if os.path.isdir(path):
         if not os.path.isfile(path / "config.json"):
@@ -126,7 +126,7 @@ def _not_found(text: str, path: Path, is_path: bool) -> PipelineError:
         beside = [name for name in os.listdir(path.parent) if name.endswith(_FILE_SUFFIXES)]
     except OSError:
         beside = []
-    names = catalog.pipeline_names()
+    names = builtins.pipeline_names()
     if not is_path:
         names += difflib.get_close_matches(f"{text}.yaml", beside, n=1, cutoff=0.8)
         return PipelineError(unknown_name("pipeline", text, names))

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 from stagemesh.limits import MIB
 from stagemesh.v1.mesh_pb2 import Interrupt
 from stagemesh.v1.stage_pb2 import Block, Failure, Frame
-from stagemesh.wire import codec, cuda_pool, splice, tensors
+from stagemesh.wire import codec, splice, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
-from stagemesh.wire.sharing import Place, free
+from stagemesh.wire.memory import cuda_pool
+from stagemesh.wire.memory.sharing import Place, free
 from stagemesh.wire.signal import Signal
 
 WINDOW_BYTES = 1 * MIB

@@ -19,16 +19,16 @@ from typing import Any, Protocol
 import grpc
 
 from stagemesh.chunk import INPUT
-from stagemesh.security import Metadata
-from stagemesh.tasks import first_of
 from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welcome
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
-from stagemesh.wire import shortcut
+from stagemesh.wire import unix_socket
 from stagemesh.wire.fragments import FRAGMENT_BYTES
-from stagemesh.wire.pool import Pool
-from stagemesh.wire.sharing import Borrower, Lender
+from stagemesh.wire.memory.pool import Pool
+from stagemesh.wire.memory.sharing import Borrower, Lender
+from stagemesh.wire.security import Metadata
 from stagemesh.wire.signal import Signal
 from stagemesh.wire.tensors import Bytes
+from stagemesh.wire.waiting import first_of
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Link:
             if hello.HasField("pool"):
                 borrower = Borrower(hello.pool, self.send, wants_cuda)
                 self._borrower = borrower if borrower.pool else None
-            local = shortcut.connect(hello.shortcut) if hello.HasField("shortcut") else None
+            local = unix_socket.connect(hello.shortcut) if hello.HasField("shortcut") else None
             welcome = Welcome(pool_accepted=bool(self._borrower), shortcut_accepted=bool(local))
             await context.write(LinkResponse(welcome=welcome))
             await self._run(context, local, LinkRequest, LinkResponse)
@@ -136,7 +136,7 @@ class Link:
             message = self._next_message(outbound)
             return None if message is None else message.SerializeToString()
 
-        fast = shortcut.Shortcut(lambda data: self._read_message(inbound.FromString(data)), take)
+        fast = unix_socket.Shortcut(lambda data: self._read_message(inbound.FromString(data)), take)
         self._wake = fast.wake
         await first_of(self._read(stream), fast.run(local))
 
@@ -209,12 +209,12 @@ def _nobody() -> None:
 
 def _make_offers(
     hello: Hello, stack: contextlib.ExitStack
-) -> tuple[Pool | None, shortcut.Listener | None]:
+) -> tuple[Pool | None, unix_socket.Listener | None]:
     """Peers find out what they share by trying it. Without either, all goes through gRPC."""
     pool = listener = None
-    if shortcut.is_enabled():
+    if unix_socket.is_enabled():
         with contextlib.suppress(OSError):
-            listener = stack.enter_context(contextlib.closing(shortcut.Listener()))
+            listener = stack.enter_context(contextlib.closing(unix_socket.Listener()))
             hello.shortcut.CopyFrom(listener.offer)
         if hello.source != INPUT:  # A coordinator passes chunks on without looking for tensors.
             with contextlib.suppress(OSError):

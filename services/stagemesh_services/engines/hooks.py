@@ -11,10 +11,10 @@ import torch
 from grpc import StatusCode
 
 from stagemesh.errors import MeshError, invalid
-from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import Transform
 from stagemesh.plugin import Batch, ModelPlugin, PluginRequest
-from stagemesh.wire.cuda_pool import is_worth_it
+from stagemesh.wire.memory.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stagemesh.meter import Meter, current_meter
+from stagemesh.telemetry.meter import Meter, current_meter
 from stagemesh_services.engines.interface import Sampling, Token, shared_start
 from stagemesh_services.engines.kv_cache import blocks_for
 

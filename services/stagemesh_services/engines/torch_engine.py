@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from grpc import StatusCode
 
-from stagemesh import metrics
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
+from stagemesh.telemetry import metrics
 from stagemesh_services.engines.attention import Piece
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
 from stagemesh_services.engines.interface import (

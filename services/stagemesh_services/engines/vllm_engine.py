@@ -18,8 +18,8 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, invalid
-from stagemesh.meter import current_meter
 from stagemesh.plugin import PluginRequest
+from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import (
     WATCH_SECONDS,

@@ -15,9 +15,9 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from stagemesh import metrics
 from stagemesh.errors import invalid, unknown_name
 from stagemesh.limits import MIB
+from stagemesh.telemetry import metrics
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.lifeline import Lifelines
 from stagemesh_services.engines.vllm_channel import FOLDER_VARIABLE

@@ -6,9 +6,9 @@ import os
 import sys
 import traceback
 
-from stagemesh.children import Parent
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.process.children import Parent
 from stagemesh.wire import codec
 from stagemesh_services.verify.session import verify
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from stagemesh.chunk import Chunk
-from stagemesh.launcher import launch_loaded
+from stagemesh.client.launch import launch_loaded
 from stagemesh.params import resolve
-from stagemesh.pipeline.placement import place
-from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.importing import import_target
+from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire import codec
 from stagemesh_services.verify import Case, Reference, Tolerance

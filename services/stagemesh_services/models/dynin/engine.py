@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 import torch
 from grpc import StatusCode
 
-from stagemesh import MeshError, metrics
+from stagemesh import MeshError
 from stagemesh.errors import exhausted
-from stagemesh.meter import Meter, current_meter
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.meter import Meter, current_meter
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.samplers import Sampler
 

@@ -12,8 +12,8 @@ from grpc import StatusCode
 from stagemesh import Chunk, MeshError, Param, Request
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import invalid
-from stagemesh.meter import current_meter
 from stagemesh.params import resolve
+from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.cpu_linear import has_native_bfloat16
 from stagemesh_services.engines.text_stream import Detokenizer
 from stagemesh_services.engines.turns import Message

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoProcessor, Qwen3OmniMoeForConditionalGeneration
 
 from stagemesh import Audio, Chunk
-from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.importing import import_target
 from stagemesh_services.audio import Windows
 from stagemesh_services.images import decode_image
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE

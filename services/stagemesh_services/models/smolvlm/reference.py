@@ -7,7 +7,7 @@ from PIL import ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from stagemesh import Chunk
-from stagemesh.pipeline.registry import import_target
+from stagemesh.pipeline.importing import import_target
 from stagemesh_services.images import decode_image, encode_png
 from stagemesh_services.models.references import FLOAT32, dtype_of, generate, is_plain_greedy
 from stagemesh_services.verify import Case, Reference

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from stagemesh.v1.stage_pb2 import Block, CudaOffer, Frame, PoolOffer
-from stagemesh.wire import cuda_pool
-from stagemesh.wire.cuda_pool import CudaPool, PeerCudaPool
-from stagemesh.wire.pool import Blocks, PeerPool, Pool
+from stagemesh.wire.memory import cuda_pool
+from stagemesh.wire.memory.cuda_pool import CudaPool, PeerCudaPool
+from stagemesh.wire.memory.pool import Blocks, PeerPool, Pool
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from stagemesh.limits import MIB
 from stagemesh.v1.stage_pb2 import CudaOffer
-from stagemesh.wire.pool import POOL_BYTES, Blocks, check_bounds
+from stagemesh.wire.memory.pool import POOL_BYTES, Blocks, check_bounds
 from stagemesh.wire.tensors import is_on_gpu, torch_bytes
 
 # Below this, a trip through the host is quicker than two processes taking turns on the GPU.

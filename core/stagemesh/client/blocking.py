@@ -10,14 +10,14 @@ from typing import Any, Self
 
 import grpc
 
-from stagemesh import calls
 from stagemesh.chunk import Chunk
+from stagemesh.client import messages
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 from stagemesh.wire.status import from_rpc_error
 
 
-class Stream(calls.Responses):
+class Stream(messages.Responses):
     """The chunks of one request. Leaving a `with` block, or dropping the stream, cancels it."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Stream(calls.Responses):
         options: dict[str, Any],
     ) -> None:
         super().__init__(request.request_id)
-        streamed = calls.add_whole_input(request, inputs)
+        streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
             self._call = stub.Generate(request, **options)
         else:
@@ -77,8 +77,8 @@ class _Sender:
         options: dict[str, Any],
     ) -> None:
         self.error: BaseException | None = None
-        self._conversation = calls.Conversation()
-        self._outbox = deque([calls.converse_opening(request)])
+        self._conversation = messages.Conversation()
+        self._outbox = deque([messages.converse_opening(request)])
         self._changed = threading.Condition()
         self.call = stub.Converse(self._messages(), **options)
         if not self.call.add_callback(self._close):
@@ -128,7 +128,7 @@ class _Sender:
             yield message
 
 
-class Client(calls.Connection):
+class Client(messages.Connection):
     """A connection to a coordinator. Threads may share it."""
 
     def __init__(
@@ -147,14 +147,14 @@ class Client(calls.Connection):
         inputs: str | Chunk | Iterable[str | Chunk],
         *,
         outputs: Iterable[str] | None = None,
-        params: calls.Params | None = None,
+        params: messages.Params | None = None,
         timeout: float | None = None,
         entry: str = "",
         request_id: str = "",
         traceparent: str = "",
     ) -> Stream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = calls.opening(outputs, params, entry, request_id)
+        request = messages.opening(outputs, params, entry, request_id)
         return Stream(self._stub, request, inputs, self._options(timeout, traceparent))
 
     def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:

@@ -11,16 +11,16 @@ from typing import Any, Self
 
 import grpc
 
-from stagemesh import calls
 from stagemesh.chunk import Chunk
+from stagemesh.client import messages
+from stagemesh.client.shared_stream import SharedCall, SharedStream
 from stagemesh.errors import MeshError
-from stagemesh.shared_stream import SharedCall, SharedStream
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 from stagemesh.wire.status import from_rpc_error
 
 
-class AsyncStream(calls.Responses):
+class AsyncStream(messages.Responses):
     """The chunks of one request. Leaving an `async with`, or dropping the stream, cancels it."""
 
     def __init__(
@@ -32,7 +32,7 @@ class AsyncStream(calls.Responses):
         share: Callable[[mesh_pb2.GenerateRequest], SharedCall | None],
     ) -> None:
         super().__init__(request.request_id)
-        streamed = calls.add_whole_input(request, inputs)
+        streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
             self._call: Any = share(request) or stub.Generate(request, **options)
         else:
@@ -93,9 +93,9 @@ class _Sender:
     def __init__(self, call: Any, request: mesh_pb2.GenerateRequest, inputs: Any) -> None:
         self.error: Exception | None = None
         self._call = call
-        self._conversation = calls.Conversation()
+        self._conversation = messages.Conversation()
         self._outbox: asyncio.Queue[mesh_pb2.ConverseRequest | None] = asyncio.Queue()
-        self._outbox.put_nowait(calls.converse_opening(request))
+        self._outbox.put_nowait(messages.converse_opening(request))
         self._tasks = [asyncio.create_task(each) for each in (self._feed(inputs), self._write())]
         call.add_done_callback(self._stop)
 
@@ -140,7 +140,7 @@ async def _each(items: Iterable[Any]) -> AsyncIterator[Any]:
         yield item
 
 
-class AsyncClient(calls.Connection):
+class AsyncClient(messages.Connection):
     """A connection to a coordinator, for one event loop.
 
     Its requests share one stream, unless `shared_stream` is off for a proxy that balances calls.
@@ -172,14 +172,14 @@ class AsyncClient(calls.Connection):
         inputs: str | Chunk | Iterable[str | Chunk] | AsyncIterable[str | Chunk],
         *,
         outputs: Iterable[str] | None = None,
-        params: calls.Params | None = None,
+        params: messages.Params | None = None,
         timeout: float | None = None,
         entry: str = "",
         request_id: str = "",
         traceparent: str = "",
     ) -> AsyncStream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = calls.opening(outputs, params, entry, request_id)
+        request = messages.opening(outputs, params, entry, request_id)
 
         def share(whole: mesh_pb2.GenerateRequest) -> SharedCall | None:
             return self._shared.start(whole, timeout, traceparent) if self._shared else None

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from grpc import StatusCode
 
-from stagemesh.children import Child
-from stagemesh.client import Client
+from stagemesh.client.blocking import Client
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.load import load_pipeline, runnable
-from stagemesh.pipeline.placement import place
+from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process.children import Child
 
 _STOP_SECONDS = 20
 

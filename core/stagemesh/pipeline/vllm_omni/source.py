@@ -9,7 +9,7 @@ from typing import Any
 
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.stage_args.setting import Setting, Settings, overlay
+from stagemesh.pipeline.vllm_omni.setting import Setting, Settings, overlay
 from stagemesh.pipeline.yaml_reader import read_file
 
 # Maps whose keys belong to the stage as if they were written in it. A later one wins.

@@ -12,11 +12,11 @@ import grpc
 
 from stagemesh.chunk import INTERRUPTED, Chunk
 from stagemesh.errors import MeshError, invalid
-from stagemesh.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, Summary
 from stagemesh.wire import codec, splice
 from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
+from stagemesh.wire.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.wire.values import Encoder
 
 Params = Mapping[str, Mapping[str, Any]]

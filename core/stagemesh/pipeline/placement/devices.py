@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stagemesh.errors import unknown_name
-from stagemesh.pipeline import gpu_memory, machine
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.placement import gpu_memory, machine
 from stagemesh.pipeline.spec import Pipeline, Stage
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

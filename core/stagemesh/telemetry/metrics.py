@@ -10,7 +10,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from stagemesh.tallies import Distribution, Tally
+from stagemesh.telemetry.tallies import Distribution, Tally
 
 COORDINATOR = CollectorRegistry()
 WORKER = CollectorRegistry()

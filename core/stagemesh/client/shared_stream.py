@@ -17,12 +17,12 @@ from grpc import StatusCode
 
 from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError
-from stagemesh.security import Metadata
 from stagemesh.v1.mesh_pb2 import GenerateRequest, GenerateResponse
 from stagemesh.v1.stage_pb2 import Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Inbound
 from stagemesh.wire.fragments import FRAGMENT_BYTES
 from stagemesh.wire.link import Link
+from stagemesh.wire.security import Metadata
 from stagemesh.wire.signal import Signal
 from stagemesh.wire.status import from_failure, to_failure
 

@@ -15,11 +15,11 @@ from stagemesh.pipeline.build import build_pipeline
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin
 from stagemesh.pipeline.fields import as_number, shown
-from stagemesh.pipeline.registry import UNIMPLEMENTED
+from stagemesh.pipeline.importing import UNIMPLEMENTED
 from stagemesh.pipeline.spec import OUTPUT_TYPES
-from stagemesh.pipeline.stage_args import table
-from stagemesh.pipeline.stage_args.setting import Setting, Settings
-from stagemesh.pipeline.stage_args.source import Source
+from stagemesh.pipeline.vllm_omni import table
+from stagemesh.pipeline.vllm_omni.setting import Setting, Settings
+from stagemesh.pipeline.vllm_omni.source import Source
 from stagemesh.pipeline.yaml_reader import read_file
 
 _FUNCTIONS = {

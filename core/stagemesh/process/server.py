@@ -18,8 +18,8 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from stagemesh.errors import MeshError, invalid
-from stagemesh.security import Security, is_authorized
 from stagemesh.wire.channels import SERVER_OPTIONS, join_address, split_address
+from stagemesh.wire.security import Security, is_authorized
 from stagemesh.wire.status import abort
 
 _HANDLER_KINDS: dict[tuple[bool, bool], Any] = {

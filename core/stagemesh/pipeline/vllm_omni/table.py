@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from stagemesh.pipeline import catalog
-from stagemesh.pipeline.stage_args.setting import Setting
+from stagemesh.pipeline import builtins
+from stagemesh.pipeline.vllm_omni.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -79,4 +79,4 @@ def parse_table(text: str) -> Table:
 
 @functools.cache
 def table() -> Table:
-    return parse_table((catalog.CONFIGS / "vllm_omni.toml").read_text("utf-8"))
+    return parse_table((builtins.CONFIGS / "vllm_omni.toml").read_text("utf-8"))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stagemesh.errors import unknown_name
-from stagemesh.pipeline import catalog
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
 
 # Starts the name of what a vLLM-Omni file asks for and we do not have.
@@ -75,11 +75,11 @@ def unimplemented(uses: str) -> str | None:
 def _resolve(uses: str) -> tuple[str, list[str]]:
     if missing := unimplemented(uses):
         raise PipelineError(missing)
-    builtin = catalog.builtin("stages")
+    builtin = builtins.builtin("stages")
     if ":" in uses or uses in builtin:
         module_name, _, name = builtin.get(uses, uses).partition(":")
         return module_name, name.split(".")
-    registered = catalog.registered("stages")
+    registered = builtins.registered("stages")
     if entry := registered.get(uses):
         return entry.module, entry.attr.split(".") if entry.attr else []
     message = unknown_name("`uses`", uses, sorted({*builtin, *registered}))
@@ -126,7 +126,7 @@ def _no_such_name(uses: str, name: str, known: list[str]) -> PipelineError:
 def _import_failure(uses: str, error: BaseException) -> str:
     missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
     package = missing.partition(".")[0]
-    if uses in catalog.builtin("stages") and package and not package.startswith("stagemesh"):
+    if uses in builtins.builtin("stages") and package and not package.startswith("stagemesh"):
         extra = "vllm" if package == "vllm" else "models"
         return f"'{uses}' needs the package {package}: pip install 'stagemesh[{extra}]'"
     frames = [

@@ -13,10 +13,10 @@ from stagemesh.pipeline.build import MAX_REPLICAS
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.fields import as_number
 from stagemesh.pipeline.spec import Ignored
-from stagemesh.pipeline.stage_args import table
-from stagemesh.pipeline.stage_args.setting import Setting, Settings
-from stagemesh.pipeline.stage_args.source import Source, read_source
-from stagemesh.pipeline.stage_args.topology import Node, registered_topology, written_topology
+from stagemesh.pipeline.vllm_omni import table
+from stagemesh.pipeline.vllm_omni.setting import Setting, Settings
+from stagemesh.pipeline.vllm_omni.source import Source, read_source
+from stagemesh.pipeline.vllm_omni.topology import Node, registered_topology, written_topology
 
 _SAMPLING = "default_sampling_params"
 # What a stage's settings say about the mesh. The rest are for its engine.

@@ -1,0 +1,1 @@
+"""Calling a mesh from Python, and starting one."""

@@ -1,0 +1,1 @@
+"""Where each replica runs, and with what share of the machine."""

@@ -1,0 +1,1 @@
+"""What every process of a mesh has: its children, and its server."""

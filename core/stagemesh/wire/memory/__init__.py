@@ -1,0 +1,1 @@
+"""Memory that two processes on one host share, for large tensors."""

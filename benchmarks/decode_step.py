@@ -15,9 +15,9 @@ from itertools import pairwise
 import torch
 from transformers import AutoConfig
 
-from stagemesh_services.checkpoints import random_model
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.torch_engine import TorchEngine
+from stagemesh_services.engines.torch.engine import TorchEngine
+from stagemesh_services.kit.checkpoint import random_model
 
 MODELS = {
     "llama-0.37b": {

@@ -30,9 +30,9 @@ from uuid import uuid4
 import torch
 
 import stagemesh
-from stagemesh_services.checkpoints import load_model, load_tokenizer
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.torch_engine import TorchEngine
+from stagemesh_services.engines.torch.engine import TorchEngine
+from stagemesh_services.kit.checkpoint import load_model, load_tokenizer
 
 TARGET = 0.95
 CONCURRENCY = (1, 8)

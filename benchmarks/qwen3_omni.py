@@ -24,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoProcessor, Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
 import stagemesh
-from stagemesh_services.checkpoints import random_model
+from stagemesh_services.kit.checkpoint import random_model
 
 STAGES = ("thinker", "talker", "code2wav")
 # The tokenizer reads a byte a token, so with the template this makes 64.

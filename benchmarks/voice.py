@@ -29,8 +29,8 @@ from transformers import (
 
 import stagemesh
 from stagemesh.pipeline.load import load_pipeline
+from stagemesh_services.media.sentences import Splitter
 from stagemesh_services.models.piper import voice_files
-from stagemesh_services.sentences import Splitter
 
 QUESTION = Path(__file__).parents[1] / "examples" / "question.wav"
 MAX_TOKENS = 256

@@ -33,5 +33,7 @@ class Rerunner:
 
 
 def pretend_gpu(monkeypatch):
-    monkeypatch.setattr("stagemesh_services.engines.runner._wants_kernels", lambda device: True)
-    monkeypatch.setattr("stagemesh_services.engines.gpu.graphs.Recorder", Rerunner)
+    monkeypatch.setattr(
+        "stagemesh_services.engines.torch.runner._wants_kernels", lambda device: True
+    )
+    monkeypatch.setattr("stagemesh_services.engines.torch.gpu.graphs.Recorder", Rerunner)

@@ -5,8 +5,8 @@ import pytest
 from grpc import StatusCode
 
 from stagemesh import Audio, MeshError
-from stagemesh_services import audio
-from stagemesh_services.audio import Windows, may_hold_speech
+from stagemesh_services.media import audio
+from stagemesh_services.media.audio import Windows, may_hold_speech
 from voice_kit import RATE, encode
 
 TIME = np.arange(12 * RATE) / RATE

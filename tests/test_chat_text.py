@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 import tiny
-from stagemesh_services.engines.text_stream import Detokenizer, StopStrings
+from stagemesh_services.kit.text import Detokenizer, StopStrings
 
 PIECES = ["a", "word", " word", " ", "  ", "\n", "é", "日本語", "👩‍👩‍👧", "<s>", "."]
 

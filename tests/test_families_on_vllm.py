@@ -9,7 +9,7 @@ import vllm_on_cpu
 from calling import ids_of, text_of
 from meshes import wait_until_idle, write_pipeline
 from stagemesh import Chunk
-from stagemesh_services.images import encode_png
+from stagemesh_services.media.images import encode_png
 
 pytestmark = vllm_on_cpu.needs_vllm
 

@@ -15,7 +15,7 @@ from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Transform
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
-from stagemesh_services.engines.torch_engine import TorchEngine
+from stagemesh_services.engines.torch.engine import TorchEngine
 from test_torch_engine import prompt_of, together
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
@@ -125,7 +125,7 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_line(start, caplog, monk
     if obstacle == "hook":
         model.model.norm.register_forward_hook(lambda _, __, output: -output)
     if obstacle == "kernel":
-        monkeypatch.setattr("stagemesh_services.engines.gpu.paged_attention._attend", None)
+        monkeypatch.setattr("stagemesh_services.engines.torch.gpu.paged_attention._attend", None)
     expected = tiny.greedy(model, prompt_of(3), 3, eos_token_id=None)
     assert together(start(model), [(prompt_of(3), Sampling(3))]) == [expected]
     assert len(complaints(caplog)) == 1

@@ -8,15 +8,15 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels
-from stagemesh_services.engines.attention import PackedBatch, Piece
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.kv_cache import KVCache, blocks_for
-from stagemesh_services.engines.sampler import NOT_FINITE, Draw
+from stagemesh_services.engines.torch.attention import PackedBatch, Piece
+from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
+from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 
 pytest.importorskip("triton")
-from stagemesh_services.engines.gpu.fusion import fuse
-from stagemesh_services.engines.gpu.paged_attention import PagedBatch, plan_length
-from stagemesh_services.engines.gpu.sampler import sample
+from stagemesh_services.engines.torch.gpu.fusion import fuse
+from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
+from stagemesh_services.engines.torch.gpu.sampler import sample
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)]

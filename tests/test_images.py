@@ -10,7 +10,7 @@ from grpc import StatusCode
 from PIL import ImageOps
 
 from stagemesh import Image, MeshError
-from stagemesh_services.images import decode_image, encode_png
+from stagemesh_services.media.images import decode_image, encode_png
 
 NOISE = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8))
 

@@ -9,7 +9,7 @@ from meshes import Talk, events, eventually, mesh_fixture
 from stagemesh import AsyncClient, Chunk, MeshError
 from stagemesh.wire import codec
 from stagemesh.wire.flow import parcel
-from stagemesh_services.inbox import Inbox
+from stagemesh_services.worker.inbox import Inbox
 
 running, mesh = mesh_fixture(
     {"ears": {}, "mind": {"output": "text"}, "mouth": {"output": "audio"}},

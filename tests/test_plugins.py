@@ -14,9 +14,9 @@ import vllm_on_cpu
 from calling import request_for
 from stagemesh import Chunk, MeshError
 from stagemesh.pipeline.spec import Transform
-from stagemesh_services.engines import vllm_channel
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import StepOutput
+from stagemesh_services.engines.vllm import channel
 from stagemesh_services.models.chat import Chat
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -140,7 +140,7 @@ def test_what_vllm_refuses_at_load(checkpoint, args, reason):
 @vllm_on_cpu.needs_vllm
 def test_vllm_spreads_over_the_stages_gpus_and_hooks_turn_prefix_caching_off():
     with vllm_on_cpu.environment():
-        from stagemesh_services.engines.vllm_start import engine_arguments
+        from stagemesh_services.engines.vllm.start import engine_arguments
 
     given = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.4}
     plain = engine_arguments(given, {}, HookSettings(), gpus=2)
@@ -158,13 +158,13 @@ def test_without_vllm_its_extra_is_named(checkpoint, monkeypatch):
 
 def test_unread_output_from_vllm_is_bounded(monkeypatch):
     async def main():
-        mailbox = vllm_channel.Mailbox()
+        mailbox = channel.Mailbox()
         for at in range(5):
-            mailbox.put(vllm_channel.pack(StepOutput(at, at + 1, {}, torch.zeros(1, 256))))
+            mailbox.put(channel.pack(StepOutput(at, at + 1, {}, torch.zeros(1, 256))))
         assert [(await mailbox.get()).start for _ in range(2)] == [0, 1]
         await mailbox.get()
 
-    monkeypatch.setattr(vllm_channel, "MAX_UNREAD_BYTES", 2000)
+    monkeypatch.setattr(channel, "MAX_UNREAD_BYTES", 2000)
     with pytest.raises(MeshError) as caught:
         asyncio.run(main())
     assert caught.value.code is StatusCode.RESOURCE_EXHAUSTED

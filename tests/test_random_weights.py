@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import tiny
-from stagemesh_services.checkpoints import load_format, load_model
+from stagemesh_services.kit.checkpoint import load_format, load_model
 from stagemesh_services.models.chat import Chat
 
 

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagemesh import Chunk
-from stagemesh_services.sentences import MAX_PIECE_CHARS, Splitter, sentences
+from stagemesh_services.media.sentences import MAX_PIECE_CHARS, Splitter, sentences
 from voice_kit import run
 
 
 @pytest.fixture(autouse=True, scope="module")
 def stopped_clock():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stagemesh_services.sentences.monotonic", lambda: 0.0)
+        patch.setattr("stagemesh_services.media.sentences.monotonic", lambda: 0.0)
         yield
 
 
@@ -73,7 +73,7 @@ def test_nothing_is_lost_and_chunking_does_not_matter(parts):
 )
 def test_slow_text_is_cut_sooner(monkeypatch, seconds_a_word, first_words, marked):
     clock = itertools.count(0, seconds_a_word)
-    monkeypatch.setattr("stagemesh_services.sentences.monotonic", clock.__next__)
+    monkeypatch.setattr("stagemesh_services.media.sentences.monotonic", clock.__next__)
     words = re.findall(r" ?\S+", marked.replace("|", ""))
     assert pieces(words, first_words=first_words) == marked.split("|")
 

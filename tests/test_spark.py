@@ -12,8 +12,8 @@ import tiny
 from calling import call, ids_of, text_of
 from stagemesh import Chunk, MeshError
 from stagemesh.pipeline.load import load_pipeline
-from stagemesh_services.checkpoints import load_model
 from stagemesh_services.engines.interface import Token
+from stagemesh_services.kit.checkpoint import load_model
 from stagemesh_services.models.spark.stage import Spark
 from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
 

@@ -14,8 +14,8 @@ from stagemesh import MeshError
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import METER, Meter
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.scheduler import MAX_UNREAD
-from stagemesh_services.engines.torch_engine import TorchEngine
+from stagemesh_services.engines.torch.engine import TorchEngine
+from stagemesh_services.engines.torch.scheduler import MAX_UNREAD
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]

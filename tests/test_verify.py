@@ -10,7 +10,7 @@ import tiny
 import vision_kit
 from meshes import TESTS, cli, write_pipeline
 from stagemesh import Audio, Chunk
-from stagemesh_services.images import encode_png
+from stagemesh_services.media.images import encode_png
 from stagemesh_services.verify import Tolerance
 from stagemesh_services.verify.compare import compare, fields
 

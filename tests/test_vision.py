@@ -18,7 +18,7 @@ from meshes import cli
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.engines.interface import EMBEDDED, Token
-from stagemesh_services.images import encode_png
+from stagemesh_services.media.images import encode_png
 from stagemesh_services.models.smolvlm.encoder import Encoder
 from stagemesh_services.models.smolvlm.language import Language
 from vision_kit import WholeModel, noise

@@ -10,13 +10,13 @@ import vllm_on_cpu
 from stagemesh import MeshError
 from stagemesh.errors import invalid
 from stagemesh.plugin import PluginRequest
-from stagemesh_services.engines.vllm_channel import pack
+from stagemesh_services.engines.vllm.channel import pack
 
 
 @vllm_on_cpu.needs_vllm
 def test_a_plugins_refusal_reaches_the_turn_after_an_interrupted_one():
     with vllm_on_cpu.environment():
-        from stagemesh_services.engines.vllm_engine import _Session
+        from stagemesh_services.engines.vllm.engine import _Session
 
     async def main():
         calls, asked, may_reply = [], asyncio.Event(), asyncio.Event()

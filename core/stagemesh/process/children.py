@@ -23,7 +23,7 @@ from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.load import parse_pipeline
 from stagemesh.pipeline.spec import Pipeline
 
-WORKER_MODULE = "stagemesh_services"
+WORKER_MODULE = "stagemesh_services.worker"
 
 
 def _command(module: str, title: str) -> list[str]:

@@ -16,7 +16,11 @@ from stagemesh.errors import invalid
 from stagemesh.params import resolve
 from stagemesh.pipeline.spec import ENGINES, Transform
 from stagemesh.plugin import PluginRequest
-from stagemesh_services.checkpoints import (
+from stagemesh_services.engines.hooks import HookSettings, Progress
+from stagemesh_services.engines.interface import Engine, Sampling, Token
+from stagemesh_services.engines.torch import engine
+from stagemesh_services.engines.torch.runner import choose_dtype
+from stagemesh_services.kit.checkpoint import (
     LOAD_FORMAT,
     check_checkpoint,
     load_format,
@@ -24,14 +28,10 @@ from stagemesh_services.checkpoints import (
     load_model,
     load_tokenizer,
 )
-from stagemesh_services.engines import torch_engine
-from stagemesh_services.engines.conversation import Conversation, Message
-from stagemesh_services.engines.hooks import HookSettings, Progress
-from stagemesh_services.engines.interface import Engine, Sampling, Token
-from stagemesh_services.engines.runner import choose_dtype
-from stagemesh_services.engines.text_stream import Detokenizer, StopStrings
-from stagemesh_services.engines.turns import TurnReader
-from stagemesh_services.models import references
+from stagemesh_services.kit.conversation import Conversation, Message
+from stagemesh_services.kit.text import Detokenizer, StopStrings
+from stagemesh_services.kit.turns import TurnReader
+from stagemesh_services.verify import greedy
 
 ARGS = {
     "engine": Param(str, "auto", choices=ENGINES),
@@ -39,7 +39,7 @@ ARGS = {
     "load_format": LOAD_FORMAT,
     "hidden_states": Param(bool, False, "Streams the hidden state of every position."),
     "hidden_layer": Param(int, None, "Takes them after this many layers.", minimum=0),
-    **torch_engine.ARGS,
+    **engine.ARGS,
 }
 # vLLM has more formats, and checks the name itself.
 _SHARED = ARGS.keys() - {"load_format"}
@@ -52,7 +52,7 @@ class Chat:
 
     tensors = "torch"
     openai_tasks: tuple[str, ...] = ("chat",)
-    reference = references.CHAT
+    reference = greedy.CHAT
     params: ClassVar[dict[str, Param]] = {
         "system": Param(str, None, "The system message, unless the messages have one."),
         "max_tokens": Param(int, 1024, "The most tokens in one answer.", minimum=1),
@@ -91,7 +91,7 @@ class Chat:
 
         self._engine: Engine
         if on_vllm:
-            from stagemesh_services.engines.vllm_engine import VllmEngine
+            from stagemesh_services.engines.vllm.engine import VllmEngine
 
             for name in ("engine", "hidden_states", "hidden_layer"):
                 given.pop(name, None)
@@ -100,8 +100,8 @@ class Chat:
         else:
             with load_format(ours["load_format"], device):
                 network = self.torch_model(model, choose_dtype(ours["dtype"], device)).to(device)
-            sizes = {name: ours[name] for name in torch_engine.ARGS}
-            self._engine = torch_engine.TorchEngine(network, **sizes, hooks=hooks)
+            sizes = {name: ours[name] for name in engine.ARGS}
+            self._engine = engine.TorchEngine(network, **sizes, hooks=hooks)
 
     async def watch(self) -> None:
         await self._engine.watch()

@@ -17,7 +17,7 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from stagemesh import Audio, Batcher, Chunk, Param, Request
 from stagemesh.params import resolve
-from stagemesh_services.sentences import Splitter, forced_cut
+from stagemesh_services.media.sentences import Splitter, forced_cut
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 VOICES_REPO = "rhasspy/piper-voices"

@@ -15,8 +15,8 @@ from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperPro
 from stagemesh import Batcher, Chunk, Param, Request
 from stagemesh.errors import invalid, unknown_name
 from stagemesh.params import resolve
-from stagemesh_services.audio import Samples, Windows, may_hold_speech, quietest_point
-from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
+from stagemesh_services.engines.device import has_native_bfloat16, prepack_linears
+from stagemesh_services.media.audio import Samples, Windows, may_hold_speech, quietest_point
 
 DEFAULT_MODEL = "openai/whisper-base"
 ARGS = {

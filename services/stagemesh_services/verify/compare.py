@@ -141,7 +141,7 @@ def _image(got: Image, expected: Image, limit: float) -> Outcome:
     if got.data == expected.data:
         return Outcome(True, f"the same {len(got.data)} bytes")
     try:
-        from stagemesh_services.images import decode_image  # the base install has no Pillow
+        from stagemesh_services.media.images import decode_image  # the base install has no Pillow
     except ImportError:
         return _text(got.data, expected.data)
     return _within(np.asarray(decode_image(got)), np.asarray(decode_image(expected)), limit)

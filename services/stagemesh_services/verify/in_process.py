@@ -13,11 +13,11 @@ from stagemesh.pipeline.spec import Edge
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
-from stagemesh_services.host import Host
-from stagemesh_services.loading import Code, load_stage
-from stagemesh_services.outlet import Target
-from stagemesh_services.stage_request import Ticket
 from stagemesh_services.verify import Case
+from stagemesh_services.worker.context import Host
+from stagemesh_services.worker.loading import Code, load_stage
+from stagemesh_services.worker.outlet import Target
+from stagemesh_services.worker.stage_request import Ticket
 
 Outputs = dict[str, list[Chunk]]
 

@@ -18,13 +18,13 @@ from stagemesh import Audio, Chunk, Param, Request
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
-from stagemesh_services.images import encode_png
+from stagemesh_services.media.images import encode_png
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.image_codec import ImageDecoder
 from stagemesh_services.models.dynin.inputs import checked_codes
 from stagemesh_services.models.dynin.prompts import IMAGE_CODES, SPEECH_UNITS
+from stagemesh_services.models.dynin.reference import REFERENCE
 from stagemesh_services.models.dynin.transforms import DECODERS, payloads, require_codes
-from stagemesh_services.models.dynin.verification import REFERENCE
 
 # The parts of a voice style's name, each with its default first.
 _VOICE = {

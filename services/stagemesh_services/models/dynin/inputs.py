@@ -11,7 +11,7 @@ import numpy as np
 from stagemesh import Chunk, Image
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
-from stagemesh_services.engines.turns import Message, TurnReader
+from stagemesh_services.kit.turns import Message, TurnReader
 from stagemesh_services.models.dynin.prompts import SPEECH_UNITS
 
 _MAX_IMAGE_MIB = 512

@@ -11,8 +11,8 @@ import torch
 
 from stagemesh import Batcher, Chunk, Image
 from stagemesh.errors import invalid
-from stagemesh_services.engines.turns import Message
-from stagemesh_services.images import decode_image
+from stagemesh_services.kit.turns import Message
+from stagemesh_services.media.images import decode_image
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.config import Config
 from stagemesh_services.models.dynin.image_codec import STRIDE, ImageEncoder, square

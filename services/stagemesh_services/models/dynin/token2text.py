@@ -14,9 +14,9 @@ from stagemesh.chunk import CLIENT
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
 from stagemesh.telemetry.meter import current_meter
-from stagemesh_services.engines.cpu_linear import has_native_bfloat16
-from stagemesh_services.engines.text_stream import Detokenizer
-from stagemesh_services.engines.turns import Message
+from stagemesh_services.engines.device import has_native_bfloat16
+from stagemesh_services.kit.text import Detokenizer
+from stagemesh_services.kit.turns import Message
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
@@ -25,9 +25,9 @@ from stagemesh_services.models.dynin.inputs import Turn
 from stagemesh_services.models.dynin.plan import PARAMS, Plan
 from stagemesh_services.models.dynin.planner import Planner, question
 from stagemesh_services.models.dynin.prompts import Messages
+from stagemesh_services.models.dynin.reference import REFERENCE
 from stagemesh_services.models.dynin.samplers import make_sampler
 from stagemesh_services.models.dynin.transforms import DECODERS
-from stagemesh_services.models.dynin.verification import REFERENCE
 
 ARGS = {
     "dtype": files.DTYPE,

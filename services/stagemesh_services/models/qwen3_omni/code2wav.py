@@ -12,8 +12,8 @@ from stagemesh import Audio, Batcher, Chunk, Param, Request
 from stagemesh.chunk import has_content
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
-from stagemesh_services.checkpoints import LOAD_FORMAT, load_format
-from stagemesh_services.engines.runner import choose_dtype
+from stagemesh_services.engines.torch.runner import choose_dtype
+from stagemesh_services.kit.checkpoint import LOAD_FORMAT, load_format
 from stagemesh_services.models import chat
 from stagemesh_services.models.qwen3_omni.graphs import Graphs
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE, load_code2wav

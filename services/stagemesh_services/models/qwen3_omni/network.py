@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from stagemesh.errors import invalid
-from stagemesh_services.checkpoints import check_checkpoint, load_model
+from stagemesh_services.kit.checkpoint import check_checkpoint, load_model
 
 SAMPLE_RATE = 24_000
 # The end of the talker's vocabulary, of which it may say only the end code.

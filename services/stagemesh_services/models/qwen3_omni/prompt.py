@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 
 from stagemesh import Audio, Image
 from stagemesh.errors import invalid
-from stagemesh_services.audio import Windows
-from stagemesh_services.images import decode_image
+from stagemesh_services.media.audio import Windows
+from stagemesh_services.media.images import decode_image
 
 Message = dict[str, Any]
 _AUDIO_ROWS_A_SECOND = 13

@@ -12,11 +12,11 @@ from transformers import AutoProcessor, Qwen3OmniMoeForConditionalGeneration
 
 from stagemesh import Audio, Chunk
 from stagemesh.pipeline.importing import import_target
-from stagemesh_services.audio import Windows
-from stagemesh_services.images import decode_image
+from stagemesh_services.media.audio import Windows
+from stagemesh_services.media.images import decode_image
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE
-from stagemesh_services.models.references import FLOAT32, dtype_of
 from stagemesh_services.verify import Case, Reference
+from stagemesh_services.verify.greedy import FLOAT32, dtype_of
 
 Params = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from stagemesh.errors import invalid
-from stagemesh_services.checkpoints import check_checkpoint
+from stagemesh_services.kit.checkpoint import check_checkpoint
 
 
 def load_config(checkpoint: str | None) -> Any:

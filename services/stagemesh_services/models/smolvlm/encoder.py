@@ -12,8 +12,8 @@ from transformers import AutoProcessor, Idefics3Model
 
 from stagemesh import Batcher, Chunk, Param, Request
 from stagemesh.params import resolve
-from stagemesh_services.checkpoints import load_model
-from stagemesh_services.engines.runner import choose_dtype
+from stagemesh_services.engines.torch.runner import choose_dtype
+from stagemesh_services.kit.checkpoint import load_model
 from stagemesh_services.models.smolvlm.config import load_config
 from stagemesh_services.models.smolvlm.prompt import Prompter, Turn
 from stagemesh_services.models.smolvlm.reference import REFERENCE

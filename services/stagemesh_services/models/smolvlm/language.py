@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 
 from stagemesh import Param
 from stagemesh.errors import invalid
-from stagemesh_services.checkpoints import load_model
+from stagemesh_services.kit.checkpoint import load_model
 from stagemesh_services.models.chat import Chat
 from stagemesh_services.models.smolvlm.config import decoder_config, load_config
 from stagemesh_services.models.smolvlm.reference import REFERENCE

@@ -9,7 +9,7 @@ import torch
 
 from stagemesh import Chunk, Image, MeshError
 from stagemesh.errors import invalid
-from stagemesh_services.images import decode_image
+from stagemesh_services.media.images import decode_image
 
 Message = dict[str, Any]
 

@@ -8,9 +8,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from stagemesh import Chunk
 from stagemesh.pipeline.importing import import_target
-from stagemesh_services.images import decode_image, encode_png
-from stagemesh_services.models.references import FLOAT32, dtype_of, generate, is_plain_greedy
+from stagemesh_services.media.images import decode_image, encode_png
 from stagemesh_services.verify import Case, Reference
+from stagemesh_services.verify.greedy import FLOAT32, dtype_of, generate, is_plain_greedy
 
 
 def _inputs() -> list[Chunk]:

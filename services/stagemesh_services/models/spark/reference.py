@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from stagemesh import Chunk
-from stagemesh_services.checkpoints import load_generation_config, load_model, load_tokenizer
-from stagemesh_services.models.references import FLOAT32, dtype_of, is_plain_greedy, prompt_ids
+from stagemesh_services.kit.checkpoint import load_generation_config, load_model, load_tokenizer
 from stagemesh_services.models.spark.parser import AnswerParser
 from stagemesh_services.models.spark.tools import for_prompt, schemas_of
 from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
 from stagemesh_services.verify import Case, Reference
+from stagemesh_services.verify.greedy import FLOAT32, dtype_of, is_plain_greedy, prompt_ids
 
 
 @torch.inference_mode()

@@ -11,8 +11,8 @@ from transformers import AutoConfig
 
 from stagemesh import Chunk, Param, Request
 from stagemesh.errors import invalid
-from stagemesh_services.checkpoints import load_model
-from stagemesh_services.engines.conversation import Message
+from stagemesh_services.kit.checkpoint import load_model
+from stagemesh_services.kit.conversation import Message
 from stagemesh_services.models.chat import Chat
 from stagemesh_services.models.spark.config import SparkConfig
 from stagemesh_services.models.spark.parser import AnswerParser

@@ -13,13 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
 from stagemesh.plugin import Batch
-from stagemesh_services.engines import sampler
-from stagemesh_services.engines.attention import IMPLEMENTATION, PackedBatch, Piece, upload
-from stagemesh_services.engines.cpu_linear import has_native_bfloat16, prepack_linears
+from stagemesh_services.engines.device import has_native_bfloat16, prepack_linears
 from stagemesh_services.engines.hooks import Hooks, start_download
 from stagemesh_services.engines.interface import EMBEDDED, Sampling, StepOutput
-from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
-from stagemesh_services.engines.memory import cache_bytes
+from stagemesh_services.engines.torch import sampler
+from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece, upload
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.memory import cache_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Runner:
         if self._batch_class is PackedBatch:
             return
         if graphs:
-            from stagemesh_services.engines.gpu.graphs import Graphs
+            from stagemesh_services.engines.torch.gpu.graphs import Graphs
 
             sizes = (max_batch_size, max_batch_size + prefill_tokens)
             self.graphs = Graphs(self._model.base_model, self.cache, self._windows, hooks, *sizes)
@@ -198,8 +198,8 @@ class Runner:
     def _use_kernels(self, check: Callable[[], None]) -> None:
         """Triton may be missing, or lack a C compiler, or not know this GPU."""
         try:
-            from stagemesh_services.engines.gpu import fusion, paged_attention
-            from stagemesh_services.engines.gpu.sampler import sample
+            from stagemesh_services.engines.torch.gpu import fusion, paged_attention
+            from stagemesh_services.engines.torch.gpu.sampler import sample
 
             self._batch_class = paged_attention.PagedBatch
             with fusion.fused_unless_raising(self._model.base_model):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from stagemesh.chunk import CLIENT
 from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Route
-from stagemesh_services.loading import Code, LoadedStage
-from stagemesh_services.step import Step
+from stagemesh_services.worker.loading import Code, LoadedStage
+from stagemesh_services.worker.task import Step
 
 
 class Consumer(NamedTuple):

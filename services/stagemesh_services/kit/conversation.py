@@ -9,7 +9,7 @@ import torch
 
 from stagemesh.errors import invalid
 from stagemesh_services.engines.interface import EMBEDDED
-from stagemesh_services.engines.turns import Message, Turn, check_same_width
+from stagemesh_services.kit.turns import Message, Turn, check_same_width
 
 _ANSWERED = ("user", "tool")
 

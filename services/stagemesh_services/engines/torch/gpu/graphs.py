@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagemesh_services.engines.attention import Piece
-from stagemesh_services.engines.gpu.paged_attention import PagedBatch, plan_length
 from stagemesh_services.engines.hooks import Hooks
-from stagemesh_services.engines.kv_cache import KVCache
+from stagemesh_services.engines.torch.attention import Piece
+from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
+from stagemesh_services.engines.torch.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 

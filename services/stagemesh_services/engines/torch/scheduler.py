@@ -11,7 +11,7 @@ import torch
 
 from stagemesh.telemetry.meter import Meter, current_meter
 from stagemesh_services.engines.interface import Sampling, Token, shared_start
-from stagemesh_services.engines.kv_cache import blocks_for
+from stagemesh_services.engines.torch.kv_cache import blocks_for
 
 # How many tokens a job may be ahead of its reader before it pauses.
 MAX_UNREAD = 16

@@ -19,8 +19,8 @@ from stagemesh.errors import invalid, unknown_name
 from stagemesh.limits import MIB
 from stagemesh.telemetry import metrics
 from stagemesh_services.engines.hooks import HookSettings
-from stagemesh_services.engines.lifeline import Lifelines
-from stagemesh_services.engines.vllm_channel import FOLDER_VARIABLE
+from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE
+from stagemesh_services.engines.vllm.lifeline import Lifelines
 
 _DEFAULTS = {
     "enable_prompt_embeds": True,
@@ -31,7 +31,7 @@ _DEFAULTS = {
 _FIXED = {
     "skip_tokenizer_init": True,
     "generation_config": "vllm",
-    "worker_cls": "stagemesh_services.engines.vllm_worker.Worker",
+    "worker_cls": "stagemesh_services.engines.vllm.worker.Worker",
 }
 # Hooks must see every position, in Python, in one process, after the step before has ended.
 _FIXED_FOR_HOOKS = {
@@ -106,7 +106,7 @@ def start(
     if device == "cpu" and not current_platform.is_cpu():
         raise invalid("this build of vLLM needs a GPU, and the stage has none; use `engine: torch`")
     _set_environment(bool(hooks))
-    from stagemesh_services.engines.vllm_worker import register_models  # needs a platform
+    from stagemesh_services.engines.vllm.worker import register_models  # needs a platform
 
     register_models(models)
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:

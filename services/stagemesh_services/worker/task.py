@@ -16,10 +16,10 @@ from stagemesh.telemetry.logs import REQUEST
 from stagemesh.telemetry.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
 from stagemesh.wire.signal import Signal
-from stagemesh_services.inbox import Inbox
-from stagemesh_services.loading import Code
-from stagemesh_services.outlet import Outlet
-from stagemesh_services.stage_request import StageRequest, Ticket
+from stagemesh_services.worker.inbox import Inbox
+from stagemesh_services.worker.loading import Code
+from stagemesh_services.worker.outlet import Outlet
+from stagemesh_services.worker.stage_request import StageRequest, Ticket
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from array import array
 
 import torch
 
-from stagemesh_services.engines.attention import upload
-from stagemesh_services.engines.gpu import kernels
-from stagemesh_services.engines.sampler import GREEDY_BELOW, NOT_FINITE, Draw
+from stagemesh_services.engines.torch.attention import upload
+from stagemesh_services.engines.torch.gpu import kernels
+from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, NOT_FINITE, Draw
 
 
 @torch.inference_mode()

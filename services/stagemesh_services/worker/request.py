@@ -19,12 +19,12 @@ from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Decoder
-from stagemesh_services.host import Consumer, Host, Role
-from stagemesh_services.inbox import Lane
-from stagemesh_services.loading import Code
-from stagemesh_services.outlet import Pipe, Target
-from stagemesh_services.stage_request import Ticket
-from stagemesh_services.step import Step, as_mesh_error
+from stagemesh_services.worker.context import Consumer, Host, Role
+from stagemesh_services.worker.inbox import Lane
+from stagemesh_services.worker.loading import Code
+from stagemesh_services.worker.outlet import Pipe, Target
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import Step, as_mesh_error
 
 
 class Run:

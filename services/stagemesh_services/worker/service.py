@@ -22,11 +22,11 @@ from stagemesh.wire.security import Security
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
-from stagemesh_services.direct import call_stage
-from stagemesh_services.host import Consumer, Host
-from stagemesh_services.loading import LoadedStage
-from stagemesh_services.run import Run
-from stagemesh_services.step import Step, stalled
+from stagemesh_services.worker.context import Consumer, Host
+from stagemesh_services.worker.direct import call_stage
+from stagemesh_services.worker.loading import LoadedStage
+from stagemesh_services.worker.request import Run
+from stagemesh_services.worker.task import Step, stalled
 
 # A cancel can overtake the frame that opens its request, by far fewer requests than this.
 _REMEMBERED_CANCELS = 16384

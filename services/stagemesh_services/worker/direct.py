@@ -17,10 +17,10 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import Decoder, check_values
-from stagemesh_services.host import Host
-from stagemesh_services.outlet import Target
-from stagemesh_services.stage_request import Ticket
-from stagemesh_services.step import Step
+from stagemesh_services.worker.context import Host
+from stagemesh_services.worker.outlet import Target
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import Step
 
 
 class _ToCaller(Credit):

@@ -29,9 +29,9 @@ from stagemesh_services.engines.interface import (
     check_prompt,
     stopped_error,
 )
-from stagemesh_services.engines.lifeline import Lifelines
-from stagemesh_services.engines.vllm_channel import Mailbox, deliver, pack, unpack
-from stagemesh_services.engines.vllm_start import start
+from stagemesh_services.engines.vllm.channel import Mailbox, deliver, pack, unpack
+from stagemesh_services.engines.vllm.lifeline import Lifelines
+from stagemesh_services.engines.vllm.start import start
 
 
 class VllmEngine:

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 
 IMPLEMENTATION = "stagemesh_packed"
 _SHORTEST_SPAN = 64

@@ -13,7 +13,7 @@ from stagemesh.telemetry.playback import Playback
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel
-from stagemesh_services.inbox import Lane
+from stagemesh_services.worker.inbox import Lane
 
 
 class Pipe(Credit):

@@ -23,9 +23,9 @@ from stagemesh.telemetry.logs import start_logging
 from stagemesh.v1 import stage_pb2
 from stagemesh.wire.security import Security, SecurityError
 from stagemesh.wire.waiting import first_of
-from stagemesh_services.gpu_gauges import watch_gpu_memory
-from stagemesh_services.loading import LoadedStage, load_stage
-from stagemesh_services.worker import Worker
+from stagemesh_services.worker.gpu_gauges import watch_gpu_memory
+from stagemesh_services.worker.loading import LoadedStage, load_stage
+from stagemesh_services.worker.service import Worker
 
 log = logging.getLogger("stagemesh_services")
 

@@ -10,7 +10,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import unknown_name
 
 if TYPE_CHECKING:
-    from stagemesh_services.step import Step
+    from stagemesh_services.worker.task import Step
 
 
 class Ticket(NamedTuple):

@@ -22,7 +22,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Transform
 from stagemesh.plugin import Batch, PluginRequest
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
-from stagemesh_services.engines.vllm_channel import FOLDER_VARIABLE, frame, pack, unpack
+from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE, frame, pack, unpack
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as BaseWorker

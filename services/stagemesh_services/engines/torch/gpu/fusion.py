@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, silu
 
-from stagemesh_services.engines.gpu import kernels
+from stagemesh_services.engines.torch.gpu import kernels
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTARY = "apply_rotary_pos_emb"

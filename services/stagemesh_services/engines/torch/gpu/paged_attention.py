@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-from stagemesh_services.engines.attention import Piece, upload
-from stagemesh_services.engines.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.attention import Piece, upload
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 
 # A tile is the rows of one piece that attend together: one in a small step, else up to this many.
 _TILE_ROWS = 16

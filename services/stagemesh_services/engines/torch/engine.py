@@ -20,7 +20,6 @@ from stagemesh.errors import MeshError
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry import metrics
-from stagemesh_services.engines.attention import Piece
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
 from stagemesh_services.engines.interface import (
     EMBEDDED,
@@ -32,9 +31,10 @@ from stagemesh_services.engines.interface import (
     check_prompt,
     stopped_error,
 )
-from stagemesh_services.engines.runner import Runner
-from stagemesh_services.engines.sampler import NOT_FINITE, Draw
-from stagemesh_services.engines.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
+from stagemesh_services.engines.torch.attention import Piece
+from stagemesh_services.engines.torch.runner import Runner
+from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
+from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
 
 ARGS = {
     "max_batch_size": Param(int, 32, "The most requests in one step.", minimum=1),

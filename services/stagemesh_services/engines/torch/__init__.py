@@ -1,0 +1,1 @@
+"""Our own engine: continuous batching of transformers' models."""

@@ -16,7 +16,7 @@ from meshes import (
     write_pipeline,
 )
 from stagemesh import Chunk, Client
-from stagemesh_coordinator.commands.results import Results
+from stagemesh_coordinator.cli.results import Results
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from containers import ROOT, daemon, lacking, program, query, run
 from meshes import eventually, free_address, write_pipeline
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.wire.security import Security
-from stagemesh_coordinator import membership
 from stagemesh_coordinator.cli import main
+from stagemesh_coordinator.replicas import membership
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.importing import check_target, import_target
 from stagemesh.pipeline.load import load_pipeline, model_location
-from stagemesh_coordinator.commands import check
+from stagemesh_coordinator.cli.commands import check
 
 V1 = Path(__file__).parent / "pipelines/v1"
 

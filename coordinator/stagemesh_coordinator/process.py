@@ -13,12 +13,12 @@ from stagemesh.telemetry import metrics
 from stagemesh.v1 import mesh_pb2, stage_pb2
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
-from stagemesh_coordinator.client_link import ClientLinks
-from stagemesh_coordinator.discovery import add_discovery
 from stagemesh_coordinator.http import add_routes
-from stagemesh_coordinator.membership import Membership
-from stagemesh_coordinator.service import MeshService
-from stagemesh_coordinator.supervisor import Supervisor
+from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.mesh.shared_stream import ClientLinks
+from stagemesh_coordinator.replicas.discovery import add_discovery
+from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.replicas.supervisor import Supervisor
 
 
 async def coordinate(

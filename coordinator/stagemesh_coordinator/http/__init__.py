@@ -7,11 +7,13 @@ from functools import partial
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.server import Server
 from stagemesh.wire.security import Security, is_loopback
-from stagemesh_coordinator.http import audio, chat, console, guard, images, models
+from stagemesh_coordinator.http import guard
+from stagemesh_coordinator.http.console import routes as console
 from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.openai import audio, chat, images, models
 from stagemesh_coordinator.http.roles import Roles
-from stagemesh_coordinator.membership import Membership
-from stagemesh_coordinator.service import MeshService
+from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.replicas.membership import Membership
 
 
 def add_routes(

@@ -22,7 +22,7 @@ from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.options import Params
 from stagemesh_coordinator.http.roles import Roles
-from stagemesh_coordinator.service import MeshService
+from stagemesh_coordinator.mesh.service import MeshService
 
 # Gets whatever output is ready. The stages are held back until it returns.
 Receiver = Callable[[list[Chunk]], Awaitable[None]]

@@ -8,7 +8,7 @@ from stagemesh.chunk import INPUT
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1.stage_pb2 import StatusResponse
 from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.replicas.membership import Membership
 
 _MAKES = {"chat": "text", "transcribe": "text", "speak": "audio", "draw": "image"}
 _VERBS = {

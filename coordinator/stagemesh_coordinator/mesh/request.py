@@ -23,9 +23,9 @@ from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
-from stagemesh_coordinator.planning import Plan, write_route
-from stagemesh_coordinator.replica import Replica
-from stagemesh_coordinator.tracing import Tracer
+from stagemesh_coordinator.mesh.routes import Plan, write_route
+from stagemesh_coordinator.mesh.tracing import Tracer
+from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
-from stagemesh_coordinator.commands.table import table
+from stagemesh_coordinator.cli.table import table
 
 _BAR_WIDTH = 30
 

@@ -14,7 +14,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire.channels import join_address, split_address
 from stagemesh.wire.security import Security
-from stagemesh_coordinator.replica import Replica
+from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,7 @@ import logging
 
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.telemetry.logs import start_logging
-from stagemesh_coordinator.commands.options import (
-    DEFAULT_ADDRESS,
-    add_server_arguments,
-    server_security,
-)
+from stagemesh_coordinator.cli.options import DEFAULT_ADDRESS, add_server_arguments, server_security
 
 log = logging.getLogger(__name__)
 

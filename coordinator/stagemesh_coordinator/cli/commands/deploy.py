@@ -12,7 +12,7 @@ from stagemesh.errors import unknown_name
 from stagemesh.pipeline.importing import check_target
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
-from stagemesh_coordinator.commands.options import UsageError
+from stagemesh_coordinator.cli.options import UsageError
 from stagemesh_coordinator.deploy import compose, folder, kubernetes, plan
 
 # The flags that only one target reads, with their defaults.

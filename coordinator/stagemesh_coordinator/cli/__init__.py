@@ -15,7 +15,7 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire.security import SecurityError
-from stagemesh_coordinator.commands import (
+from stagemesh_coordinator.cli.commands import (
     bench,
     check,
     convert,
@@ -27,7 +27,7 @@ from stagemesh_coordinator.commands import (
     status,
     verify,
 )
-from stagemesh_coordinator.commands.options import UsageError
+from stagemesh_coordinator.cli.options import UsageError
 
 # With how many PIPELINE arguments each takes, as argparse spells it.
 _COMMANDS: dict[ModuleType, str | int | None] = {

@@ -14,10 +14,10 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.children import Child
 from stagemesh.wire import codec
-from stagemesh_coordinator.commands.options import UsageError
-from stagemesh_coordinator.commands.sending import add_request_arguments, read_inputs, read_params
-from stagemesh_coordinator.commands.table import table
-from stagemesh_coordinator.planning import make_plan
+from stagemesh_coordinator.cli.options import UsageError
+from stagemesh_coordinator.cli.sending import add_request_arguments, read_inputs, read_params
+from stagemesh_coordinator.cli.table import table
+from stagemesh_coordinator.mesh.routes import make_plan
 
 _OWN_CODE = "This is the code that the mesh runs, so it checks the serving and not the model."
 

@@ -13,7 +13,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
 from stagemesh.telemetry.playback import Playback
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
-from stagemesh_coordinator.commands.table import table
+from stagemesh_coordinator.cli.table import table
 
 
 class Sample:

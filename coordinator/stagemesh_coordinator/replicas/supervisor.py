@@ -21,7 +21,7 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.children import WORKER_MODULE, Child
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
-from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.replicas.membership import Membership
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch_loaded
 from stagemesh.media import Audio, Image
-from stagemesh_coordinator.commands.options import (
+from stagemesh_coordinator.cli.options import (
     UsageError,
     add_client_arguments,
     address,

@@ -7,7 +7,7 @@ import dataclasses
 
 from stagemesh.pipeline.placement.devices import place_replica
 from stagemesh.process.children import WORKER_MODULE, become
-from stagemesh_coordinator.commands.options import add_server_arguments, server_security
+from stagemesh_coordinator.cli.options import add_server_arguments, server_security
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,13 +6,13 @@ import argparse
 import json
 
 from stagemesh.client.blocking import Client
-from stagemesh_coordinator.commands.options import (
+from stagemesh_coordinator.cli.options import (
     DEFAULT_ADDRESS,
     add_client_arguments,
     address,
     client_options,
 )
-from stagemesh_coordinator.commands.table import table
+from stagemesh_coordinator.cli.table import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 
 from stagemesh.client.aio import AsyncClient
 from stagemesh.errors import MeshError
-from stagemesh_coordinator.commands import sending
-from stagemesh_coordinator.commands.bench_report import Sample, as_text, summarize
-from stagemesh_coordinator.commands.options import UsageError, client_options
+from stagemesh_coordinator.cli import sending
+from stagemesh_coordinator.cli.bench_report import Sample, as_text, summarize
+from stagemesh_coordinator.cli.options import UsageError, client_options
 
 _BAR_WIDTH = 30
 

@@ -8,9 +8,9 @@ import json
 import sys
 from pathlib import Path
 
-from stagemesh_coordinator.commands import sending
-from stagemesh_coordinator.commands.options import UsageError
-from stagemesh_coordinator.commands.results import Results, timeline
+from stagemesh_coordinator.cli import sending
+from stagemesh_coordinator.cli.options import UsageError
+from stagemesh_coordinator.cli.results import Results, timeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -25,10 +25,10 @@ from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_values
 from stagemesh_coordinator import recording
-from stagemesh_coordinator.call import Call
-from stagemesh_coordinator.membership import Membership
-from stagemesh_coordinator.planning import make_plan
-from stagemesh_coordinator.tracing import Tracer, valid_traceparent
+from stagemesh_coordinator.mesh.request import Call
+from stagemesh_coordinator.mesh.routes import make_plan
+from stagemesh_coordinator.mesh.tracing import Tracer, valid_traceparent
+from stagemesh_coordinator.replicas.membership import Membership
 
 Context = grpc.aio.ServicerContext
 

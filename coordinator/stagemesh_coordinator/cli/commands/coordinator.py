@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from stagemesh_coordinator.commands import serve
-from stagemesh_coordinator.commands.options import UsageError
+from stagemesh_coordinator.cli.commands import serve
+from stagemesh_coordinator.cli.options import UsageError
 
 add_arguments = serve.add_arguments
 

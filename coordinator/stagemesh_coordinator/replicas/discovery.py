@@ -8,7 +8,7 @@ from aiohttp import web
 
 from stagemesh.wire.channels import join_address, split_address
 from stagemesh.wire.security import Security
-from stagemesh_coordinator.membership import Membership
+from stagemesh_coordinator.replicas.membership import Membership
 
 
 def add_discovery(app: web.Application, name: str, membership: Membership, peers: Security) -> None:

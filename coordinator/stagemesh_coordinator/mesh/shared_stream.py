@@ -14,7 +14,7 @@ from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
-from stagemesh_coordinator.service import MeshService
+from stagemesh_coordinator.mesh.service import MeshService
 
 # Answers to refused requests need no credit, so a client that only writes could pile them up.
 _MAX_BACKLOG = 100_000

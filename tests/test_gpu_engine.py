@@ -12,7 +12,7 @@ import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels, pretend_gpu
 from stagemesh import MeshError, ModelPlugin
 from stagemesh.limits import MIB
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
@@ -71,7 +71,7 @@ class Stretch(ModelPlugin):
 
 
 def stretch(declares=True):
-    plugin = Transform(uses="test_gpu_engine:Stretch", args={"declares": declares})
+    plugin = CodeSpec(uses="test_gpu_engine:Stretch", args={"declares": declares})
     return HookSettings(plugin, hidden_states=True, hidden_layer=1)
 
 

@@ -10,7 +10,7 @@ from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.placement import machine
 from stagemesh.pipeline.placement.devices import place
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_coordinator.cli import main
 
 
@@ -26,7 +26,7 @@ def share(fraction, more="devices: 0"):
 def test_a_plugin_is_dumped_fingerprinted_and_looked_for(capsys):
     plugins = ("null", "gone:Steer", "{uses: gone:Steer, args: {by: 2}}")
     loaded = [parse_pipeline(stages(f"plugin: {each}")) for each in plugins]
-    assert loaded[2].stages["s0"].plugin == Transform("gone:Steer", {"by": 2})
+    assert loaded[2].stages["s0"].plugin == CodeSpec("gone:Steer", {"by": 2})
     assert [parse_pipeline(dump_pipeline(each)) for each in loaded] == loaded
     assert len({fingerprint(each, "s0") for each in loaded}) == 3
     assert main(["check", "chat", "--set", "stages.chat.plugin=gone:Steer"]) == 2

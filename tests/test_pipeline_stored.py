@@ -8,7 +8,7 @@ import pytest
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
-from stagemesh.pipeline.spec import Edge, Limits, Pipeline, Stage, Transform
+from stagemesh.pipeline.spec import CodeSpec, Edge, Limits, Pipeline, Stage
 
 V1 = Path(__file__).resolve().parent / "pipelines" / "v1"
 BRANCH = {
@@ -48,7 +48,7 @@ MEANINGS = {
             Edge("input", "listen", only=("audio",)),
             Edge("input", "think", only=("text", "messages")),
             Edge("listen", "think"),
-            Edge("think", "speak", send=Transform("sentences")),
+            Edge("think", "speak", send=CodeSpec("sentences")),
         ),
     ),
     "diamond.yaml": pipeline(
@@ -69,8 +69,8 @@ MEANINGS = {
         (
             Edge("split", "on", only=("text",)),
             Edge("split", "no", stream=False),
-            Edge("no", "join", receive=Transform("parts:scale", {"by": 2})),
-            Edge("on", "join", send=Transform("sentences")),
+            Edge("no", "join", receive=CodeSpec("parts:scale", {"by": 2})),
+            Edge("on", "join", send=CodeSpec("sentences")),
             Edge("input", "split"),
         ),
         limits=(8, 16),

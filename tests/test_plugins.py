@@ -13,7 +13,7 @@ import tiny
 import vllm_on_cpu
 from calling import request_for
 from stagemesh import Chunk, MeshError
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import StepOutput
 from stagemesh_services.engines.vllm import channel
@@ -30,7 +30,7 @@ def checkpoint(tmp_path_factory):
 
 
 def talker(checkpoint, **args):
-    plugin = Transform("plugins:Talker", args)
+    plugin = CodeSpec("plugins:Talker", args)
     return closing(
         Chat(checkpoint, "cpu", {"dtype": "float32", "max_batch_size": 1, "plugin": plugin})
     )
@@ -105,8 +105,8 @@ def test_the_plugin_class_needs_no_torch():
 @pytest.mark.parametrize(
     ("args", "reason"),
     [
-        ({"plugin": Transform("plugins:relay")}, "must subclass stagemesh.ModelPlugin"),
-        ({"plugin": Transform("plugins:Incomplete")}, "must define on_remove_request"),
+        ({"plugin": CodeSpec("plugins:relay")}, "must subclass stagemesh.ModelPlugin"),
+        ({"plugin": CodeSpec("plugins:Incomplete")}, "must define on_remove_request"),
         ({"plugin": "plugins:Probe"}, "a key of the stage"),
         ({"hidden_layer": 1}, "only with `hidden_states: true`"),
         ({"hidden_states": True, "hidden_layer": 3}, "the model has 2 layers"),
@@ -122,7 +122,7 @@ def test_what_the_torch_engine_refuses_at_load(checkpoint, args, reason):
 @pytest.mark.parametrize(
     ("args", "reason"),
     [
-        ({"plugin": Transform("plugins:Talker")}, "defines on_input; use `engine: torch`"),
+        ({"plugin": CodeSpec("plugins:Talker")}, "defines on_input; use `engine: torch`"),
         ({"enforce_eagre": True}, "did you mean 'enforce_eager'"),
         ({"max_batch_size": 2, "max_num_seqs": 2}, "the same argument"),
         ({"worker_cls": "mine.Worker"}, "sets vLLM's 'worker_cls' itself"),

@@ -13,7 +13,7 @@ import stagemesh
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
-from stagemesh.pipeline.spec import Edge, Stage, Transform
+from stagemesh.pipeline.spec import CodeSpec, Edge, Stage
 from stagemesh.pipeline.vllm_omni import table
 from stagemesh_coordinator.cli import main
 
@@ -133,8 +133,8 @@ def test_dynin_maps_to_our_stages_and_transforms(sample):
         Edge(
             a,
             b,
-            send=Transform(f"dynin_{a}_to_{b}_full_payload"),
-            receive=Transform(f"dynin_{a}_to_{b}"),
+            send=CodeSpec(f"dynin_{a}_to_{b}_full_payload"),
+            receive=CodeSpec(f"dynin_{a}_to_{b}"),
         )
         for a, b in (("token2text", "token2image"), ("token2image", "token2audio"))
     )

@@ -25,7 +25,7 @@ _NAMES = {
 }
 
 
-class Fields:
+class BodyFields:
     """A JSON object. What has not been taken stays in `rest`. Null counts as absent."""
 
     def __init__(self, values: Any, path: str = "") -> None:
@@ -55,19 +55,19 @@ class Fields:
             raise unsupported(self.path(name), f"got {value!r:.80}; use {', '.join(choices)}")
         return value
 
-    def child(self, name: str, default: Any = _REQUIRED) -> Fields:
-        return Fields(self.take(name, dict, default), self.path(name))
+    def child(self, name: str, default: Any = _REQUIRED) -> BodyFields:
+        return BodyFields(self.take(name, dict, default), self.path(name))
 
     def refuse_rest(self) -> None:
         for name in self.rest:
             raise unsupported(self.path(name), "nothing here would read it")
 
 
-async def read_json(request: web.Request) -> Fields:
+async def read_json(request: web.Request) -> BodyFields:
     _check_head(request, "application/json")
     data = await _read(request.content.read, MAX_BODY_MIB * MIB)
     try:
-        return Fields(json.loads(data))
+        return BodyFields(json.loads(data))
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not JSON: {error}") from None
 

@@ -13,7 +13,7 @@ from stagemesh_coordinator.http.errors import unsupported
 from stagemesh_coordinator.http.gateway import Caller, Receiver
 from stagemesh_coordinator.http.messages import Message
 from stagemesh_coordinator.http.options import Params
-from stagemesh_coordinator.http.roles import Role, Roles
+from stagemesh_coordinator.http.roles import Roles, TaskRole
 
 
 class Exchange:
@@ -27,7 +27,7 @@ class Exchange:
             self.hearing and self.answerer in roles.onward(self.hearing.entry)
         )
         self.speaker: str | None = None
-        self._reading: Role | None = None
+        self._reading: TaskRole | None = None
         if spoken:
             self._find_speaker(roles)
 
@@ -92,7 +92,7 @@ class Exchange:
                     message.parts[at] = await _words(caller, role, part, params)
 
 
-async def _words(caller: Caller, role: Role, audio: Audio, params: Params) -> str:
+async def _words(caller: Caller, role: TaskRole, audio: Audio, params: Params) -> str:
     params = {name: each for name, each in params.items() if name in role.params}
     digest = await asyncio.to_thread(hashlib.sha256, audio.file or audio.pcm)
     digest.update(ascii((audio.sample_rate, params)).encode())

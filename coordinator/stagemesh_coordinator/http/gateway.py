@@ -17,7 +17,7 @@ from stagemesh.v1.stage_pb2 import EncodedResponse
 from stagemesh.wire import codec, splice
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import Encoder
-from stagemesh_coordinator.http.body import Fields
+from stagemesh_coordinator.http.body import BodyFields
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.options import Params
@@ -43,7 +43,7 @@ class Gateway:
             message = f"the model {name!r:.80} does not exist; this server has '{pipeline.name}'"
             raise ApiError(message, "model", 404, "model_not_found")
 
-    def caller(self, request: web.Request, fields: Fields, prefix: str) -> Caller:
+    def caller(self, request: web.Request, fields: BodyFields, prefix: str) -> Caller:
         self.check_model(fields.take("model", str, self.roles.pipeline.name))
         return Caller(self, f"{prefix}-{uuid.uuid4().hex}", request.headers.get("traceparent", ""))
 

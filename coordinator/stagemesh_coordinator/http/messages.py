@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagemesh.media import Audio, Image
-from stagemesh_coordinator.http.body import Fields
+from stagemesh_coordinator.http.body import BodyFields
 from stagemesh_coordinator.http.errors import ApiError, unsupported
 from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.sound import RATE
@@ -33,18 +33,20 @@ class Message:
         return {**self.extra, "role": self.role, "content": self.text}
 
 
-def read_messages(fields: Fields, memory: Memory) -> list[Message]:
+def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:
     given = fields.take("messages", list)
     contents = (each.get("content") if isinstance(each, dict) else None for each in given)
     if sum(max(len(each), 1) if isinstance(each, list) else 1 for each in contents) > MAX_PARTS:
         raise ApiError(f"'messages' holds more than {MAX_PARTS} messages and parts", "messages")
-    messages = [_message(Fields(each, f"messages[{at}]"), memory) for at, each in enumerate(given)]
+    messages = [
+        _message(BodyFields(each, f"messages[{at}]"), memory) for at, each in enumerate(given)
+    ]
     if not messages or messages[-1].role not in ("user", "tool"):
         raise ApiError("'messages' must end with one from the user or a tool", "messages")
     return messages
 
 
-def _message(fields: Fields, memory: Memory) -> Message:
+def _message(fields: BodyFields, memory: Memory) -> Message:
     role = fields.choice("role", _ROLES)
     if role == "assistant":
         content = fields.take("content", (str, list), "")
@@ -55,7 +57,7 @@ def _message(fields: Fields, memory: Memory) -> Message:
     else:
         kinds = ("text", "input_audio", "image_url") if role == "user" else ("text",)
         path = fields.path("content")
-        parts = [_part(Fields(each, f"{path}[{at}]"), kinds) for at, each in enumerate(content)]
+        parts = [_part(BodyFields(each, f"{path}[{at}]"), kinds) for at, each in enumerate(content)]
     if "audio" in fields.rest:
         audio = fields.child("audio")
         parts = parts if any(parts) else [_transcript(audio, memory)]
@@ -69,7 +71,7 @@ def _message(fields: Fields, memory: Memory) -> Message:
     return Message("system" if role == "developer" else role, parts, extra)
 
 
-def _transcript(audio: Fields, memory: Memory) -> str:
+def _transcript(audio: BodyFields, memory: Memory) -> str:
     text = audio.take("transcript", str, None)
     if text is None and (text := memory.get("said:" + audio.take("id", str))) is None:
         path = audio.path("id")
@@ -77,7 +79,7 @@ def _transcript(audio: Fields, memory: Memory) -> str:
     return text
 
 
-def _part(fields: Fields, kinds: tuple[str, ...]) -> Part:
+def _part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
     kind = fields.choice("type", kinds)
     if kind == "text":
         return fields.take("text", str)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from stagemesh_coordinator.http.body import Fields
+from stagemesh_coordinator.http.body import BodyFields
 from stagemesh_coordinator.http.errors import unsupported
-from stagemesh_coordinator.http.roles import Role
+from stagemesh_coordinator.http.roles import TaskRole
 
 Params = dict[str, dict[str, Any]]
 
@@ -17,7 +17,7 @@ _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 
-def stage_params(fields: Fields, role: Role, neutral: Mapping[str, Any]) -> Params:
+def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any]) -> Params:
     """`neutral` has the values that ask for nothing, and so need no stage to honour them."""
     by_stage = fields.child("params", {})
     params = {stage: by_stage.take(stage, dict) for stage in list(by_stage.rest)}
@@ -34,17 +34,17 @@ def stage_params(fields: Fields, role: Role, neutral: Mapping[str, Any]) -> Para
     return params
 
 
-def declarer(role: Role, name: str) -> str | None:
+def declarer(role: TaskRole, name: str) -> str | None:
     return next((stage for stage, declared in role.params.items() if name in declared), None)
 
 
-def own_voice(fields: Fields) -> dict[str, str]:
+def own_voice(fields: BodyFields) -> dict[str, str]:
     """The `voice` parameter for a stage, unless it is one of OpenAI's."""
     voice = fields.take("voice", str, None)
     return {} if voice is None or voice in _OPENAI_VOICES.split() else {"voice": voice}
 
 
-def _declared(role: Role) -> str:
+def _declared(role: TaskRole) -> str:
     return "; ".join(
         f"'{stage}' takes {', '.join(names) or 'none'}" for stage, names in role.params.items()
     )

@@ -21,7 +21,7 @@ TASKS = tuple(_MAKES)
 
 
 @dataclass(frozen=True)
-class Role:
+class TaskRole:
     # Where the input goes; "" is wherever the pipeline's own edges take it.
     entry: str
     output: str
@@ -36,7 +36,7 @@ class Roles:
         # Kept while a stage is down, since what a pipeline can do does not change.
         self._declared: dict[str, StatusResponse] = {}
 
-    def require(self, task: str) -> Role:
+    def require(self, task: str) -> TaskRole:
         if (role := self.find(task)) is not None:
             return role
         if unknown := [name for name in self.pipeline.stages if name not in self._declared]:
@@ -49,7 +49,7 @@ class Roles:
             code="unsupported_task",
         )
 
-    def find(self, task: str) -> Role | None:
+    def find(self, task: str) -> TaskRole | None:
         self._learn()
         stages = list(self.pipeline.stages)
         doers = [name for name in stages if self.does(name, task)]
@@ -87,12 +87,12 @@ class Roles:
             if last in self.onward(name) and name in self._declared
         }
 
-    def _role(self, task: str, doer: str, output: str) -> Role:
+    def _role(self, task: str, doer: str, output: str) -> TaskRole:
         if doer and task != "chat":
-            return Role(doer, output, self.params_between(doer, output))
+            return TaskRole(doer, output, self.params_between(doer, output))
         # Nearest to the output first. A transcriber's `temperature` is not the answer's.
         params = reversed(self.params_between(INPUT, output).items())
-        return Role("", output, {n: each for n, each in params if not self.only_transcribes(n)})
+        return TaskRole("", output, {n: each for n, each in params if not self.only_transcribes(n)})
 
     def only_transcribes(self, stage: str) -> bool:
         return self.does(stage, "transcribe") and not self.does(stage, "chat")

@@ -23,20 +23,20 @@ from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator import recording
-from stagemesh_coordinator.mesh.routes import Plan, write_route
+from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
 from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 
 
-class Call:
+class MeshRequest:
     def __init__(
         self,
         key: int,
         request_id: str,
         traceparent: str,
-        plan: Plan,
+        plan: RoutePlan,
         route: dict[str, Replica],
         max_request_mb: int,
         tracer: Tracer | None,

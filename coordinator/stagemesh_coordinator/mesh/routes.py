@@ -13,7 +13,7 @@ from stagemesh.v1.stage_pb2 import Route
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RoutePlan:
     # Who feeds each stage. Producers come before their consumers.
     sources: dict[str, tuple[str, ...]]
     # The output type of each stage whose chunks the client wants.
@@ -22,7 +22,7 @@ class Plan:
     input_edges: tuple[Edge, ...]
 
 
-def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> Plan:
+def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> RoutePlan:
     edges = _edges_from(pipeline, entry) if entry else list(pipeline.edges)
     reachable = {edge.target for edge in edges}
     wanted = _resolve_outputs(pipeline, outputs, reachable, entry)
@@ -36,11 +36,11 @@ def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> Plan:
         if name in needed
     }
     types = {name: pipeline.stages[name].output or "" for name in wanted}
-    return Plan(sources, types, tuple(edge for edge in edges if edge.source == INPUT))
+    return RoutePlan(sources, types, tuple(edge for edge in edges if edge.source == INPUT))
 
 
 @lru_cache(1024)
-def write_route(plan: Plan, replicas: tuple[tuple[str, str, int], ...]) -> bytes:
+def write_route(plan: RoutePlan, replicas: tuple[tuple[str, str, int], ...]) -> bytes:
     """`replicas` has an address, a server name and a session for each stage of the plan."""
     route = Route()
     for name, (address, server_name, session) in zip(plan.sources, replicas, strict=True):

@@ -25,7 +25,7 @@ from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_values
 from stagemesh_coordinator import recording
-from stagemesh_coordinator.mesh.request import Call
+from stagemesh_coordinator.mesh.request import MeshRequest
 from stagemesh_coordinator.mesh.routes import make_plan
 from stagemesh_coordinator.mesh.tracing import Tracer, valid_traceparent
 from stagemesh_coordinator.replicas.membership import Membership
@@ -42,8 +42,8 @@ class MeshService:
         self.http_address = ""
         self._pipeline = pipeline
         self._membership = membership
-        self._calls: dict[str, Call] = {}
-        self._handlers: dict[Call, asyncio.Task[Any] | None] = {}
+        self._calls: dict[str, MeshRequest] = {}
+        self._handlers: dict[MeshRequest, asyncio.Task[Any] | None] = {}
         self._tracer = Tracer.from_environment(pipeline.name)
         self._draining = False
         # From a random start, so that coordinators which share a worker do not collide.
@@ -135,7 +135,7 @@ class MeshService:
     @contextlib.contextmanager
     def admitted(
         self, request: GenerateRequest | ConverseRequest, traceparent: str, timeout: float | None
-    ) -> Iterator[Call]:
+    ) -> Iterator[MeshRequest]:
         """The request, routed and opened. Leaving the block ends it in every stage."""
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
@@ -166,7 +166,7 @@ class MeshService:
                 code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
                 call.finish(MeshError(code, "the client is gone"))
 
-    def _admit(self, request: GenerateRequest | ConverseRequest, traceparent: str) -> Call:
+    def _admit(self, request: GenerateRequest | ConverseRequest, traceparent: str) -> MeshRequest:
         if self._draining:
             raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
         if len(self._calls) >= self._pipeline.limits.max_requests:
@@ -181,7 +181,7 @@ class MeshService:
         route = {name: self._membership.pick(name) for name in plan.sources}
         max_request_mb = self._pipeline.limits.max_request_mb
         key = next(self._keys)
-        call = Call(key, request_id, traceparent, plan, route, max_request_mb, self._tracer)
+        call = MeshRequest(key, request_id, traceparent, plan, route, max_request_mb, self._tracer)
         self._calls[request_id] = call
         return call
 
@@ -201,7 +201,7 @@ def _call_details(context: Context) -> tuple[str, float | None]:
     return dict(headers).get("traceparent", ""), context.time_remaining()
 
 
-async def _feed(call: Call, message: ConverseRequest, context: Context) -> None:
+async def _feed(call: MeshRequest, message: ConverseRequest, context: Context) -> None:
     """Reads the client only as fast as the stages read, so gRPC holds the client back."""
     assembler = Assembler()
     try:

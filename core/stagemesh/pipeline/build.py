@@ -14,7 +14,7 @@ from stagemesh.pipeline import graph
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin
 from stagemesh.pipeline.fields import Fields, as_number, shown
-from stagemesh.pipeline.spec import ENGINES, OUTPUT_TYPES, Edge, Limits, Pipeline, Stage, Transform
+from stagemesh.pipeline.spec import ENGINES, OUTPUT_TYPES, CodeSpec, Edge, Limits, Pipeline, Stage
 
 VERSION = 1
 MAX_REPLICAS = 1024
@@ -209,11 +209,11 @@ def _edge(fields: Fields, stages: dict[str, Stage], mentions: dict[str, Origin])
     )
 
 
-def _transform(owner: Fields, key: str, mentions: dict[str, Origin]) -> Transform | None:
+def _transform(owner: Fields, key: str, mentions: dict[str, Origin]) -> CodeSpec | None:
     if owner.get(key) is None:
         return None
     if isinstance(owner.get(key), str):
-        return Transform(_uses(owner, key, mentions))
+        return CodeSpec(_uses(owner, key, mentions))
     keys: Keys = (*owner.keys, key)
     fields = Fields(owner.document, keys, f"`{key}` of {owner.what}", ("uses", "args"))
-    return Transform(_uses(fields, "uses", mentions), fields.values("args"))
+    return CodeSpec(_uses(fields, "uses", mentions), fields.values("args"))

@@ -10,7 +10,7 @@ import yaml
 
 from stagemesh.chunk import INPUT
 from stagemesh.pipeline.graph import with_input_edges
-from stagemesh.pipeline.spec import Edge, Limits, Pipeline, Stage, Transform
+from stagemesh.pipeline.spec import CodeSpec, Edge, Limits, Pipeline, Stage
 from stagemesh.pipeline.yaml_reader import unquoted
 
 
@@ -76,7 +76,7 @@ def _edge(edge: Edge) -> _OneLine:
     return _OneLine(_without(data, {"stream": True}))
 
 
-def _transform(transform: Transform | None) -> Any:
+def _transform(transform: CodeSpec | None) -> Any:
     if transform and transform.args:
         return {"uses": transform.uses, "args": transform.args}
     return transform and transform.uses

@@ -6,7 +6,7 @@ import hashlib
 import json
 from typing import Any
 
-from stagemesh.pipeline.spec import Edge, Pipeline, Transform
+from stagemesh.pipeline.spec import CodeSpec, Edge, Pipeline
 
 
 def fingerprint(pipeline: Pipeline, stage_name: str) -> str:
@@ -36,5 +36,5 @@ def _edge(edge: Edge) -> list[Any]:
     return [edge.source, only, _transform(edge.send), _transform(edge.receive), edge.stream]
 
 
-def _transform(transform: Transform | None) -> list[Any] | None:
+def _transform(transform: CodeSpec | None) -> list[Any] | None:
     return [transform.uses, transform.args] if transform else None

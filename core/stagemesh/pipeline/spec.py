@@ -14,7 +14,7 @@ OUTPUT_TYPES = ("text", "audio", "image", "data")
 
 
 @dataclass(frozen=True)
-class Transform:
+class CodeSpec:
     uses: str
     args: dict[str, Any] = field(default_factory=dict)
 
@@ -24,8 +24,8 @@ class Edge:
     source: str
     target: str
     only: tuple[str, ...] | None = None
-    send: Transform | None = None
-    receive: Transform | None = None
+    send: CodeSpec | None = None
+    receive: CodeSpec | None = None
     stream: bool = True
 
 
@@ -43,7 +43,7 @@ class Stage:
     # Where the stage runs, when it is not started here.
     addresses: tuple[str, ...] = ()
     # A ModelPlugin for the stage's engine.
-    plugin: Transform | None = None
+    plugin: CodeSpec | None = None
 
     @property
     def replicas(self) -> int:

@@ -12,7 +12,7 @@ from grpc import StatusCode
 
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.importing import import_target
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh.plugin import Batch, ModelPlugin, PluginRequest
 from stagemesh.wire.memory.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
@@ -24,7 +24,7 @@ Copy = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class HookSettings:
-    plugin: Transform | None = None
+    plugin: CodeSpec | None = None
     hidden_states: bool = False
     # An index into transformers' `hidden_states`. None is the last.
     hidden_layer: int | None = None

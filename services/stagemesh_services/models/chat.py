@@ -14,7 +14,7 @@ import torch
 from stagemesh import Chunk, Param, Request
 from stagemesh.errors import invalid
 from stagemesh.params import resolve
-from stagemesh.pipeline.spec import ENGINES, Transform
+from stagemesh.pipeline.spec import ENGINES, CodeSpec
 from stagemesh.plugin import PluginRequest
 from stagemesh_services.engines.hooks import HookSettings, Progress
 from stagemesh_services.engines.interface import Engine, Sampling, Token
@@ -253,7 +253,7 @@ def _runs_on_vllm(engine: Any, device: str) -> bool:
 
 
 def _hook_settings(plugin: Any, args: dict[str, Any], on_vllm: bool) -> HookSettings:
-    if not isinstance(plugin, Transform | None):
+    if not isinstance(plugin, CodeSpec | None):
         raise invalid("`plugin` is a key of the stage, not one of its args")
     if args["hidden_layer"] is not None and not args["hidden_states"]:
         raise invalid("hidden_layer is read only with `hidden_states: true`")

@@ -14,7 +14,7 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
 from stagemesh_services.verify import Case
-from stagemesh_services.worker.context import Host
+from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.loading import Code, load_stage
 from stagemesh_services.worker.outlet import Target
 from stagemesh_services.worker.stage_request import Ticket
@@ -41,7 +41,7 @@ async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
     try:
         for name in case.sources:
             stage = await asyncio.to_thread(load_stage, case.pipeline, name, case.devices[name])
-            hosts.append(Host(case.pipeline, name, stage))
+            hosts.append(StageContext(case.pipeline, name, stage))
             await stage.call_hook("warmup")
         return await _run(case, hosts), await _run(case, hosts)
     finally:
@@ -49,7 +49,7 @@ async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
             await host.stage.call_hook("close")
 
 
-async def _run(case: Case, hosts: list[Host]) -> Outputs:
+async def _run(case: Case, hosts: list[StageContext]) -> Outputs:
     tapes: dict[tuple[str, str], _Tape] = {}
     outputs = frozenset(case.pipeline.stages[name].output or "" for name in case.outputs)
     for host in hosts:
@@ -80,7 +80,7 @@ def _from_client(chunks: list[Chunk], edge: Edge) -> _Tape:
 
 
 async def _call(
-    host: Host,
+    host: StageContext,
     ticket: Ticket,
     code: Code,
     params: dict[str, Any],

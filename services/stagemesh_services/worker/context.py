@@ -9,7 +9,7 @@ from stagemesh.chunk import CLIENT
 from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Route
 from stagemesh_services.worker.loading import Code, LoadedStage
-from stagemesh_services.worker.task import Step
+from stagemesh_services.worker.task import StageTask
 
 
 class Consumer(NamedTuple):
@@ -18,7 +18,7 @@ class Consumer(NamedTuple):
     server_name: str
 
 
-class Role(NamedTuple):
+class RoutePart(NamedTuple):
     """The stage's part in one route."""
 
     session: int
@@ -29,7 +29,7 @@ class Role(NamedTuple):
     outputs: frozenset[str]
 
 
-class Host:
+class StageContext:
     def __init__(self, pipeline: Pipeline, name: str, stage: LoadedStage) -> None:
         self.name = name
         self.stage = stage
@@ -40,15 +40,15 @@ class Host:
         self._consumers = (*self.edges_out, CLIENT)
         self._max_buffer_mb = pipeline.limits.max_buffer_mb
 
-    def step(self, code: Code) -> Step:
-        return Step(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
+    def step(self, code: Code) -> StageTask:
+        return StageTask(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
 
-    def _read_role(self, route: bytes) -> Role | None:
+    def _read_role(self, route: bytes) -> RoutePart | None:
         hops = Route.FromString(route).hops
         own = next((hop for hop in hops if hop.stage == self.name), None)
         if own is None:
             return None
-        return Role(
+        return RoutePart(
             own.session,
             [self.edges_in.get(source) or Edge(source, self.name) for source in own.sources],
             [

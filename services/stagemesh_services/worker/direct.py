@@ -17,10 +17,10 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import Decoder, check_values
-from stagemesh_services.worker.context import Host
+from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
 from stagemesh_services.worker.stage_request import Ticket
-from stagemesh_services.worker.task import Step
+from stagemesh_services.worker.task import StageTask
 
 
 class _ToCaller(Credit):
@@ -41,7 +41,7 @@ class _ToCaller(Credit):
 
 
 async def call_stage(
-    host: Host, step: Step, request: CallRequest, context: grpc.aio.ServicerContext
+    host: StageContext, step: StageTask, request: CallRequest, context: grpc.aio.ServicerContext
 ) -> None:
     admitted_at, request_id = time.monotonic(), uuid.uuid4().hex
     check_values(request.params.values())

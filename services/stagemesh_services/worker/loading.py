@@ -12,7 +12,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.params import Param, resolve
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
-from stagemesh.pipeline.spec import Pipeline, Transform
+from stagemesh.pipeline.spec import CodeSpec, Pipeline
 from stagemesh.request import Request
 
 _TASKS = ("chat", "transcribe", "speak", "draw")
@@ -62,7 +62,7 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     """Blocks for as long as the model takes to load."""
     stage = pipeline.stages[name]
 
-    def load_transform(transform: Transform) -> Code:
+    def load_transform(transform: CodeSpec) -> Code:
         target = import_target(transform.uses, pipeline.folder)
         if isinstance(target, type):
             return _code(transform.uses, target(None, device, _copied(transform.args)), {})

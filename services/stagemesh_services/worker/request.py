@@ -19,22 +19,24 @@ from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Decoder
-from stagemesh_services.worker.context import Consumer, Host, Role
+from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.inbox import Lane
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Pipe, Target
 from stagemesh_services.worker.stage_request import Ticket
-from stagemesh_services.worker.task import Step, as_mesh_error
+from stagemesh_services.worker.task import StageTask, as_mesh_error
 
 
-class Run:
+class WorkerRequest:
     """It is over when its steps have finished and every inbound edge has ended.
 
     Only then does the last outbound edge end, carrying this stage's report and those from
     upstream. So when a client's outputs have all ended, no stage holds anything of the request.
     """
 
-    def __init__(self, host: Host, frame: Frame, coordinator: Link, on_over: Callable[[], None]):
+    def __init__(
+        self, host: StageContext, frame: Frame, coordinator: Link, on_over: Callable[[], None]
+    ):
         self.coordinator = coordinator
         self.aborted = False
         self.main = host.step(host.stage.main)
@@ -43,14 +45,14 @@ class Run:
         self._opening = frame.open
         self._admitted_at = time.monotonic() - frame.elapsed_seconds
         self._on_over: Callable[[], None] | None = on_over
-        self._steps: list[Step] = []
+        self._steps: list[StageTask] = []
         self._lanes: dict[str, Lane] = {}
         self._inbound: dict[Link, Inbound] = {}
-        self._outbound: dict[Link, tuple[str, Outbound, Step]] = {}
+        self._outbound: dict[Link, tuple[str, Outbound, StageTask]] = {}
         self._open_edges: list[Outbound] = []
         self._reports: list[bytes] = []
 
-    def start(self, opening: Open, role: Role, dial: Callable[[Consumer], Link]) -> None:
+    def start(self, opening: Open, role: RoutePart, dial: Callable[[Consumer], Link]) -> None:
         given = opening.params.get(self._host.name)
         try:
             params = self._host.stage.main.params(Decoder().fields(given.fields) if given else {})
@@ -66,11 +68,11 @@ class Run:
         if role.to_client is not None:
             self._add_target(role.to_client, self.coordinator)
 
-    def _start_step(self, step: Step, params: dict[str, Any]) -> None:
+    def _start_step(self, step: StageTask, params: dict[str, Any]) -> None:
         self._steps.append(step)
         step.start(self._ticket, params, self._step_done)
 
-    def _transform(self, code: Code) -> Step:
+    def _transform(self, code: Code) -> StageTask:
         step = self._host.step(code)
         self._start_step(step, code.params({}))
         return step
@@ -191,7 +193,7 @@ class Run:
         return [*self._reports, report.SerializeToString()]
 
 
-def _pipe(writer: Step, name: str, lane: Lane) -> None:
+def _pipe(writer: StageTask, name: str, lane: Lane) -> None:
     pipe = Pipe(lane)
     pipe.on_stop = partial(writer.drop_target, name)
     writer.outlet.targets[name] = Target(pipe, pipe.end)

@@ -22,11 +22,11 @@ from stagemesh.wire.security import Security
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
-from stagemesh_services.worker.context import Consumer, Host
+from stagemesh_services.worker.context import Consumer, StageContext
 from stagemesh_services.worker.direct import call_stage
 from stagemesh_services.worker.loading import LoadedStage
-from stagemesh_services.worker.request import Run
-from stagemesh_services.worker.task import Step, stalled
+from stagemesh_services.worker.request import WorkerRequest
+from stagemesh_services.worker.task import StageTask, stalled
 
 # A cancel can overtake the frame that opens its request, by far fewer requests than this.
 _REMEMBERED_CANCELS = 16384
@@ -40,16 +40,16 @@ class Worker:
         self._name = name
         self._fingerprint = fingerprint(pipeline, name)
         self._state = "loading"
-        self._host: Host | None = None
-        self._runs: dict[int, Run] = {}
-        self._calls: set[Step] = set()
+        self._host: StageContext | None = None
+        self._runs: dict[int, WorkerRequest] = {}
+        self._calls: set[StageTask] = set()
         self._cancelled: OrderedDict[int, None] = OrderedDict()
         self._coordinators: dict[int, Link] = {}
         self._consumers: dict[str, Link] = {}
         self._dialling: set[asyncio.Task[None]] = set()
 
     def serve(self, stage: LoadedStage) -> None:
-        self._host = Host(self._pipeline, self._name, stage)
+        self._host = StageContext(self._pipeline, self._name, stage)
         self._set_state("ready")
 
     async def drain(self) -> None:
@@ -188,7 +188,7 @@ class Worker:
         if run is not None:
             run.receive(link, frame, blocks)
 
-    def _open(self, link: Link, frame: Frame) -> Run | None:
+    def _open(self, link: Link, frame: Frame) -> WorkerRequest | None:
         key, opening = frame.key, Open.FromString(frame.open)
         role = self._host.role(opening.route) if self._host else None
         coordinator = self._coordinators.get(role.session) if role else None
@@ -202,7 +202,7 @@ class Worker:
             if self._runs.pop(key).aborted:
                 self._remember(key)  # Another producer of a join may open it yet.
 
-        run = self._runs[key] = Run(self._host, frame, coordinator, forget)
+        run = self._runs[key] = WorkerRequest(self._host, frame, coordinator, forget)
         run.start(opening, role, self._link_to)
         return run
 

@@ -10,7 +10,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import unknown_name
 
 if TYPE_CHECKING:
-    from stagemesh_services.worker.task import Step
+    from stagemesh_services.worker.task import StageTask
 
 
 class Ticket(NamedTuple):
@@ -24,7 +24,7 @@ class Ticket(NamedTuple):
 class StageRequest:
     """A `stagemesh.Request`."""
 
-    def __init__(self, step: Step, ticket: Ticket, params: dict[str, Any]) -> None:
+    def __init__(self, step: StageTask, ticket: Ticket, params: dict[str, Any]) -> None:
         self.id, self.traceparent, self.outputs = ticket
         self.params = params
         self.heard = step.heard
@@ -48,7 +48,7 @@ class StageRequest:
 
 
 class _Interruptible:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: StageTask) -> None:
         self._step = step
 
     def __enter__(self) -> None:

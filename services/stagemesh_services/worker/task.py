@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _TURN_SECONDS = 0.002
 
 
-class Step:
+class StageTask:
     """`sources` and `consumers` are its neighbours in the pipeline, on this route or not."""
 
     def __init__(

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
-from stagemesh_coordinator.http.body import Fields, read_form, read_json
+from stagemesh_coordinator.http.body import BodyFields, read_form, read_json
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.http.options import declarer, own_voice, stage_params
@@ -19,7 +19,7 @@ from stagemesh_coordinator.http.stream import EVENTS, Stream
 
 
 async def transcriptions(gateway: Gateway, request: web.Request) -> web.StreamResponse:
-    fields = Fields(await read_form(request))
+    fields = BodyFields(await read_form(request))
     caller = gateway.caller(request, fields, "transcription")
     role = gateway.roles.require("transcribe")
     if not (file := fields.take("file", bytes)):

@@ -12,13 +12,13 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
-from stagemesh_coordinator.http.body import Fields, read_json
+from stagemesh_coordinator.http.body import BodyFields, read_json
 from stagemesh_coordinator.http.errors import ApiError, unsupported
 from stagemesh_coordinator.http.exchange import Exchange
 from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.http.messages import read_messages
 from stagemesh_coordinator.http.options import declarer, own_voice, stage_params
-from stagemesh_coordinator.http.roles import Role
+from stagemesh_coordinator.http.roles import TaskRole
 from stagemesh_coordinator.http.sound import Sound
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 
@@ -86,7 +86,7 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
     return stream.response
 
 
-def _sound(fields: Fields, streamed: bool) -> Sound | None:
+def _sound(fields: BodyFields, streamed: bool) -> Sound | None:
     modalities, audio = fields.take("modalities", list, []), fields.child("audio", {})
     for modality in modalities:
         if modality not in ("text", "audio"):
@@ -99,7 +99,7 @@ def _sound(fields: Fields, streamed: bool) -> Sound | None:
     return Sound(format, "audio.format", streamed)
 
 
-def _rename(fields: Fields, role: Role) -> None:
+def _rename(fields: BodyFields, role: TaskRole) -> None:
     """From OpenAI's words to those of the stages."""
     rest = fields.rest
     if "max_completion_tokens" in rest:
@@ -211,7 +211,7 @@ def _expiry() -> int:
     return int(time.time()) + _AUDIO_ID_SECONDS
 
 
-def _usage(summary: Summary, role: Role) -> Json:
+def _usage(summary: Summary, role: TaskRole) -> Json:
     """That of the stage nearest to the answer that counts tokens."""
     counted = {s.stage: s for s in summary.stages if s.input_tokens or s.output_tokens}
     stage = next((counted[name] for name in role.params if name in counted), StageSummary())

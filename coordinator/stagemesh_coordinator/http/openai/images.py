@@ -10,11 +10,11 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh.media import Image
-from stagemesh_coordinator.http.body import Fields, read_json
+from stagemesh_coordinator.http.body import BodyFields, read_json
 from stagemesh_coordinator.http.errors import ApiError, unsupported
 from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.http.options import declarer, stage_params
-from stagemesh_coordinator.http.roles import Role
+from stagemesh_coordinator.http.roles import TaskRole
 
 _MAX_IMAGES = 10
 _NEUTRAL = {"quality": "auto", "background": "auto", "moderation": "auto", "stream": False}
@@ -51,7 +51,7 @@ async def generations(gateway: Gateway, request: web.Request) -> web.Response:
     return web.json_response({"created": int(time.time()), "data": data}, headers=caller.headers)
 
 
-def _translate_size(fields: Fields, role: Role) -> None:
+def _translate_size(fields: BodyFields, role: TaskRole) -> None:
     if declarer(role, "size") or (size := fields.take("size", str, "auto")) == "auto":
         return
     if not (sides := re.fullmatch(r"([0-9]{1,5})x([0-9]{1,5})", size)):

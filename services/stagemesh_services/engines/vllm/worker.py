@@ -19,7 +19,7 @@ from vllm import ModelRegistry
 from vllm.platforms import current_platform
 
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh.plugin import Batch, PluginRequest
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
 from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE, frame, pack, unpack
@@ -53,7 +53,7 @@ class Worker(BaseWorker):
         super().load_model(*args, **kwargs)
         given = self._settings["hooks"]
         settings = HookSettings(
-            **given | {"plugin": given["plugin"] and Transform(**given["plugin"])}
+            **given | {"plugin": given["plugin"] and CodeSpec(**given["plugin"])}
         )
         if not settings:
             return

@@ -20,11 +20,11 @@ from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.samplers import Sampler
 
 # Output that has become final, and the finish reason if it is the last.
-Piece = tuple[list[int], str]
+Finished = tuple[list[int], str]
 
 
 @torch.inference_mode()
-def step(backbone: Backbone, samplers: Sequence[Sampler]) -> list[Piece | Exception]:
+def step(backbone: Backbone, samplers: Sequence[Sampler]) -> list[Finished | Exception]:
     """One step of each sampler. One that fails does so alone."""
     try:
         rows = [sampler.rows() for sampler in samplers]
@@ -33,7 +33,7 @@ def step(backbone: Backbone, samplers: Sequence[Sampler]) -> list[Piece | Except
         if len(samplers) == 1:
             return [error]
     else:
-        results: list[Piece | Exception] = []
+        results: list[Finished | Exception] = []
         for sampler, own in zip(samplers, rows, strict=True):
             states = [(row, next(hidden)) for row in own]
             try:
@@ -52,9 +52,9 @@ class _Job:
     meter: Meter = field(default_factory=current_meter)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     # The context bounds a job's whole output, so a slow reader never has to pause it.
-    results: asyncio.Queue[Piece | Exception] = field(default_factory=asyncio.Queue)
+    results: asyncio.Queue[Finished | Exception] = field(default_factory=asyncio.Queue)
 
-    def deliver(self, result: Piece | Exception) -> None:
+    def deliver(self, result: Finished | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self.loop.call_soon_threadsafe(self.results.put_nowait, result)
 
@@ -70,7 +70,7 @@ class Engine:
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="diffusion")
 
-    async def run(self, sampler: Sampler) -> AsyncGenerator[Piece, None]:
+    async def run(self, sampler: Sampler) -> AsyncGenerator[Finished, None]:
         job = _Job(sampler)
         with self._lock:
             self._thread.submit(self._drain)

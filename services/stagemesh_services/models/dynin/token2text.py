@@ -20,7 +20,7 @@ from stagemesh_services.kit.turns import Message
 from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
-from stagemesh_services.models.dynin.engine import Engine, Piece
+from stagemesh_services.models.dynin.engine import Engine, Finished
 from stagemesh_services.models.dynin.inputs import Turn
 from stagemesh_services.models.dynin.plan import PARAMS, Plan
 from stagemesh_services.models.dynin.planner import Planner, question
@@ -90,7 +90,7 @@ class Token2Text:
                             yield chunk
                 return
 
-    def _sample(self, plan: Plan) -> AsyncGenerator[Piece, None]:
+    def _sample(self, plan: Plan) -> AsyncGenerator[Finished, None]:
         return self._engine.run(make_sampler(plan, self._planner.vocabulary, self._backbone.device))
 
     async def _text(self, plan: Plan, request: Request) -> AsyncGenerator[Chunk, None]:

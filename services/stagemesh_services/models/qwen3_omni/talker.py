@@ -10,13 +10,13 @@ import torch
 
 from stagemesh import Chunk, Param, Request
 from stagemesh.errors import invalid, unknown_name
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.models.chat import Chat
 from stagemesh_services.models.qwen3_omni.network import load_config, load_talker, on_torch
 from stagemesh_services.models.qwen3_omni.one_turn import one_turn
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 
-_PLUGIN = Transform("stagemesh_services.models.qwen3_omni.talker_plugin:TalkerPlugin")
+_PLUGIN = CodeSpec("stagemesh_services.models.qwen3_omni.talker_plugin:TalkerPlugin")
 _OPENING_ROWS = 9
 
 

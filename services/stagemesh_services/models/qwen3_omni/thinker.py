@@ -14,7 +14,7 @@ import torch
 from stagemesh import Audio, Chunk, Image, Request
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import invalid
-from stagemesh.pipeline.spec import Transform
+from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.models.chat import Chat
 from stagemesh_services.models.qwen3_omni.network import load_config, load_thinker, on_torch
 from stagemesh_services.models.qwen3_omni.one_turn import one_turn
@@ -27,7 +27,7 @@ from stagemesh_services.models.qwen3_omni.prompt import (
 )
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 
-_PLUGIN = Transform("stagemesh_services.models.qwen3_omni.thinker_plugin:ThinkerPlugin")
+_PLUGIN = CodeSpec("stagemesh_services.models.qwen3_omni.thinker_plugin:ThinkerPlugin")
 _MAX_MEDIA_BYTES = 256 << 20
 
 

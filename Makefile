@@ -46,7 +46,7 @@ peers: $(INSTALLED)
 
 # Builds an image of several gigabytes, and runs the root's compose file.
 test-voice-image: $(INSTALLED)
-	STAGEMESH_TEST_VOICE_IMAGE=1 $(BIN)/pytest tests/test_compose.py -k voice -rP
+	STAGEMESH_TEST_VOICE_IMAGE=1 $(BIN)/pytest tests/deploy/test_compose.py -k voice -rP
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --quiet \

@@ -110,7 +110,7 @@ async def compare(engine: str, options: argparse.Namespace, device: str) -> None
             # Two engines share the device.
             args |= {"max_model_len": 2048, "gpu_memory_utilization": 0.3}
             if device == "cpu":
-                sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+                sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
                 import vllm_on_cpu
 
                 stack.enter_context(vllm_on_cpu.environment())

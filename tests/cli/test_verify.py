@@ -8,7 +8,8 @@ import torch
 import spark_kit
 import tiny
 import vision_kit
-from meshes import TESTS, cli, write_pipeline
+from meshes import cli, write_pipeline
+from paths import SUPPORT
 from stagemesh import Audio, Chunk
 from stagemesh_services.media.images import encode_png
 from stagemesh_services.verify import Tolerance
@@ -16,7 +17,7 @@ from stagemesh_services.verify.compare import compare, fields
 
 
 def pipeline(folder, stages, edges=()):
-    (folder / "verify_stages.py").symlink_to(TESTS / "verify_stages.py")
+    (folder / "verify_stages.py").symlink_to(SUPPORT / "verify_stages.py")
     stages = {name: {"uses": f"verify_stages:{name}", "output": "data"} for name in stages}
     return write_pipeline(folder, stages, edges)
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import wave
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 import dynin_kit as kit
 import stagemesh
 from meshes import Talk, cli, failure, replicas, wait_until_idle
+from paths import DATA, SHARED
 from stagemesh import Chunk
 from stagemesh.params import resolve
 from stagemesh.pipeline.load import load_pipeline
@@ -22,8 +22,8 @@ from stagemesh_services.models.dynin.decoders import Token2Audio, Token2Image
 from stagemesh_services.models.dynin.token2text import Token2Text
 from stagemesh_services.verify import Case
 
-UPSTREAM = Path(__file__).parents[2] / "shared/stage-args/dynin_omni.yaml"
-OWN = Path(__file__).parent / "stage_args/dynin.yaml"
+UPSTREAM = SHARED / "stage-args/dynin_omni.yaml"
+OWN = DATA / "vllm_omni/dynin.yaml"
 needs_upstream = pytest.mark.skipif(not UPSTREAM.exists(), reason="needs ../shared/stage-args")
 PARAMS = {
     "text": {"max_tokens": 8, "block_length": 4, "temperature": 0.7, "seed": 1},

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from test_torch_engine import prompt_of, together
 
 import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels, pretend_gpu
@@ -16,7 +17,6 @@ from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
-from test_torch_engine import prompt_of, together
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

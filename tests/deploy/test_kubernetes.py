@@ -9,8 +9,9 @@ import subprocess
 import pytest
 import yaml
 
-from containers import ROOT, daemon, lacking, program, query, run
+from containers import daemon, lacking, program, query, run
 from meshes import eventually, free_address, write_pipeline
+from paths import ROOT
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.wire.security import Security
 from stagemesh_coordinator.cli import main

@@ -7,8 +7,9 @@ import shutil
 import pytest
 import yaml
 
-from containers import ROOT, require_compose, run
+from containers import require_compose, run
 from meshes import write_pipeline
+from paths import ROOT
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh_coordinator.cli import main
 from stagemesh_coordinator.deploy import compose, plan

@@ -9,7 +9,8 @@ import shutil
 import openai
 import pytest
 
-from meshes import TESTS, mesh_fixture, replicas
+from meshes import mesh_fixture, replicas
+from paths import ROOT, SUPPORT
 
 TOKEN = "a-token-for-tests"
 
@@ -34,7 +35,7 @@ def omni_fixtures():
 
 def shouting(folder):
     """A pipeline that declares nothing, and the flag that puts a token on it."""
-    (folder / "http_stages.py").symlink_to(TESTS / "http_stages.py")
+    (folder / "http_stages.py").symlink_to(SUPPORT / "http_stages.py")
     (folder / "token").write_text(TOKEN)
     (folder / "loud.yaml").write_text(
         "name: loud\nlimits: {max_requests: 1}\n"
@@ -108,7 +109,7 @@ def chromium():
     flags = [
         "--use-fake-ui-for-media-stream",
         "--use-fake-device-for-media-stream",
-        f"--use-file-for-fake-audio-capture={TESTS.parent / 'examples/question.wav'}%noloop",
+        f"--use-file-for-fake-audio-capture={ROOT / 'examples/question.wav'}%noloop",
         "--no-proxy-server",
     ]
     with sync_playwright() as playwright:

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from calling import request_for
+from paths import ROOT
 from stagemesh import Image
 from stagemesh.params import resolve
 from stagemesh_services.models.dynin.config import PREFIX, Config
@@ -20,7 +21,7 @@ from stagemesh_services.models.dynin.files import read_weights
 from stagemesh_services.models.dynin.plan import PARAMS, make_plan
 from stagemesh_services.models.dynin.prompts import Vocabulary
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(ROOT / "examples"))
 import tiny_dynin
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -35,7 +35,6 @@ from engine_kit import (
     one_answer,
 )
 from meshes import (
-    TESTS,
     Talk,
     background,
     events,
@@ -48,6 +47,7 @@ from meshes import (
     replicas,
     write_pipeline,
 )
+from paths import ROOT, SUPPORT
 from stagemesh import Chunk
 
 # The first test waits for eight processes to import vLLM.
@@ -58,8 +58,8 @@ pytestmark = pytest.mark.timeout(900)
 def mesh(request, tmp_path_factory):
     """`plain` has no hooks; `probed` feeds `relay`; `steered` has no supervisor."""
     folder, engine = tmp_path_factory.mktemp("engines"), request.param
-    (folder / "plugins.py").symlink_to(TESTS / "plugins.py")
-    (folder / "steering.py").symlink_to(TESTS.parent / "examples" / "steering.py")
+    (folder / "plugins.py").symlink_to(SUPPORT / "plugins.py")
+    (folder / "steering.py").symlink_to(ROOT / "examples" / "steering.py")
     checkpoint = tiny.causal_checkpoint(folder / "model", max_position_embeddings=CONTEXT)
     log, address = folder / "log", free_address()
 

@@ -1,17 +1,17 @@
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paths import DATA
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.yaml_reader import decode
 
-DIAMOND = Path(__file__).parent / "pipelines/v1/diamond.yaml"
+DIAMOND = DATA / "pipelines/v1/diamond.yaml"
 # Four lines, to which a case adds a fifth.
 TWO = "stages:\n  a: {uses: x, output: text}\n  b: {uses: x, output: text}\nedges:\n"
 ONE = "stages:\n  a:\n    uses: x\n    output: text\n"

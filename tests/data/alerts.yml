@@ -1,5 +1,5 @@
-# promtool test rules tests/alerts.yml. Each alert fires for `bad` and spares `good`.
-rule_files: [../deploy/prometheus/alerts.yml]
+# promtool test rules tests/data/alerts.yml. Each alert fires for `bad` and spares `good`.
+rule_files: [../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 tests:
   - interval: 1m

@@ -14,9 +14,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import stagemesh
+from paths import SUPPORT
 from stagemesh import Client, MeshError
 
-TESTS = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "stagemesh_coordinator"]
 
 
@@ -34,7 +34,7 @@ def write_pipeline(folder, stages, edges=(), **more):
     }
     path.write_text(yaml.safe_dump(document, sort_keys=False))
     with contextlib.suppress(FileExistsError):
-        (folder / "stages.py").symlink_to(TESTS / "stages.py")
+        (folder / "stages.py").symlink_to(SUPPORT / "stages.py")
     return path
 
 

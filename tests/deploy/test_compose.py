@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 
-from containers import ROOT, Project, program, query, require_compose, run
-from meshes import TESTS, eventually, failure, replicas, texts, write_pipeline
+from containers import Project, program, query, require_compose, run
+from meshes import eventually, failure, replicas, texts, write_pipeline
+from paths import ROOT, SUPPORT
 from stagemesh import Audio, Chunk, Client
 
 pytestmark = pytest.mark.timeout(1200)
@@ -37,7 +38,7 @@ def light(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compose")
     mine = folder / "my $tages"
     mine.mkdir()
-    shutil.copy(TESTS / "stages.py", mine)
+    shutil.copy(SUPPORT / "stages.py", mine)
     (folder / "note.txt").write_text("mounted")
     path = write_pipeline(mine, {"a": {}, "b": {"output": "text"}}, ["a b"])
     flags = ("--env", "PRICE=$5", "--mount", "note.txt:/data/note.txt:ro", "--out", "project")

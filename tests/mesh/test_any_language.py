@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from meshes import replicas, serving
+from paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 TOKEN = "a token for the examples"
 

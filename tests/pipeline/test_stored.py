@@ -1,16 +1,16 @@
 """Stored files keep their meaning. Add to tests/pipelines/v1; never edit what is there."""
 
 import codecs
-from pathlib import Path
 
 import pytest
 
+from paths import DATA
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.spec import CodeSpec, Edge, Limits, Pipeline, Stage
 
-V1 = Path(__file__).resolve().parent / "pipelines" / "v1"
+V1 = DATA / "pipelines" / "v1"
 BRANCH = {
     "rate": 0.0001,
     "language": "no",

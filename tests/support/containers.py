@@ -16,7 +16,6 @@ import pytest
 from meshes import free_address, http_get
 from stagemesh import Client
 
-ROOT = Path(__file__).parents[1]
 BASE_IMAGE = "stagemesh-test-base"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from paths import DATA
 from stagemesh.pipeline import builtins, checkpoint
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
@@ -16,7 +17,7 @@ from stagemesh.pipeline.importing import check_target, import_target
 from stagemesh.pipeline.load import load_pipeline, model_location
 from stagemesh_coordinator.cli.commands import check
 
-V1 = Path(__file__).parent / "pipelines/v1"
+V1 = DATA / "pipelines/v1"
 
 
 @pytest.fixture(autouse=True)

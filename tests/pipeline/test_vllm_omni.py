@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 import stagemesh
+from paths import DATA, SHARED
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
@@ -17,8 +18,8 @@ from stagemesh.pipeline.spec import CodeSpec, Edge, Stage
 from stagemesh.pipeline.vllm_omni import table
 from stagemesh_coordinator.cli import main
 
-OURS = Path(__file__).resolve().parent / "stage_args"
-THEIRS = OURS.parents[2] / "shared" / "stage-args"
+OURS = DATA / "vllm_omni"
+THEIRS = SHARED / "stage-args"
 UPSTREAM = ("dynin_omni.yaml", "qwen2_5_omni_multiconnector.yaml", "qwen3_omni_moe.yaml")
 needs_theirs = pytest.mark.skipif(not THEIRS.is_dir(), reason="needs vLLM-Omni's own files")
 SAMPLES = [

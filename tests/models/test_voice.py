@@ -3,7 +3,6 @@
 import queue
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +12,13 @@ from grpc import StatusCode
 import stagemesh
 from http_kit import audio_of, openai_client, recording, user, working
 from meshes import eventually, metric
+from paths import ROOT
 from stagemesh import Audio, Chunk, MeshError
 from voice_kit import encode, likeness, steady_voice, words
 
 pytestmark = pytest.mark.models
 
-QUESTION = Path(__file__).parents[1] / "examples" / "question.wav"
+QUESTION = ROOT / "examples" / "question.wav"
 ASKED = "Tell me about the ocean in five sentences."
 SAMPLES = soundfile.read(QUESTION, dtype="float32")[0]
 STEREO = np.stack([SAMPLES, SAMPLES / 2], axis=1)

@@ -14,8 +14,9 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
-from containers import ROOT, daemon, program, query, run
+from containers import daemon, program, query, run
 from meshes import background, eventually, free_address, http_get, is_ready, write_pipeline
+from paths import ROOT
 from stagemesh import Client, MeshError
 from stagemesh.telemetry import metrics, playback
 from stagemesh.telemetry.tallies import Distribution, Tally
@@ -146,7 +147,7 @@ def test_every_series_that_an_alert_reads_exists(watched):
 
 
 def test_promtool_passes_the_alerts():
-    run(program("promtool"), "test", "rules", ROOT / "tests/alerts.yml")
+    run(program("promtool"), "test", "rules", ROOT / "tests/data/alerts.yml")
 
 
 def test_the_docs_list_every_metric():

@@ -1,10 +1,8 @@
 import subprocess
 import sys
-from pathlib import Path
 
+from paths import ROOT
 from stagemesh.v1 import mesh_pb2, stage_pb2
-
-ROOT = Path(__file__).parent.parent
 
 
 def test_the_committed_stubs_are_current(tmp_path):

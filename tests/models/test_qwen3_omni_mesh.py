@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from examples.tiny_qwen3_omni import write_checkpoint
+from test_qwen3_omni import PROMPTS
 
 import stagemesh
 from calling import ids_of, text_of
-from meshes import TESTS, Talk, cli, failure, wait_until_idle
+from meshes import Talk, cli, failure, wait_until_idle
+from paths import DATA, ROOT, SHARED
 from stagemesh import Chunk
 from stagemesh.pipeline.load import load_pipeline
-from test_qwen3_omni import PROMPTS
 
-OURS = TESTS / "stage_args"
-THEIRS = TESTS.parents[1] / "shared" / "stage-args" / "qwen3_omni_moe.yaml"
+OURS = DATA / "vllm_omni"
+THEIRS = SHARED / "stage-args" / "qwen3_omni_moe.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def test_openai_chat_speaks(mesh):
 def test_verify_matches_from_a_deploy_file(folder, tmp_path):
     (tmp_path / "a.png").write_bytes(PROMPTS[3][0].image.data)
     flags = ["--model", folder, "--cpu", "--json", "--set", "stages.talker.output=data"]
-    flags += ["--image", tmp_path / "a.png", "--audio", TESTS.parent / "examples" / "question.wav"]
+    flags += ["--image", tmp_path / "a.png", "--audio", ROOT / "examples" / "question.wav"]
     done = cli("verify", OURS / "qwen3_omni_deploy.yaml", *flags)
     assert done.returncode == 0, done.stdout + done.stderr
     stages = json.loads(done.stdout)["stages"]

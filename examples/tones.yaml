@@ -1,4 +1,4 @@
-# Text, sound and a large tensor with no model, for trying a client: see docs/grpc.md.
+# Text, sound and a large tensor with no model, for trying a client: see docs/guide/grpc.md.
 name: tones
 stages:
   words: {uses: tones:words, output: text}

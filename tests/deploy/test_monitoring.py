@@ -151,7 +151,7 @@ def test_promtool_passes_the_alerts():
 
 
 def test_the_docs_list_every_metric():
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     families = [*metrics.COORDINATOR.collect(), *metrics.WORKER.collect()]
     names = {family.name + "_total" * (family.type == "counter") for family in families}
     assert set(re.findall(r"`(stagemesh_\w+)`", page)) == names

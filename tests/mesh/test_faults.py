@@ -1,6 +1,7 @@
 """Workers that die, freeze, stall or are stopped, under `serve`.
 
-The deadlines here are the promises of docs/faults.md: a late answer shows as the wrong status.
+The deadlines here are the promises of docs/operate/faults.md: a late answer shows as the wrong
+status.
 """
 
 import json

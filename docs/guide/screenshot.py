@@ -1,4 +1,4 @@
-"""Retakes console.png from a running `stagemesh serve voice`: python docs/screenshot.py [URL]"""
+"""Retakes console.png from a running `stagemesh serve voice`, whose URL it may be given."""
 
 import shutil
 import sys
@@ -11,7 +11,7 @@ DOCS = Path(__file__).resolve().parent
 FLAGS = [
     "--use-fake-ui-for-media-stream",
     "--use-fake-device-for-media-stream",
-    f"--use-file-for-fake-audio-capture={DOCS.parent / 'examples/question.wav'}%noloop",
+    f"--use-file-for-fake-audio-capture={DOCS.parents[1] / 'examples/question.wav'}%noloop",
 ]
 
 with sync_playwright() as playwright:

@@ -1,11 +1,12 @@
 """stagemesh: a gRPC mesh that serves multi-stage models."""
 
 from stagemesh.batcher import Batcher
-from stagemesh.chunk import Chunk
+from stagemesh.chunk import Chunk, parts_of
 from stagemesh.client.aio import AsyncClient
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch
-from stagemesh.errors import MeshError
+from stagemesh.conversation import Conversation, Turn
+from stagemesh.errors import MeshError, invalid, unknown_name
 from stagemesh.media import Audio, Image
 from stagemesh.params import Param
 from stagemesh.pipeline.errors import PipelineError
@@ -18,11 +19,16 @@ __all__ = [
     "Batcher",
     "Chunk",
     "Client",
+    "Conversation",
     "Image",
     "MeshError",
     "ModelPlugin",
     "Param",
     "PipelineError",
     "Request",
+    "Turn",
+    "invalid",
     "launch",
+    "parts_of",
+    "unknown_name",
 ]

@@ -28,6 +28,9 @@ CONTENT_FIELDS = (
 )
 _contents = attrgetter(*CONTENT_FIELDS)
 
+# A `role`, a string `content`, any other keys, and `parts` where it has pictures or sound.
+Message = dict[str, Any]
+
 
 @dataclass(slots=True, repr=False)
 class Chunk:
@@ -52,6 +55,15 @@ class Chunk:
     def __repr__(self) -> str:
         values = ((each.name, getattr(self, each.name)) for each in fields(self))
         return f"Chunk({', '.join(f'{name}={value!r}' for name, value in values if _set(value))})"
+
+
+def parts_of(message: Message) -> list[str | Image | Audio]:
+    """A message's text, pictures and sounds, in their order."""
+    parts = message.get("parts")
+    # With no media in it, `parts` is one of the sender's own keys.
+    if isinstance(parts, list) and any(isinstance(part, Image | Audio) for part in parts):
+        return parts
+    return [message["content"]] if message["content"] else []
 
 
 def has_content(chunk: Chunk) -> bool:

@@ -25,6 +25,7 @@ class MeshError(Exception):
 
 
 def invalid(message: str) -> MeshError:
+    """The error for bad input: INVALID_ARGUMENT."""
     return MeshError(StatusCode.INVALID_ARGUMENT, message)
 
 

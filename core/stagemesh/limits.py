@@ -12,3 +12,6 @@ MAX_NESTING = 24
 MAX_PARAMS_BYTES = 1 * MIB
 MAX_REQUEST_ID_LENGTH = 128
 MAX_HEARD_BYTES = 1 * MIB
+MAX_TURN_MEDIA_BYTES = 512 * MIB
+# No tokenizer has longer tokens, so more text than this for each token of a context cannot fit.
+MAX_TOKEN_CHARACTERS = 256

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from stagemesh.chunk import Chunk
+
+Kept = TypeVar("Kept")
 
 
 class Request(Protocol):
@@ -44,6 +46,12 @@ class Request(Protocol):
         """An interruption ends this block, and the stage goes on after it with the next turn.
 
         Outside such a block, it cancels the stage, which is called again for the next turn.
+        """
+
+    def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        """State that outlasts interruptions: what `make` gave when `key` was first asked for.
+
+        If it has a `close` method, that is called when the request ends.
         """
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:

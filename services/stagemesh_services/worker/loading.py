@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagemesh.chunk import Chunk
+from stagemesh.errors import invalid
 from stagemesh.params import Param, resolve
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.spec import CodeSpec, Pipeline
 from stagemesh.request import Request
+from stagemesh_services.engines.choice import wants_vllm
 
 _TASKS = ("chat", "transcribe", "speak", "draw")
 
@@ -65,32 +67,61 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     def load_transform(transform: CodeSpec) -> Code:
         target = import_target(transform.uses, pipeline.folder)
         if isinstance(target, type):
-            return _code(transform.uses, target(None, device, _copied(transform.args)), {})
-        return _code(transform.uses, target, transform.args)
+            return as_code(transform.uses, construct(target, None, device, transform.args), {})
+        return as_code(transform.uses, target, transform.args)
 
     # Transforms first: a typo there should not cost a model's loading time.
     receive = {e.source: load_transform(e.receive) for e in pipeline.edges_into(name) if e.receive}
     send = {e.target: load_transform(e.send) for e in pipeline.edges_from(name) if e.send}
     target = import_target(stage.uses, pipeline.folder)
-    args = _copied(stage.args)
+    args, plugin = dict(stage.args), None
     if stage.engine != "auto":
         args["engine"] = stage.engine
     if stage.plugin:
-        import_target(stage.plugin.uses, pipeline.folder)  # From now on it needs no folder.
-        args["plugin"] = stage.plugin
+        plugin = import_target(stage.plugin.uses, pipeline.folder)  # Now it needs no folder.
+        args["plugin"] = CodeSpec(stage.plugin.uses, checked_args(plugin, stage.plugin.args))
     if isinstance(target, type):
         import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
 
-        target = target(model_location(pipeline, stage), device, args)
+        target = construct(target, model_location(pipeline, stage), device, args)
     elif args or stage.model:
         raise TypeError(
             f"'{stage.uses}' is a function, so nothing would read its model, engine, plugin or "
             "args; use params, or make it a class"
         )
-    return LoadedStage(_code(stage.uses, target, stage.params), receive, send, device)
+    return LoadedStage(as_code(stage.uses, target, stage.params, plugin), receive, send, device)
 
 
-def _code(uses: str, function: Any, defaults: Mapping[str, Any]) -> Code:
+def construct(stage: type, model: str | None, device: str, args: dict[str, Any]) -> Any:
+    return stage(model, device, checked_args(stage, args, device))
+
+
+def checked_args(owner: Any, given: dict[str, Any], device: str = "cpu") -> dict[str, Any]:
+    """`given` with its defaults, if `owner` declares `args`."""
+    given, declared = _copied(given), _declared(owner, "args")
+    if not declared:
+        return given
+    unchecked = {}
+    if "plugin" in declared and given.get("plugin") is not None:
+        if not isinstance(plugin := given.pop("plugin"), CodeSpec):
+            raise invalid("`plugin` is a key of the stage, not one of its args")
+        unchecked["plugin"] = plugin
+    engines = declared["engine"].choices if "engine" in declared else ()
+    if "vllm" in engines and wants_vllm(given.get("engine", "auto"), device):
+        # vLLM has hundreds of arguments and more formats, and checks those itself.
+        theirs = given.keys() - (declared.keys() - {"load_format"})
+        unchecked |= {name: given.pop(name) for name in theirs}
+    return resolve(declared, given, "argument") | unchecked
+
+
+def _declared(owner: Any, attribute: str) -> Mapping[str, Param]:
+    """Code may have an attribute of that name for a purpose of its own."""
+    value = getattr(owner, attribute, None)
+    is_declaration = isinstance(value, Mapping) and all(type(p) is Param for p in value.values())
+    return value if value and is_declaration else {}
+
+
+def as_code(uses: str, function: Any, defaults: Mapping[str, Any], plugin: Any = None) -> Code:
     body = function if inspect.isroutine(function) else type(function).__call__
     if not callable(function) or not _may_be_async_generator(body):
         raise TypeError(f"'{uses}' must be an `async def` that takes a request and yields chunks")
@@ -99,6 +130,10 @@ def _code(uses: str, function: Any, defaults: Mapping[str, Any]) -> Code:
         isinstance(declared, Mapping) and all(isinstance(p, Param) for p in declared.values())
     ):
         raise TypeError(f"the `params` of '{uses}' must map names to stagemesh.Param")
+    if more := _declared(plugin, "params"):
+        if taken := sorted(more.keys() & (declared or {}).keys()):
+            raise TypeError(f"'{uses}' and its plugin both declare the parameter '{taken[0]}'")
+        declared = declared and {**declared, **more}
     kind = getattr(function, "tensors", "numpy")
     if kind not in ("numpy", "torch"):
         raise TypeError(f"the `tensors` of '{uses}' must be 'numpy' or 'torch', got {kind!r}")

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import unknown_name
+from stagemesh.request import Kept
 
 if TYPE_CHECKING:
     from stagemesh_services.worker.task import StageTask
+
+log = logging.getLogger(__name__)
 
 
 class Ticket(NamedTuple):
@@ -30,10 +34,25 @@ class StageRequest:
         self.heard = step.heard
         self.inputs: AsyncIterator[Chunk] = step.inbox
         self._step = step
+        self._kept: dict[Hashable, Any] = {}
 
     @property
     def targets(self) -> frozenset[str]:
         return frozenset(self._step.outlet.targets)
+
+    def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def close(self) -> None:
+        while self._kept:
+            _, state = self._kept.popitem()
+            try:
+                if hasattr(state, "close"):
+                    state.close()
+            except Exception:
+                log.exception("closing a request's state failed")  # The request is over.
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
         if stage not in self._step.sources and stage not in self._step.inbox.lanes:

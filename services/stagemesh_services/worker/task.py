@@ -118,6 +118,7 @@ class StageTask:
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
                 failure = as_mesh_error(error, self._stage)
+        request.close()
         # Here and not in a callback, so that the end leaves in one message with the last chunk.
         self._finish(self._verdict if self._cancelled else failure)
 

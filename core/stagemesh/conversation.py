@@ -1,0 +1,218 @@
+"""A request read as a conversation: turn by turn, each with all that was said before it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
+
+from stagemesh.chunk import Chunk, Message, parts_of
+from stagemesh.errors import invalid
+from stagemesh.limits import KIB, MAX_TOKEN_CHARACTERS, MAX_TURN_MEDIA_BYTES, MIB
+from stagemesh.media import Audio, Image
+from stagemesh.request import Request
+
+# Chunks, and names of data, that a turn may have beyond one for each token of the context.
+_SPARE_ITEMS = 1024
+
+
+@dataclass
+class Answer:
+    """What a stage said in one turn."""
+
+    message: Message = field(default_factory=lambda: {"role": "assistant", "content": ""})
+    # None once an interruption has cut the message down to what was heard.
+    token_ids: list[int] | None = field(default_factory=list)
+
+
+@dataclass
+class Turn:
+    """Something to answer: either `messages`, or a `raw` prompt."""
+
+    number: int
+    # The whole conversation, from the system message to the question.
+    messages: list[Message]
+    # Token ids, and tables of embeddings, in the order sent.
+    raw: list[Any]
+    # Those that brought `data`. In an `early` conversation, all of them.
+    chunks: list[Chunk]
+    # By turn, since the client last replaced the history. This turn's is the last.
+    answers: dict[int, Answer]
+
+    def said(self, chunk: Chunk) -> Chunk:
+        """Adds a chunk's text, reasoning and tool calls to the answer, and returns the chunk."""
+        answer = self.answers[self.number]
+        message = answer.message
+        message["content"] += chunk.text
+        if reasoning := chunk.data.get("reasoning"):
+            message["reasoning_content"] = f"{message.get('reasoning_content', '')}{reasoning}"
+        if calls := chunk.data.get("tool_calls"):
+            message.setdefault("tool_calls", []).extend(calls)
+        if answer.token_ids is not None:
+            answer.token_ids += chunk.token_ids
+        return chunk
+
+
+@dataclass
+class _History:
+    messages: list[Message] = field(default_factory=list)
+    answers: dict[int, Answer] = field(default_factory=dict)
+    # Of a turn that is being read. An interruption drops the rest of it, but not these.
+    coming: list[Message] = field(default_factory=list)
+
+
+@dataclass
+class _Input:
+    texts: list[str] = field(default_factory=list)
+    media: list[Image | Audio] = field(default_factory=list)
+    raw: list[Any] = field(default_factory=list)
+    number: int = 0
+    characters: int = 0
+    tokens: int = 0
+    media_bytes: int = 0
+    asks: bool = False
+
+
+class Conversation:
+    """`async for turn in Conversation(request, context_length)` gives each turn to answer.
+
+    The history lives with the request, so a stage that an interruption starts again has it still.
+    Besides text and messages, a turn may have what `takes` names: "image", "audio", "token_ids",
+    "embeds", "data", or "data.NAME" for data that is a question in itself. With `early`, a turn is
+    given at its first chunk that holds a prompt, and the stage reads the rest of it.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        context_length: int,
+        *,
+        system: str | None = None,
+        takes: Collection[str] = (),
+        early: bool = False,
+    ) -> None:
+        self._request = request
+        self._history = request.kept(Conversation, _History)
+        self._context_length = context_length
+        self._system = system
+        self._takes = takes
+        self._keeps_data = any(name.startswith("data") for name in takes)
+        self._early = early
+
+    async def __aiter__(self) -> AsyncIterator[Turn]:
+        given, chunks, items = _Input(), [], 0
+        async for chunk in self._request.inputs:
+            self._add(given, chunk)
+            if self._early or (self._keeps_data and chunk.data):
+                chunks.append(chunk)
+                items += len(chunk.data) or 1
+                if items > (most := self._context_length + _SPARE_ITEMS):
+                    raise invalid(f"over {most} chunks or names of data came before the prompt")
+            if chunk.segment_end or (self._early and (given.tokens or given.characters)):
+                if turn := self._close(given, chunks):
+                    yield turn
+                    chunks, items = [], 0
+                given = _Input()
+        if turn := self._close(given, chunks):
+            yield turn
+
+    def _add(self, given: _Input, chunk: Chunk) -> None:
+        """Refuses a turn that is far too long at once, without collecting the rest of it."""
+        given.number = chunk.turn
+        given.asks |= any(f"data.{name}" in self._takes for name in chunk.data)
+        self._history.coming += chunk.messages
+        given.characters += len(chunk.text) + _characters(chunk.messages)
+        media = [each for each in (chunk.image, chunk.audio) if each is not None]
+        given.media += media
+        for part in (*media, *(part for each in chunk.messages for part in parts_of(each))):
+            if isinstance(part, Image):
+                self._require("image")
+                given.media_bytes += len(part.data) + KIB
+            elif isinstance(part, Audio):
+                self._require("audio")
+                given.media_bytes += len(part.file or part.pcm) + KIB // 4
+        if chunk.embeds is not None:  # Any text or ids beside them describe the same prompt.
+            self._require("embeds")
+            given.raw.append(chunk.embeds)
+            given.tokens += len(chunk.embeds) if chunk.embeds.shape else 1
+        elif chunk.text:
+            given.texts.append(chunk.text)
+        elif not given.texts:  # After text, they are another model's tokens that have none.
+            given.raw += chunk.token_ids
+            given.tokens += len(chunk.token_ids)
+
+        context = self._context_length
+        if given.tokens > context:
+            raise invalid(f"the prompt has {given.tokens} tokens, but the context holds {context}")
+        if given.characters > context * MAX_TOKEN_CHARACTERS:
+            size = f"{given.characters} characters"
+            raise invalid(f"the prompt has {size}, but the context holds {context} tokens")
+        if given.media_bytes > MAX_TURN_MEDIA_BYTES:
+            raise invalid(f"a turn takes at most {MAX_TURN_MEDIA_BYTES // MIB} MiB of media")
+
+    def _require(self, kind: str) -> None:
+        if kind not in self._takes:
+            taken = ", ".join(["text", "messages", *(n for n in self._takes if n != "data")])
+            raise invalid(f"this stage takes {taken}; got {kind}")
+
+    def _close(self, given: _Input, chunks: list[Chunk]) -> Turn | None:
+        history, heard = self._history, self._request.heard
+        for number in heard.keys() & history.answers.keys():
+            answer = history.answers[number]
+            answer.message.clear()
+            answer.message.update(role="assistant", content=heard[number])
+            answer.token_ids = None
+        coming, history.coming = history.coming, []
+        has_embeds = any(type(each) is not int for each in given.raw)
+        if has_embeds or (given.raw and not given.texts):
+            kind = "embeds" if has_embeds else "token_ids"
+            self._require(kind)
+            if coming or given.texts or given.media:
+                raise invalid(f"a turn takes either {kind} or text and messages, not both")
+            history.answers[given.number] = Answer()
+            return Turn(given.number, [], given.raw, chunks, history.answers)
+
+        if coming:
+            history.messages, history.answers = coming, {}
+        messages, media = history.messages, _recordings(given.media)
+        last_role = coming[-1]["role"] if coming else None
+        if given.texts or ((media or given.asks) and last_role != "user"):
+            messages.append(_with(media, {"role": "user", "content": "".join(given.texts)}))
+        elif last_role in ("user", "tool"):
+            messages[-1] = _with(media, messages[-1])
+        else:
+            return None
+        asked = list(messages)
+        if self._system and not any(each["role"] == "system" for each in asked):
+            asked.insert(0, {"role": "system", "content": self._system})
+        history.answers[given.number] = answer = Answer()
+        messages.append(answer.message)
+        return Turn(given.number, asked, [], chunks, history.answers)
+
+
+def _with(media: list[Image | Audio], message: Message) -> Message:
+    """Media that come as chunks go before the message's own parts."""
+    return message | {"parts": [*media, *parts_of(message)]} if media else message
+
+
+def _recordings(media: Iterable[Image | Audio]) -> list[Image | Audio]:
+    """Pieces of PCM in a row are one recording."""
+
+    def pcm_format(part: Image | Audio) -> Audio | None:
+        return replace(part, pcm=b"") if isinstance(part, Audio) and not part.file else None
+
+    joined: list[Image | Audio] = []
+    for silence, run in groupby(media, pcm_format):
+        parts: list[Any] = list(run)
+        joined += [replace(silence, pcm=b"".join(p.pcm for p in parts))] if silence else parts
+    return joined
+
+
+def _characters(value: Any) -> int:
+    """Of everything that a template might write out, and one for each item."""
+    if isinstance(value, dict):
+        return sum(len(name) + _characters(item) for name, item in value.items())
+    if isinstance(value, list):
+        return sum(1 + _characters(item) for item in value)
+    return len(value) if isinstance(value, str | bytes) else 1

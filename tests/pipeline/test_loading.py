@@ -242,7 +242,7 @@ def test_an_import_that_fails_shows_its_cause(tmp_path, source, message):
 def test_without_torch_check_passes_and_a_builtin_names_its_extra():
     output = python(
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"
-        "from stagemesh.pipeline.registry import check_target, import_target\n"
+        "from stagemesh.pipeline.importing import check_target, import_target\n"
         "check_target('whisper', None); print('checked'); import_target('whisper', None)"
     )
     assert output.startswith("checked")

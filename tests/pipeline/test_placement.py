@@ -127,7 +127,7 @@ def with_stub_driver(tmp_path, status=0):
 @pytest.mark.parametrize(("status", "expected"), [(0, "['0', '1', '2']"), (100, "[]")])
 def test_gpus_are_counted_by_the_driver(tmp_path, status, expected):
     env = with_stub_driver(tmp_path, status)
-    code = "from stagemesh.pipeline.machine import visible_gpus; print(visible_gpus())"
+    code = "from stagemesh.pipeline.placement.machine import visible_gpus; print(visible_gpus())"
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == expected
 

@@ -9,12 +9,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stagemesh_services.engines.cuda_graph import graphed as graphed
+    from stagemesh_services.engines.device import prepack_linears as prepack_linears
+    from stagemesh_services.kit.checkpoint import Checkpoint as Checkpoint
+    from stagemesh_services.kit.hub import hub_files as hub_files
+    from stagemesh_services.kit.template import render as render
+    from stagemesh_services.kit.template import tokenize as tokenize
+    from stagemesh_services.kit.text import text_chunks as text_chunks
+    from stagemesh_services.media.audio import Windows as Windows
+    from stagemesh_services.media.audio import may_hold_speech as may_hold_speech
+    from stagemesh_services.media.audio import quietest_point as quietest_point
     from stagemesh_services.media.images import decode_image as decode_image
     from stagemesh_services.media.images import encode_png as encode_png
+    from stagemesh_services.media.sentences import Splitter as Splitter
+    from stagemesh_services.media.sentences import forced_cut as forced_cut
+    from stagemesh_services.worker.in_process import run_stage as run_stage
 
 _MODULES = {
+    "graphed": "engines.cuda_graph",
+    "prepack_linears": "engines.device",
+    "Checkpoint": "kit.checkpoint",
+    "hub_files": "kit.hub",
+    "text_chunks": "kit.text",
+    "render": "kit.template",
+    "tokenize": "kit.template",
+    "Windows": "media.audio",
+    "may_hold_speech": "media.audio",
+    "quietest_point": "media.audio",
     "decode_image": "media.images",
     "encode_png": "media.images",
+    "Splitter": "media.sentences",
+    "forced_cut": "media.sentences",
+    "run_stage": "worker.in_process",
 }
 __all__ = list(_MODULES)
 

@@ -1,7 +1,4 @@
-"""Linear layers whose weights are laid out for oneDNN once, instead of in every call.
-
-With the few rows of a decode step, that is most of what a matrix product costs on a CPU.
-"""
+"""What runs fastest on a device: the dtype, and on a CPU the layout of linear layers."""
 
 from __future__ import annotations
 
@@ -15,8 +12,20 @@ def has_native_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def choose_dtype(name: str, device: str) -> torch.dtype:
+    if name == "auto" and torch.device(device).type == "cuda":
+        name = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    elif name == "auto":
+        # Twice as fast as float32 with these instructions, and many times slower without.
+        name = "bfloat16" if has_native_bfloat16() else "float32"
+    return getattr(torch, name)
+
+
 def prepack_linears(model: nn.Module, dtype: torch.dtype) -> None:
-    """Replaces the model's linear layers, where this CPU has kernels for `dtype`."""
+    """Lays out the weights of linear layers once, where this CPU has oneDNN kernels for `dtype`.
+
+    With the few rows of a decode step, doing so in every call is most of what a product costs.
+    """
     usable = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
     if usable and (dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bfloat16())):
         _replace_children(model)

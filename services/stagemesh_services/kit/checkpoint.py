@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -22,11 +26,135 @@ from transformers import (
 
 from stagemesh.errors import invalid
 from stagemesh.params import Param
+from stagemesh_services.engines.device import choose_dtype
+from stagemesh_services.kit.hub import hub_files
 
 LOAD_FORMAT = Param(
     str, "auto", "`dummy` draws random weights.", choices=("auto", "safetensors", "dummy")
 )
 _random_on: ContextVar[str | None] = ContextVar("random_on", default=None)
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """A model's files, in a folder or at one commit on the Hub. Its code is never run.
+
+    A stage spreads `Checkpoint.args` into its own. `auto_dtype` is what `dtype: auto` means for a
+    part that cannot take the device's fastest.
+    """
+
+    args: ClassVar[dict[str, Param]] = {
+        "revision": Param(str, None, "A branch, tag or commit of a model on the Hub."),
+        "dtype": Param(
+            str, "auto", "The weights' type.", choices=("auto", "float32", "bfloat16", "float16")
+        ),
+        "load_format": LOAD_FORMAT,
+    }
+
+    def __init__(
+        self,
+        model: str | None,
+        device: str = "cpu",
+        args: Mapping[str, Any] = {},
+        *,
+        model_type: str | None = None,
+        auto_dtype: str | None = None,
+    ) -> None:
+        if not model:
+            raise invalid("this stage needs a `model`: a checkpoint's folder or Hub id")
+        self.name, self.device = model, device
+        dtype = args.get("dtype", "auto")
+        self.dtype = choose_dtype((auto_dtype or dtype) if dtype == "auto" else dtype, device)
+        self._dummy = args.get("load_format") == "dummy"
+        self.commit: str | None = None
+        self.folder = Path(model).expanduser()
+        if not self.folder.is_dir():
+            if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+                raise invalid(f"there is no folder {model}")
+            self.folder = hub_files(model, _SMALL_FILES, args.get("revision"))
+            self.commit = self.folder.name
+        if model_type and (found := self._model_type()) != model_type:
+            raise invalid(f"{model} has the model type '{found}', not '{model_type}'")
+
+    @cached_property
+    def config(self) -> Any:
+        # transformers' own error here advises trusting the checkpoint's code.
+        if (kind := self._model_type()) not in CONFIG_MAPPING:
+            raise invalid(
+                f"transformers does not know the model type '{kind}' of {self.name}, "
+                "and code in a checkpoint is never run"
+            )
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = load_tokenizer(str(self.folder))
+        # Some checkpoints keep their template where only a processor looks.
+        if not tokenizer.chat_template and (self.folder / "chat_template.json").is_file():
+            tokenizer.chat_template = self.json("chat_template.json")["chat_template"]
+        return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        if (self.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self.json("config.json"))
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise invalid(f"cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise invalid(f"{path} must hold a JSON object")
+        return content
+
+    def with_weights(self) -> Path:
+        """`folder`, with the weights fetched unless they are to be drawn at random."""
+        if not self._dummy:
+            self._weights()
+        return self.folder
+
+    def load(self, model_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
+        """The model: on the CPU, unless dummy. `options` go to `from_pretrained`."""
+        config = options.get("config") or self.config
+        if self._dummy:
+            return random_model(config, self.dtype, self.device, model_class)
+        return load_model(str(self.with_weights()), self.dtype, model_class, **options)
+
+    def tensors(self, *prefixes: str, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+        """The weights whose names start with one of `prefixes`, or all, on the device."""
+        found = {}
+        for path in self._weights():
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 - it is not iterable
+                        if name.startswith(prefixes or ""):
+                            found[name] = file.get_tensor(name).to(self.device, dtype or self.dtype)
+            except (OSError, SafetensorError) as error:
+                raise invalid(f"cannot read {path}: {error}") from error
+        return found
+
+    def _model_type(self) -> str:
+        if not (kind := self.json("config.json").get("model_type")):
+            raise invalid(f"{self.name} has no config.json with a model_type")
+        return kind
+
+    def _weights(self) -> list[Path]:
+        if self.commit:
+            hub_files(self.name, ["*.safetensors"], self.commit)
+        if (self.folder / _INDEX).is_file():
+            return sorted({self.folder / name for name in self.json(_INDEX)["weight_map"].values()})
+        if not (paths := sorted(self.folder.glob("*.safetensors"))):
+            raise invalid(f"{self.name} has no .safetensors file; pickled weights are never loaded")
+        return paths
 
 
 def check_checkpoint(checkpoint: str) -> None:

@@ -2,11 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from stagemesh import Chunk, invalid
 
 _BROKEN = "\ufffd"  # what a decoder writes for part of a character
 _LONGEST_PART = 3  # bytes, and so tokens
 _LONGEST_WINDOW = 16
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 256
+
+
+async def text_chunks(
+    tokenizer: Any,
+    chunks: AsyncGenerator[Chunk, None],
+    *,
+    stop: Sequence[str] = (),
+    parser: Callable[[Chunk], None] | None = None,
+    before: Sequence[int] = (),
+    end_ids: int = 1,
+) -> AsyncGenerator[Chunk, None]:
+    """One answer's chunks of ids, each given its text. It ends at the first `stop` string.
+
+    `parser` may change each chunk, and sees special tokens too. `before` are the ids that the text
+    carries on from. An answer that finishes with "stop" ends in `end_ids` ids that have no text.
+    """
+    options = {"skip_special_tokens": not parser, "clean_up_tokenization_spaces": False}
+    decode, detokenizer = partial(tokenizer.decode, **options), None
+    async with aclosing(chunks):
+        stop_strings = StopStrings(stop)
+        async for chunk in chunks:
+            ids, reason = chunk.token_ids, chunk.finish_reason
+            # Not sooner: only now has an engine checked the prompt's ids.
+            detokenizer = detokenizer or Detokenizer(decode, list(before))
+            said = ids[: len(ids) - end_ids] if reason == "stop" else ids
+            text = "".join(map(detokenizer.push, said)) + (detokenizer.flush() if reason else "")
+            chunk.text = stop_strings.push(text, last=bool(reason))
+            if stop_strings.found:
+                chunk.finish_reason, chunk.segment_end = "stop", True
+                await chunks.aclose()  # now, since the reader may be slow to take this one
+            if parser:
+                parser(chunk)
+            yield chunk
 
 
 class Detokenizer:
@@ -52,7 +92,15 @@ class Detokenizer:
 class StopStrings:
     """Passes text up to the first stop string, holding back whatever may be the start of one."""
 
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: Sequence[str]) -> None:
+        if len(stops) > _MAX_STOPS:
+            raise invalid(f"parameter 'stop' takes at most {_MAX_STOPS} strings, got {len(stops)}")
+        for stop in stops:
+            if not isinstance(stop, str) or not 0 < len(stop) <= _MAX_STOP_LENGTH:
+                raise invalid(
+                    f"parameter 'stop' takes strings of 1 to {_MAX_STOP_LENGTH} characters, "
+                    f"got {stop!r:.80}"
+                )
         self._stops = stops
         self._held = ""
         self.found = False

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stagemesh.chunk import INPUT, Chunk
+from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.spec import Pipeline
+
+if TYPE_CHECKING:
+    from stagemesh_services.kit.checkpoint import Checkpoint
 
 __all__ = ["Case", "Reference", "Tolerance"]
 
@@ -38,6 +42,24 @@ class Case:
 
     def model(self, stage: str) -> str:
         return model_location(self.pipeline, stage) or ""
+
+    def code(self, stage: str) -> Any:
+        """The function or class that the stage `uses`."""
+        return import_target(self.pipeline.stages[stage].uses, self.pipeline.folder)
+
+    def checkpoint(self, stage: str) -> Checkpoint:
+        """The stage's own, at its revision, and in float32 unless its `args` say otherwise."""
+        from stagemesh_services.kit.checkpoint import Checkpoint  # needs torch
+
+        spec = self.pipeline.stages[stage]
+        args = {"revision": spec.revision} | spec.args
+        return Checkpoint(self.model(stage), self.devices[stage], args, auto_dtype="float32")
+
+    def is_greedy(self, stage: str) -> bool:
+        """Whether a language model picks its likeliest tokens, with no stop string or plugin."""
+        params = self.params[stage]
+        changed = params.get("stop") or self.pipeline.stages[stage].plugin
+        return params["temperature"] == 0 and not changed
 
     def is_fed_by(self, stage: str, source: str = INPUT) -> bool:
         """Whether `stage` gets all that `source` sends, unchanged, and nothing else."""

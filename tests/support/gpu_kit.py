@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INTERPRETED = DEVICE == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -21,15 +22,14 @@ class Rerunner:
         pass
 
     def record(self, run, check):
-        output, layer_output = run()
+        outputs = run()
 
         def replay():
-            new_output, new_layer_output = run()
-            output[0].copy_(new_output[0])
-            if layer_output is not None:
-                layer_output.copy_(new_layer_output)
+            for old, new in zip(tree_leaves(outputs), tree_leaves(run()), strict=True):
+                if old is not None:
+                    old.copy_(new)
 
-        return replay, (output, layer_output)
+        return replay, outputs
 
 
 def pretend_gpu(monkeypatch):

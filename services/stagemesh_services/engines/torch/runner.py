@@ -90,10 +90,11 @@ class Runner:
         if self._batch_class is PackedBatch:
             return
         if graphs:
-            from stagemesh_services.engines.torch.gpu.graphs import Graphs
+            from stagemesh_services.engines.torch.gpu.graphs import LayerGraphs
 
+            layers = self._model.base_model
             sizes = (max_batch_size, max_batch_size + prefill_tokens)
-            self.graphs = Graphs(self._model.base_model, self.cache, self._windows, hooks, *sizes)
+            self.graphs = LayerGraphs(layers, self.cache, self._windows, hooks, *sizes)
         pieces = [Piece([0], 0, [0])]
         batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}
         embeds = self._embed(pieces, batch)[None]

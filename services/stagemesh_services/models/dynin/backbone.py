@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from stagemesh_services.kit import graphed
 from stagemesh_services.models.dynin.config import PREFIX, Config
 from stagemesh_services.models.dynin.files import Weights, check_shapes
-from stagemesh_services.models.dynin.graphs import Graphs, Outputs
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 _GRAPH_TOKENS = 1024
 
 Ids = NDArray[np.int64]
+_Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Backbone:
         exponents = torch.arange(0, config.head_width, 2, dtype=torch.float32) / config.head_width
         self._frequencies = (1.0 / config.rope_theta**exponents).to(self.device)
         self._rotate, self._gate = _elementwise(self.device)
-        self._graphs = Graphs(self._trunk, self.device) if self.device.type == "cuda" else None
+        # A request runs the very same shape at every step, so nothing is padded.
+        self._graphed = graphed(self._trunk, self.device)
 
     @torch.inference_mode()
     def hidden(self, rows: Sequence[Row]) -> Sequence[torch.Tensor]:
@@ -84,7 +86,7 @@ class Backbone:
         parts += [row.wanted + start for row, start in zip(rows, starts, strict=True)]
         packed = torch.from_numpy(np.concatenate(parts)).to(self.device)
         tokens, wanted = packed[: 2 * total].view(2, total), packed[2 * total :]
-        trunk = self._graphs if self._graphs and total <= _GRAPH_TOKENS else self._trunk
+        trunk = self._graphed if total <= _GRAPH_TOKENS else self._trunk
         states, attended = trunk(tokens, lengths)
         # No slot looks at another after the last attention, so the rest are dropped there.
         states = self._feed(self._blocks[-1], states[wanted], attended[wanted])
@@ -97,7 +99,7 @@ class Backbone:
             self._heads[row.classes] = torch.cat(parts)
         return F.linear(hidden, self._heads[row.classes])
 
-    def _trunk(self, tokens: torch.Tensor, lengths: tuple[int, ...]) -> Outputs:
+    def _trunk(self, tokens: torch.Tensor, lengths: tuple[int, ...]) -> _Pair:
         """Everything up to the last attention: the states that enter it, and what it returns."""
         ids, positions = tokens
         angles = positions[:, None].float() * self._frequencies
@@ -109,7 +111,7 @@ class Backbone:
             return states, self._attend(self._blocks[-1], states, rotation, lengths)
 
     def _attend(
-        self, block: _Block, states: torch.Tensor, rotation: Outputs, lengths: tuple[int, ...]
+        self, block: _Block, states: torch.Tensor, rotation: _Pair, lengths: tuple[int, ...]
     ) -> torch.Tensor:
         heads, kv_heads = self._config.heads, self._config.kv_heads
         qkv = F.linear(self._norm(states, block.attention_norm), block.qkv)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import inspect
 import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from stagemesh_services.engines.cuda_graph import Recorder, cause
 from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.torch.attention import Piece
 from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
@@ -37,8 +36,8 @@ class _Graph(NamedTuple):
     layer_output: torch.Tensor | None
 
 
-class Graphs:
-    """Takes the place of `layers.forward`. A step that no graph fits runs as it did before."""
+class LayerGraphs:
+    """A stand-in for `layers.forward`. A step that no graph fits runs as it did before."""
 
     def __init__(
         self,
@@ -107,8 +106,7 @@ class Graphs:
         except Exception as error:
             self.sizes = list(graphs) if not self.by_form else self.sizes
             which = f"steps of more than {max(graphs)} tokens" if graphs else "steps"
-            reason = str(error).strip().partition("\n")[0]
-            logger.warning("%s run without CUDA graphs: %s", which, reason)
+            logger.warning("%s run without CUDA graphs: %s", which, cause(error))
         self._plan.copy_(step_plan)
         return graphs
 
@@ -156,40 +154,3 @@ def _form(given: dict[str, Any], rows: int) -> tuple[Any, ...] | None:
         else:
             return None
     return tuple(form)
-
-
-class Recorder:
-    """Its graphs share their memory, so what one gives is valid until the next is replayed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def record(self, run: Callable[[], Any], check: bool) -> tuple[Callable[[], None], Any]:
-        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(current)
-        try:
-            with torch.cuda.stream(self._stream):
-                # Compiles what is new. A wait for the GPU is better found here than in a capture,
-                # whose failure can leave torch's random generator unusable.
-                with _waits_forbidden() if check else nullcontext():
-                    run()
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    result = run()
-                finally:
-                    graph.capture_end()
-        finally:
-            current.wait_stream(self._stream)
-        return graph.replay, result
-
-
-@contextmanager
-def _waits_forbidden() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
@@ -15,7 +16,7 @@ CLIENT = "client"
 # The finish_reason with which the mesh closes a turn that the client cut short.
 INTERRUPTED = "interrupted"
 
-# The fields that an edge's `only` can select. The others are bookkeeping and always pass.
+# What `only` can select, besides one key as `data.NAME`. The rest is bookkeeping and always passes.
 CONTENT_FIELDS = (
     "text",
     "token_ids",
@@ -30,6 +31,7 @@ _contents = attrgetter(*CONTENT_FIELDS)
 
 # A `role`, a string `content`, any other keys, and `parts` where it has pictures or sound.
 Message = dict[str, Any]
+Part = str | Image | Audio
 
 
 @dataclass(slots=True, repr=False)
@@ -57,13 +59,35 @@ class Chunk:
         return f"Chunk({', '.join(f'{name}={value!r}' for name, value in values if _set(value))})"
 
 
-def parts_of(message: Message) -> list[str | Image | Audio]:
+def parts_of(message: Message) -> list[Part]:
     """A message's text, pictures and sounds, in their order."""
-    parts = message.get("parts")
-    # With no media in it, `parts` is one of the sender's own keys.
-    if isinstance(parts, list) and any(isinstance(part, Image | Audio) for part in parts):
-        return parts
+    if has_media(message.get("parts")):
+        return message["parts"]  # type: ignore[no-any-return]
     return [message["content"]] if message["content"] else []
+
+
+def has_media(parts: Any) -> bool:
+    """Whether these are a message's parts. With no media in it, `parts` is the sender's own key."""
+    return isinstance(parts, list) and any(isinstance(part, Image | Audio) for part in parts)
+
+
+def is_field(name: Any) -> bool:
+    """Whether `only` can name it."""
+    return isinstance(name, str) and (name in CONTENT_FIELDS or name[:-1].startswith("data."))
+
+
+def narrowed(chunk: Chunk, only: Collection[str] | None, without: Collection[str] = ()) -> Chunk:
+    """A chunk with just the content that `only` names, less that of `without` that it does not."""
+    if only is None:
+        only = [name for name in CONTENT_FIELDS if name not in without]
+    kept = {name: getattr(chunk, name) for name in only if name in CONTENT_FIELDS}
+    if isinstance(chunk.data, Mapping):  # The codec refuses anything else.
+        kept["data"] = {
+            key: value
+            for key, value in chunk.data.items()
+            if f"data.{key}" in only or ("data" in only and f"data.{key}" not in without)
+        }
+    return Chunk(segment_end=chunk.segment_end, **kept)
 
 
 def has_content(chunk: Chunk) -> bool:

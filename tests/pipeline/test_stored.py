@@ -6,6 +6,7 @@ import pytest
 
 from paths import DATA
 from stagemesh.pipeline.dump import dump_pipeline
+from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.spec import CodeSpec, Edge, Limits, Pipeline, Stage
@@ -123,7 +124,9 @@ def test_fingerprint_is_the_same_in_every_release():
         ("stages.on.args.strict=1", {"on"}),
         ("stages.on.params.seed=1", {"on"}),
         ("stages.on.output=text", {"on"}),
+        ("stages.on.revision=main", {"on"}),
         ("edges.0.only=audio", {"split", "on"}),
+        ("edges.0.only=[text, data.x]", {"split", "on"}),
         ("edges.1.stream=true", {"split", "no"}),
         ("edges.2.receive.args.by=3", {"no", "join"}),
         ("edges.3.send=null", {"on", "join"}),
@@ -139,3 +142,40 @@ def test_fingerprint_is_the_same_in_every_release():
 def test_what_changes_a_fingerprint(override, changed):
     old, new = MEANINGS["diamond.yaml"], load_pipeline(V1 / "diamond.yaml", [override])
     assert {n for n in old.stages if fingerprint(old, n) != fingerprint(new, n)} == changed
+
+
+def test_an_output_counts_its_only_when_it_has_one():
+    def digest(output):
+        return fingerprint(parse_pipeline(f"stages: {{a: {{uses: m:f, output: {output}}}}}"), "a")
+
+    assert digest("text") == digest("{type: text}") != digest("{type: text, only: text}")
+    both = digest("{type: text, only: [text, data.x]}")
+    assert (
+        both == digest("{type: text, only: [data.x, text]}") != digest("{type: text, only: text}")
+    )
+
+
+@pytest.mark.parametrize("revision", ["main", "0123456", "12e4567"])
+def test_a_revision_and_an_outputs_only_are_dumped_whole(revision):
+    keys = f"uses: m:f, revision: '{revision}', output: {{type: text, only: [text, data.a.b]}}"
+    pipeline = parse_pipeline(f"stages: {{a: {{{keys}}}}}")
+    stage = Stage("a", "m:f", revision=revision, output="text", output_only=("text", "data.a.b"))
+    assert pipeline.stages == parse_pipeline(dump_pipeline(pipeline)).stages == {"a": stage}
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("revision: 0123456", "`revision` must be text .put it in quotes"),
+        ("revision: 12e4567", "`revision` must be text .put it in quotes"),
+        ("output: {only: [text]}", "`output` of stage 'a': `type` is missing"),
+        ("output: {type: txt}", "did you mean 'text'"),
+        ("output: {type: text, onyl: [text]}", "did you mean 'only'"),
+        ("output: {type: text, only: []}", "`only` must be text or a list"),
+        ("output: {type: text, only: [data.]}", "unknown field 'data.'"),
+        ("output: {type: text, only: [text.x]}", "unknown field 'text.x'"),
+    ],
+)
+def test_a_wrong_revision_or_output_is_refused(keys, said):
+    with pytest.raises(PipelineError, match=said):
+        parse_pipeline(f"stages: {{a: {{uses: m:f, {keys}}}}}")

@@ -235,3 +235,74 @@ def test_bad_fragments(fragments, words):
     with pytest.raises(MeshError, match=words):
         for total, data in fragments:
             assembler.add(pb.Fragment(total_size=total, data=data))
+
+
+PICTURE, SOUND = Image(b"png", "image/png"), Audio(pcm=b"\1\0", sample_rate=8000)
+PARTS = ["Is ", PICTURE, " like ", SOUND, "?"]
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        {"content": PARTS},
+        {"parts": PARTS},
+        {"content": "Is  like ?", "parts": PARTS},
+        {
+            "content": [
+                {"type": "text", "text": "Is "},
+                {"type": "image", "image": PICTURE},
+                " like ",
+                {"type": "audio", "audio": SOUND},
+                "?",
+            ]
+        },
+    ],
+)
+def test_parts_arrive_in_order_beside_their_text(sent):
+    got = round_trip(Chunk(messages=[{"role": "user", "name": "Al", **sent}]))
+    assert got.messages == [{"role": "user", "name": "Al", "content": "Is  like ?", "parts": PARTS}]
+    assert round_trip(got) == got
+    assert codec.encode(got).messages[0].content == "Is  like ?"
+
+
+def test_a_message_without_media_has_no_parts_but_the_senders_own():
+    own = {"role": "user", "content": "ab", "parts": ["c", {"d": 1}]}
+    listed = {"role": "user", "content": ["a", "b"]}
+    plain = {"role": "user", "content": "ab"}
+    assert round_trip(Chunk(messages=[own, listed])).messages == [own, plain]
+    chunk = pb.Chunk(messages=[{"role": "user", "parts": [{"text": "a"}, {"text": "b"}]}])
+    codec.check(chunk)
+    assert codec.decode(chunk).messages == [plain]
+
+
+@pytest.mark.parametrize(
+    ("sent", "said"),
+    [
+        ({"content": "other", "parts": PARTS}, "not the text of its `parts`"),
+        ({"content": "", "parts": PARTS}, "not the text of its `parts`"),
+        ({"content": [SOUND], "parts": PARTS}, "not the text of its `parts`"),
+        ({"content": PARTS, "parts": 3}, "another key named `parts`"),
+        ({"content": [b"png"]}, "got b'png'"),
+        ({"content": [{"type": "image", "image": SOUND}]}, "a message's part is"),
+        ({"content": [{"type": "image_url", "image_url": {}}]}, "got {'type': 'image_url'"),
+        ({"content": PICTURE}, "a string or a list, got Image"),
+    ],
+)
+def test_parts_that_cannot_be_sent(sent, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        codec.encode(Chunk(messages=[{"role": "user", **sent}]))
+
+
+@pytest.mark.parametrize(
+    ("message", "said"),
+    [
+        ({"content": "a", "parts": [{"text": "b"}]}, "not the text of its `parts`"),
+        ({"content": "a", "parts": [{"image": {"data": b"x"}}]}, "not the text of its `parts`"),
+        ({"parts": [{}]}, "has no text, image or audio"),
+        ({"parts": [{"audio": {"pcm": b"00"}}]}, "needs its sample_rate"),
+        ({"parts": [{"image": {"data": b"x"}}], "extra": {"parts": {}}}, "another key named"),
+    ],
+)
+def test_parts_from_outside_are_checked(message, said):
+    with pytest.raises(MeshError, match=said):
+        codec.check(pb.Chunk(messages=[message]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from google.protobuf.internal.containers import MessageMap
 from grpc import StatusCode
@@ -99,7 +99,7 @@ class MeshRequest:
         for edge in edges:
             if (outbound := self._inputs.get(edge.target)) is not None:
                 only = edge.only if not to or edge.target in to else ()
-                if only is None or (attached and set(_contents(chunk)) <= set(only)):
+                if only is None or (attached and all(_takes(only, n) for n in _contents(chunk))):
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
                     if attached and codec.has_attachments(part):
@@ -199,13 +199,17 @@ class MeshRequest:
 
 
 def _contents(chunk: Chunk) -> list[str]:
-    return [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
+    names = [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
+    return [name for name in names if name != "data"] + sorted(f"data.{key}" for key in chunk.data)
+
+
+def _takes(only: Collection[str], name: str) -> bool:
+    return name in only or name.partition(".")[0] in only
 
 
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:
     """Input that no stage takes would vanish without a word."""
     given = _contents(chunk)
-    if given and taken.isdisjoint(given):
-        raise invalid(
-            f"this pipeline takes no {' or '.join(given)}; it takes {', '.join(sorted(taken))}"
-        )
+    if given and not any(_takes(taken, name) for name in given):
+        refused = f"{' or '.join(given):.200}"
+        raise invalid(f"this pipeline takes no {refused}; it takes {', '.join(sorted(taken))}")

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from stagemesh.chunk import CLIENT, CONTENT_FIELDS, INPUT
+from stagemesh.chunk import CLIENT, CONTENT_FIELDS, INPUT, is_field
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline import graph
 from stagemesh.pipeline.document import Document, Keys
@@ -23,6 +23,7 @@ _TOP_KEYS = ("stages", "edges", "name", "limits", "version")
 _STAGE_KEYS = (
     "uses",
     "model",
+    "revision",
     "engine",
     "plugin",
     "devices",
@@ -102,15 +103,18 @@ def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
         # A misspelt name after --set makes a new stage.
         if fields.get("uses") is None and (meant := difflib.get_close_matches(name, stages, n=1)):
             raise fields.error("uses", f"`uses` is missing; did you mean stage '{meant[0]}'?")
+        output, output_only = _output(fields)
         stages[name] = Stage(
             name=name,
             uses=_uses(fields, "uses", mentions),
             model=fields.text("model"),
+            revision=fields.text("revision"),
             engine=fields.choice("engine", ENGINES) or "auto",
             devices=_devices(fields),
             args=fields.values("args"),
             params=fields.values("params"),
-            output=fields.choice("output", OUTPUT_TYPES),
+            output=output,
+            output_only=output_only,
             addresses=_addresses(fields),
             plugin=_transform(fields, "plugin", mentions),
         )
@@ -123,6 +127,23 @@ def _uses(fields: Fields, key: str, mentions: dict[str, Origin]) -> str:
         raise fields.wrong(key, "a built-in name or module:name, such as my_stages:shout")
     mentions.setdefault(uses, fields.document.origin((*fields.keys, key)))
     return uses
+
+
+def _output(stage: Fields) -> tuple[str | None, tuple[str, ...] | None]:
+    if not isinstance(stage.get("output"), dict):
+        return stage.choice("output", OUTPUT_TYPES), None
+    keys: Keys = (*stage.keys, "output")
+    fields = Fields(stage.document, keys, f"`output` of {stage.what}", ("type", "only"))
+    fields.required_text("type")
+    return fields.choice("type", OUTPUT_TYPES), _only(fields)
+
+
+def _only(fields: Fields) -> tuple[str, ...] | None:
+    only, known = fields.texts("only"), (*CONTENT_FIELDS, "data.NAME")
+    for index, name in enumerate(only):
+        if not is_field(name):
+            raise fields.error("only", unknown_name("field", name, known), index)
+    return only or None
 
 
 def _devices(fields: Fields) -> tuple[str, ...]:
@@ -195,14 +216,10 @@ def _edge(fields: Fields, stages: dict[str, Stage], mentions: dict[str, Origin])
         raise fields.error(
             "send", "`send` would run in the coordinator, which runs no user code; use `receive`"
         )
-    only = fields.texts("only")
-    for index, name in enumerate(only):
-        if name not in CONTENT_FIELDS:
-            raise fields.error("only", unknown_name("field", name, CONTENT_FIELDS), index)
     return Edge(
         source=source,
         target=target,
-        only=only or None,
+        only=_only(fields),
         send=_transform(fields, "send", mentions),
         receive=_transform(fields, "receive", mentions),
         stream=fields.flag("stream", True),

@@ -38,16 +38,18 @@ def _without(data: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
 
 def _stage(stage: Stage) -> dict[str, Any]:
     alike = len(set(stage.devices)) == 1
+    only = stage.output_only
     data = {
         "uses": stage.uses,
         "model": stage.model,
+        "revision": stage.revision,
         "engine": stage.engine,
         "plugin": _transform(stage.plugin),
         "devices": stage.devices[0] if alike else list(stage.devices),
         "replicas": stage.replicas if alike else 1,
         "args": stage.args,
         "params": stage.params,
-        "output": stage.output,
+        "output": _OneLine(type=stage.output, only=list(only)) if only else stage.output,
         "address": stage.addresses[0] if len(stage.addresses) == 1 else list(stage.addresses),
     }
     defaults = {"engine": "auto", "devices": "auto", "replicas": 1, "address": []}

@@ -28,6 +28,10 @@ def fingerprint(pipeline: Pipeline, stage_name: str) -> str:
     }
     if stage.plugin:
         meaning["plugin"] = _transform(stage.plugin)
+    if stage.revision:
+        meaning["revision"] = stage.revision
+    if stage.output_only:
+        meaning["output_only"] = sorted(stage.output_only)
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -44,6 +44,10 @@ class Stage:
     addresses: tuple[str, ...] = ()
     # A ModelPlugin for the stage's engine.
     plugin: CodeSpec | None = None
+    # The branch, tag or commit of a model on the Hub.
+    revision: str | None = None
+    # The fields of its output that the client gets.
+    output_only: tuple[str, ...] | None = None
 
     @property
     def replicas(self) -> int:

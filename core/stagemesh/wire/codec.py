@@ -7,12 +7,15 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from stagemesh.chunk import CONTENT_FIELDS, Chunk
+from stagemesh.chunk import CONTENT_FIELDS, Chunk, Message, Part, has_media
 from stagemesh.errors import invalid
 from stagemesh.media import Audio, Image
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import splice, tensors
 from stagemesh.wire.values import Decoder, Encoder, checked_data, tensors_in
+
+_DISAGREES = "a message's `content` is not the text of its `parts`; change both, or give only one"
+_PARTS_TWICE = "a message with pictures or sound cannot have another key named `parts`"
 
 
 def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
@@ -82,11 +85,45 @@ def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
         raise TypeError("a message is a dict with a 'role' and a 'content'")
     extra = dict(value)
     message.role = extra.pop("role")
-    content = extra.pop("content", None) or ""
-    if not isinstance(content, str):
-        raise TypeError(f"a message's content is a string, got {type(content).__name__}")
-    message.content = content
+    content = extra.pop("content", None)
+    if has_media(extra.get("parts")):  # As a receiver got it.
+        _encode_parts(extra.pop("parts"), message)
+        if content is not None and content != message.content:
+            raise ValueError(_DISAGREES)
+    elif isinstance(content, list | tuple):
+        _encode_parts(content, message)
+    elif content and not isinstance(content, str):
+        raise TypeError(f"a message's content is a string or a list, got {type(content).__name__}")
+    else:
+        message.content = content or ""
+    if message.parts and "parts" in extra:
+        raise ValueError(_PARTS_TWICE)
     Encoder().fields(extra, message.extra)
+
+
+def _encode_parts(given: Sequence[Any], message: chunk_pb2.Message) -> None:
+    parts = [_part(each) for each in given]
+    message.content = "".join(part for part in parts if isinstance(part, str))
+    for part in parts if has_media(parts) else ():
+        if isinstance(part, Image):
+            _encode_image(part, message.parts.add().image)
+        elif isinstance(part, Audio):
+            _encode_audio(part, message.parts.add().audio)
+        else:
+            message.parts.add(text=part)
+
+
+def _part(given: Any) -> Part:
+    if isinstance(given, Part):
+        return given
+    for name, kind in (("text", str), ("image", Image), ("audio", Audio)):
+        is_tagged = isinstance(given, dict) and given.keys() == {"type", name}
+        if is_tagged and given["type"] == name and isinstance(given[name], kind):
+            return given[name]  # type: ignore[no-any-return]
+    raise TypeError(
+        "a message's part is a string, an Image, an Audio, or one of them as in "
+        f"{{'type': 'image', 'image': Image(...)}}; got {given!r:.80}"
+    )
 
 
 def decode(
@@ -109,18 +146,35 @@ def _decode_audio(_: Decoder, audio: chunk_pb2.Audio) -> Audio:
     )
 
 
-def _decode_messages(decoder: Decoder, messages: Sequence[chunk_pb2.Message]) -> list[Any]:
-    return [
-        {**decoder.fields(each.extra), "role": each.role, "content": each.content}
-        for each in messages
-    ]
+def _decode_image(_: Decoder, image: chunk_pb2.Image) -> Image:
+    return Image(image.data, image.mime_type)
+
+
+def _decode_message(decoder: Decoder, message: chunk_pb2.Message) -> Message:
+    value = {**decoder.fields(message.extra), "role": message.role, "content": message.content}
+    if message.parts:
+        value["content"] = "".join(part.text for part in message.parts)
+        if has_media(parts := [_decode_part(decoder, part) for part in message.parts]):
+            value["parts"] = parts
+    return value
+
+
+def _decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
+    kind = _kind(part)
+    return part.text if kind == "text" else _NESTED[kind](decoder, getattr(part, kind))
+
+
+def _kind(part: chunk_pb2.Part) -> str:
+    if (kind := part.WhichOneof("kind")) is None:
+        raise invalid("a message's part has no text, image or audio")
+    return kind
 
 
 _NESTED: dict[str, Any] = {
     "embeds": Decoder.tensor,
     "audio": _decode_audio,
-    "image": lambda _, image: Image(image.data, image.mime_type),
-    "messages": _decode_messages,
+    "image": _decode_image,
+    "messages": lambda decoder, messages: [_decode_message(decoder, each) for each in messages],
     "data": Decoder.fields,
 }
 
@@ -156,7 +210,18 @@ def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> N
         if tensor.attachment and tensor.attachment in named:
             raise invalid("a tensor names another tensor's attachment")
         named.add(tensor.attachment)
-    if message.audio.WhichOneof("content") == "pcm" and not message.audio.sample_rate:
+    _check_audio(message.audio)
+    for each in message.messages:
+        if each.parts and each.content not in ("", "".join(part.text for part in each.parts)):
+            raise invalid(_DISAGREES)
+        for part in each.parts:
+            if _kind(part) != "text" and "parts" in each.extra:
+                raise invalid(_PARTS_TWICE)
+            _check_audio(part.audio)
+
+
+def _check_audio(audio: chunk_pb2.Audio) -> None:
+    if audio.WhichOneof("content") == "pcm" and not audio.sample_rate:
         raise invalid("PCM audio needs its sample_rate")
 
 
@@ -164,6 +229,8 @@ def select(message: chunk_pb2.Chunk, only: Collection[str]) -> chunk_pb2.Chunk |
     """A copy with just those content fields, or None when that leaves nothing to send."""
     present = {field.name: value for field, value in message.ListFields()}
     kept = {name: present[name] for name in CONTENT_FIELDS if name in only and name in present}
+    if data := {key: value for key, value in message.data.items() if f"data.{key}" in only}:
+        kept.setdefault("data", data)
     if not kept and not message.segment_end:
         return None
     return chunk_pb2.Chunk(segment_end=message.segment_end, **kept)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stagemesh.chunk import CLIENT
+from stagemesh.chunk import CLIENT, is_field
 from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Route
 from stagemesh_services.worker.loading import Code, LoadedStage
@@ -29,12 +29,20 @@ class RoutePart(NamedTuple):
     outputs: frozenset[str]
 
 
+def internal_fields(stage: Any) -> tuple[str, ...]:
+    """What a stage keeps from the client. It may have an `internal` for a purpose of its own."""
+    names = getattr(stage, "internal", ())
+    return names if isinstance(names, tuple) and all(map(is_field, names)) else ()
+
+
 class StageContext:
     def __init__(self, pipeline: Pipeline, name: str, stage: LoadedStage) -> None:
         self.name = name
         self.stage = stage
         self.edges_in = {edge.source: edge for edge in pipeline.edges_into(name)}
         self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
+        self.to_client = Edge(name, CLIENT, pipeline.stages[name].output_only)
+        self.internal = internal_fields(stage.main.function)
         # Most requests take a route that another has taken.
         self.role = lru_cache(1024)(self._read_role)
         self._consumers = (*self.edges_out, CLIENT)
@@ -56,6 +64,6 @@ class StageContext:
                 for hop in hops
                 if self.name in hop.sources
             ],
-            Edge(self.name, CLIENT) if own.output else None,
+            self.to_client if own.output else None,
             frozenset(hop.output for hop in hops if hop.output),
         )

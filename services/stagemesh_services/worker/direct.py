@@ -52,7 +52,7 @@ async def call_stage(
         lane.put([parcel(chunk.SerializeToString())])
     lane.end()
     caller = _ToCaller(request_id)
-    step.outlet.targets[CLIENT] = Target(caller, caller.close)
+    step.outlet.targets[CLIENT] = Target(caller, caller.close, host.to_client.only, host.internal)
 
     def finish(error: MeshError | None) -> None:
         summary = Summary(duration_seconds=time.monotonic() - admitted_at)

@@ -7,13 +7,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stagemesh.chunk import CLIENT, INTERRUPTED, Chunk, has_content
+from stagemesh.chunk import CLIENT, INTERRUPTED, Chunk, has_content, narrowed
 from stagemesh.errors import unknown_name
+from stagemesh.media import Audio
 from stagemesh.telemetry.playback import Playback
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel
 from stagemesh_services.worker.inbox import Lane
+
+# A serialized chunk, and the large tensors that it refers to.
+_Encoded = tuple[bytes, list[Any]]
 
 
 class Pipe(Credit):
@@ -47,9 +51,12 @@ class Pipe(Credit):
 
 @dataclass
 class Target:
+    """A consumer of a stage's chunks. It gets those fields that `narrowed` leaves."""
+
     sink: Outbound | Pipe | Any
     end: Callable[[], None]
     only: Collection[str] | None = None
+    without: Collection[str] = ()
     # Turns closed toward it. Behind the outlet's own count while a closing chunk awaits credit.
     turn: int = 0
 
@@ -70,27 +77,19 @@ class Outlet:
     async def emit(self, chunk: Chunk) -> None:
         if not isinstance(chunk, Chunk):
             raise TypeError(f"a stage yields stagemesh.Chunk, not {type(chunk).__name__}")
-        detached: list[Any] = []
-        message = codec.encode(chunk, detached)
-        message.source = self._stage
-        if self.turn:
-            message.turn = self.turn
-        if chunk.audio is not None:
+        deliveries = self._deliveries(chunk)
+        if isinstance(chunk.audio, Audio):
             self.playback = self.playback or Playback()
-            self.playback.add(message.audio, self.turn)
+            self.playback.add(chunk.audio, self.turn)
         if chunk.segment_end:
             self.turn += 1
         if self.first_chunk_at is None and has_content(chunk):
             self.first_chunk_at = time.monotonic()
         self.chunks += 1
-        self.tokens += len(message.token_ids)
-        payload = message.SerializeToString()
-        chosen = None if chunk.to is None else self._chosen(chunk.to)
-        for name, target in tuple(self.targets.items()):
-            only = target.only if chosen is None or name in chosen else ()
-            if only is not None:
-                await self._emit_part(chunk, only, message.turn, target)
-            elif detached or target.sink.credit <= 0:
+        if chunk.token_ids is not None:
+            self.tokens += len(chunk.token_ids)
+        for target, (payload, detached) in deliveries:
+            if detached or target.sink.credit <= 0:
                 await target.sink.send(payload, detached)
             else:
                 target.sink.put(payload)
@@ -108,16 +107,28 @@ class Outlet:
                 target.sink.put(closing.SerializeToString())
             target.turn = turn
 
-    async def _emit_part(
-        self, chunk: Chunk, only: Collection[str], turn: int, target: Target
-    ) -> None:
-        # The end of a turn reaches even a target that gets nothing else of the chunk.
-        part = Chunk(segment_end=chunk.segment_end, **{name: getattr(chunk, name) for name in only})
-        if part.segment_end or has_content(part):
-            detached: list[Any] = []
-            message = codec.encode(part, detached)
-            message.source, message.turn = self._stage, turn
-            await target.sink.send(message.SerializeToString(), detached)
+    def _deliveries(self, chunk: Chunk) -> list[tuple[Target, _Encoded]]:
+        """Encodes only what a target gets, and the whole chunk at most once."""
+        chosen = None if chunk.to is None else self._chosen(chunk.to)
+        deliveries = []
+        whole: _Encoded | None = None
+        for name, target in self.targets.items():
+            only = target.only if chosen is None or name in chosen else ()
+            if only is None and not target.without:
+                whole = whole or self._encode(chunk)
+                deliveries.append((target, whole))
+            # The end of a turn reaches even a target that gets nothing else of the chunk.
+            elif has_content(part := narrowed(chunk, only, target.without)) or part.segment_end:
+                deliveries.append((target, self._encode(part)))
+        return deliveries
+
+    def _encode(self, chunk: Chunk) -> _Encoded:
+        detached: list[Any] = []
+        message = codec.encode(chunk, detached)
+        message.source = self._stage
+        if self.turn:
+            message.turn = self.turn
+        return message.SerializeToString(), detached
 
     def _chosen(self, to: Collection[str] | str) -> Collection[str]:
         names = [to] if isinstance(to, str) else to

@@ -91,7 +91,8 @@ class WorkerRequest:
             _pipe(self.main, edge.target, writer.inbox.add_lane(edge.source))
         outbound = Outbound(link, self._key)
         end = partial(self._end_edge, outbound)
-        writer.outlet.targets[edge.target] = Target(outbound, end, edge.only)
+        without = self._host.internal if edge.target == CLIENT else ()
+        writer.outlet.targets[edge.target] = Target(outbound, end, edge.only, without)
         self._outbound[link] = (edge.target, outbound, writer)
         self._open_edges.append(outbound)
         return outbound

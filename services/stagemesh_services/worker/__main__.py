@@ -24,7 +24,7 @@ from stagemesh.v1 import stage_pb2
 from stagemesh.wire.security import Security, SecurityError
 from stagemesh.wire.waiting import first_of
 from stagemesh_services.worker.gpu_gauges import watch_gpu_memory
-from stagemesh_services.worker.loading import LoadedStage, load_stage
+from stagemesh_services.worker.loading import LoadedStage, explain, load_stage
 from stagemesh_services.worker.service import Worker
 
 log = logging.getLogger("stagemesh_services")
@@ -122,12 +122,8 @@ async def _main() -> None:
         await _work(parent)
     except Exception as error:
         status = 1
-        if isinstance(error, MeshError):
-            message = error.message
-        elif isinstance(error, PipelineError | ListenError | SecurityError):
-            message = str(error)
-        else:
-            message = f"{type(error).__name__}: {error}"
+        message = str(error) if isinstance(error, ListenError | SecurityError) else explain(error)
+        if not isinstance(error, MeshError | PipelineError | ListenError | SecurityError):
             log.exception("the stage raised")
         parent.tell(error=message)
         if not parent.is_listening:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import invalid
+from stagemesh.errors import MeshError, invalid
 from stagemesh.params import Param, resolve
+from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.spec import CodeSpec, Pipeline
@@ -90,6 +91,13 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
             "args; use params, or make it a class"
         )
     return LoadedStage(as_code(stage.uses, target, stage.params, plugin), receive, send, device)
+
+
+def explain(error: BaseException) -> str:
+    """Why a stage did not load."""
+    if isinstance(error, MeshError | PipelineError):
+        return error.message
+    return f"{type(error).__name__}: {error}"
 
 
 def construct(stage: type, model: str | None, device: str, args: dict[str, Any]) -> Any:

@@ -44,9 +44,11 @@ class StageTask:
         self.meter = Meter()
         self.heard: dict[int, str] = {}
         self.finished = False
+        self.stage = stage
+        self.code = code
+        # Not in a worker, where the traceback would keep the request's tensors until the next GC.
+        self.chains_errors = False
         self._interrupted = False
-        self._stage = stage
-        self._code = code
         self._task: asyncio.Task[None] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
         self._running = False
@@ -112,12 +114,13 @@ class StageTask:
                         if self._started_at is None:
                             self._started_at = time.monotonic()
                             self.inbox.news.waited_seconds = 0
-                        await self._pump(self._code.function(request))
+                        await self._pump(self.code.function(request))
                     if not self.absorb_interruption():
                         break
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
-                failure = as_mesh_error(error, self._stage)
+                failure = as_mesh_error(error, self.stage)
+                failure.__cause__ = error if self.chains_errors else None
         request.close()
         # Here and not in a callback, so that the end leaves in one message with the last chunk.
         self._finish(self._verdict if self._cancelled else failure)
@@ -176,7 +179,7 @@ class StageTask:
         return now - self._progress[1]
 
     def summarize(self, summary: StageSummary, admitted_at: float) -> None:
-        summary.stage = self._stage
+        summary.stage = self.stage
         summary.input_tokens = self.meter.input_tokens
         summary.output_tokens = self.outlet.tokens
         summary.chunks = self.outlet.chunks

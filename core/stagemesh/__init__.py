@@ -12,6 +12,7 @@ from stagemesh.params import Param
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.plugin import ModelPlugin
 from stagemesh.request import Request
+from stagemesh.stepper import Stepper
 
 __all__ = [
     "AsyncClient",
@@ -26,6 +27,7 @@ __all__ = [
     "Param",
     "PipelineError",
     "Request",
+    "Stepper",
     "Turn",
     "invalid",
     "launch",

@@ -55,3 +55,33 @@ def test_a_cancelled_item_is_never_computed():
         return await tasks[2]
 
     assert asyncio.run(main()) == "c" and seen == ["a", "c"]
+
+
+def test_a_result_may_be_anything():
+    error = ValueError()
+
+    async def main():
+        batcher = Batcher(lambda items: items)
+        return [await batcher(each) for each in (None, error, ())]
+
+    assert asyncio.run(main()) == [None, error, ()]
+
+
+def test_callers_who_come_straight_back_stay_one_batch():
+    sizes = []
+
+    def same(items):
+        sizes.append(len(items))
+        return items
+
+    async def main():
+        batcher = Batcher(same)
+
+        async def caller():
+            for number in range(200):
+                assert await batcher(number) == number
+
+        await asyncio.gather(*(caller() for _ in range(8)))
+
+    asyncio.run(main())
+    assert sum(sizes) == 1600 and sizes.count(8) > 150

@@ -1,0 +1,193 @@
+"""The stepping engine: runs jobs of many steps together, on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError
+from stagemesh.telemetry import metrics
+from stagemesh.telemetry.meter import Meter, current_meter
+
+Job = TypeVar("Job")
+Output = TypeVar("Output")
+# What a step gave one job: any output and whether it is the last, or why the job failed.
+_Outcome = tuple[Any, bool] | Exception
+
+_MOST_UNREAD = 64
+
+
+@dataclass(eq=False)
+class _Entry:
+    job: Any
+    meter: Meter = field(default_factory=current_meter)
+    outcomes: deque[_Outcome] = field(default_factory=deque)
+    # What the reader awaits. A cancel shows here at once, before the reader runs again.
+    ready: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    paused: bool = False
+
+
+class Stepper(Generic[Job, Output]):
+    """`async for output in stepper(job)` steps `job` together with whatever else is running.
+
+    A step calls `forward(jobs)`, which returns one result for each and changes none: when it
+    raises, they are tried one by one. Then `advance(job, result)` changes the job, and returns its
+    output, or None, and whether it is done. So a job that fails in either does so alone.
+
+    Jobs join and leave between steps, first come first served. One whose reader is far behind
+    gives up its place until the reader has caught up. `name` is the metrics' `engine` label.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[list[Job]], Sequence[Any]],
+        advance: Callable[[Job, Any], tuple[Output | None, bool]],
+        max_batch_size: int = 8,
+        *,
+        name: str = "stepper",
+    ) -> None:
+        if max_batch_size < 1:
+            raise ValueError(f"max_batch_size must be at least 1, got {max_batch_size}")
+        self._forward, self._advance = forward, advance
+        self._max_batch_size, self._name = max_batch_size, name
+        self._waiting: dict[_Entry, None] = {}
+        self._running: dict[_Entry, None] = {}
+        self._closed = self._draining = False
+        self._lock = threading.RLock()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+
+    async def __call__(self, job: Job, input_tokens: int = 0) -> AsyncGenerator[Output, None]:
+        """Closing it ends the job. The request is charged `input_tokens`, and its time in line."""
+        entry, done = _Entry(job), False
+        entry.meter.input_tokens += input_tokens
+        self._enqueue(entry)
+        try:
+            while not done:
+                while not entry.outcomes:
+                    await entry.ready
+                    entry.ready = asyncio.Future()
+                with self._lock:
+                    if isinstance(outcome := entry.outcomes.popleft(), Exception):
+                        raise outcome
+                    if entry.paused and not entry.outcomes:
+                        self._enqueue(entry)
+                output, done = outcome
+                if output is not None:
+                    yield output
+        finally:
+            self._remove(entry)
+
+    def close(self) -> None:
+        """Fails every job, and waits for the step in progress."""
+        with self._lock:
+            self._closed = True
+            self._deliver({entry: self._stopped() for entry in self._running | self._waiting})
+        self._thread.shutdown()
+
+    def _stopped(self) -> MeshError:
+        return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")
+
+    def _enqueue(self, entry: _Entry) -> None:
+        with self._lock:
+            if self._closed:
+                raise self._stopped()
+            entry.paused = False
+            entry.meter.enter_queue()
+            self._waiting[entry] = None
+        # Not at once, so that jobs which come together share their first step.
+        entry.ready.get_loop().call_soon(self._wake)
+
+    def _wake(self) -> None:
+        with self._lock:
+            if self._waiting and not self._draining:
+                self._draining = True
+                self._thread.submit(self._drain)
+
+    def _remove(self, entry: _Entry) -> None:
+        with self._lock:
+            self._running.pop(entry, None)
+            if entry in self._waiting:
+                del self._waiting[entry]
+                entry.meter.leave_queue()
+
+    def _admit(self) -> list[_Entry]:
+        with self._lock:
+            while self._waiting and len(self._running) < self._max_batch_size:
+                self._remove(entry := next(iter(self._waiting)))
+                if not entry.ready.cancelled():
+                    self._running[entry] = None
+            self._draining = bool(self._running)
+            return list(self._running)
+
+    def _drain(self) -> None:
+        while entries := self._admit():
+            self._step(entries)
+
+    def _step(self, entries: list[_Entry]) -> None:
+        metrics.ENGINE_BATCH_SIZE.labels(self._name).observe(len(entries))
+        with metrics.ENGINE_STEP_SECONDS.labels(self._name).time():
+            results = _caught(self._results, [entry.job for entry in entries])
+            if isinstance(results, Exception):
+                outcomes = {entries[0]: results} if len(entries) == 1 else {}
+            else:
+                pairs = zip(entries, results, strict=True)
+                outcomes = {each: _caught(self._outcome, each.job, got) for each, got in pairs}
+        del results  # A failed pass's traceback holds its memory, which a retry may need.
+        self._deliver(outcomes)
+        for entry in () if outcomes else entries:
+            if entry in self._running:
+                self._step([entry])
+
+    def _results(self, jobs: list[Job]) -> list[Any]:
+        if len(results := list(self._forward(jobs))) != len(jobs):
+            counts = f"{len(results)} results for {len(jobs)} items"
+            raise ValueError(f"the batch function returned {counts}")
+        return results
+
+    def _outcome(self, job: Job, result: Any) -> _Outcome:
+        output, done = self._advance(job, result)
+        return output, bool(done)
+
+    def _deliver(self, outcomes: dict[_Entry, _Outcome]) -> None:
+        by_loop = defaultdict(list)
+        with self._lock:
+            for entry, outcome in outcomes.items():
+                if isinstance(outcome, Exception) or outcome[1]:
+                    self._remove(entry)
+                elif outcome[0] is None:
+                    continue
+                elif len(entry.outcomes) + 1 >= _MOST_UNREAD:
+                    self._remove(entry)
+                    entry.paused = True
+                entry.outcomes.append(outcome)
+                by_loop[entry.ready.get_loop()].append(entry)
+        # All at once, so that callers who come straight back share a step again.
+        for loop, entries in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_wake_readers, entries)
+
+
+def _wake_readers(entries: list[_Entry]) -> None:
+    for entry in entries:
+        if not entry.ready.done():
+            entry.ready.set_result(None)
+
+
+def _caught(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except BaseException as error:
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            return error
+        # A generator cannot raise StopIteration, and SystemExit would end the event loop.
+        wrapped = RuntimeError(f"the batch function raised {error!r}")
+        wrapped.__cause__ = error
+        return wrapped

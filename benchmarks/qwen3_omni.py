@@ -39,6 +39,7 @@ class Run:
     total: float = 0
     # The least sound that a player, started at the first chunk, had left when another came.
     margin: float = float("inf")
+    underruns: int = 0
 
 
 async def request(client: stagemesh.AsyncClient, tokens: int, frames: int) -> Run:
@@ -46,6 +47,7 @@ async def request(client: stagemesh.AsyncClient, tokens: int, frames: int) -> Ru
     if frames:
         params["talker"] = {"max_tokens": frames + 1, "ignore_eos": True}
     run, written, samples, start = Run(), 0, 0, time.perf_counter()
+    playing_until = 0.0
     outputs = ["text", "audio"] if frames else ["text"]
     async for chunk in client.generate(PROMPT, params=params, outputs=outputs):
         now = time.perf_counter() - start
@@ -53,7 +55,9 @@ async def request(client: stagemesh.AsyncClient, tokens: int, frames: int) -> Ru
         run.first_text = run.first_text or now
         if chunk.audio:
             if samples:
-                run.margin = min(run.margin, run.first_audio + samples / 24_000 - now)
+                run.margin = min(run.margin, playing_until - now)
+                run.underruns += now > playing_until
+            playing_until = max(playing_until, now) + len(chunk.audio.pcm) / 2 / 24_000
             run.first_audio = run.first_audio or now
             samples += len(chunk.audio.pcm) // 2
     run.total = time.perf_counter() - start
@@ -105,7 +109,7 @@ async def measure_mesh(address: str, http_address: str, repeats: int) -> float:
                 f"{name:18} {1e3 * median(run.first_text for run in runs):10.0f}"
                 f" {median(audio):12.0f} {max(audio):7.0f} {1e3 * whole[name]:7.0f}"
                 f" {1e3 * min(run.margin for run in runs):7.0f}"
-                f" {sum(run.margin < 0 for run in runs):10}  ",
+                f" {sum(run.underruns for run in runs):10}  ",
                 *(f"{1e3 * mean:7.1f}" for mean in means),
                 flush=True,
             )

@@ -17,10 +17,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from containers import daemon, program, query, run
 from meshes import background, eventually, free_address, http_get, is_ready, write_pipeline
 from paths import ROOT
-from stagemesh import Client, MeshError
+from stagemesh import Audio, Client, MeshError
 from stagemesh.telemetry import metrics, playback
 from stagemesh.telemetry.tallies import Distribution, Tally
-from stagemesh.v1 import chunk_pb2
 
 DEPLOY = ROOT / "deploy"
 PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
@@ -175,13 +174,24 @@ def test_tallies_read_as_the_librarys_own_metrics_do():
 def test_an_underrun_is_a_chunk_that_comes_after_its_turn_ran_dry(monkeypatch):
     clock = SimpleNamespace(monotonic=None)
     monkeypatch.setattr(playback, "time", clock)
-    second = chunk_pb2.Audio(pcm=bytes(400), sample_rate=100, channels=2)
+    second = Audio(pcm=bytes(400), sample_rate=100, channels=2)
     played = playback.Playback()
     for now, turn, underruns in [(7, 0, 0), (7.5, 0, 0), (9, 0, 0), (10.5, 0, 1), (99, 1, 1)]:
         clock.monotonic = lambda now=now: now
         played.add(second, turn)
         assert played.underruns == underruns
     clock.monotonic = lambda: 999
-    played.add(chunk_pb2.Audio(file=b"encoded"), 1)
-    played.add(chunk_pb2.Audio(sample_rate=100), 1)
+    played.add(Audio(file=b"encoded"), 1)
+    played.add(Audio(sample_rate=100), 1)
     assert (played.seconds, played.underruns) == (5, 1)
+
+
+def test_one_stall_is_one_underrun(monkeypatch):
+    arrivals = [0, *range(100, 190), 300]
+    monkeypatch.setattr(playback, "time", SimpleNamespace(monotonic=iter(arrivals).__next__))
+    played, second = playback.Playback(), Audio(pcm=bytes(200), sample_rate=100)
+    for _ in arrivals[:-1]:
+        played.add(second, 0)
+    assert played.underruns == 1
+    played.add(second, 0)
+    assert played.underruns == 2

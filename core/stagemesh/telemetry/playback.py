@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 
 from stagemesh.media import Audio
-from stagemesh.v1 import chunk_pb2
 
 
 class Playback:
@@ -17,7 +16,7 @@ class Playback:
         self._turn = -1
         self._runs_out_at = 0.0
 
-    def add(self, audio: Audio | chunk_pb2.Audio, turn: int) -> None:
+    def add(self, audio: Audio, turn: int) -> None:
         size = len(audio.pcm)
         if not size or not audio.sample_rate:
             return
@@ -26,6 +25,7 @@ class Playback:
             self._turn, self._runs_out_at = turn, now
         elif now > self._runs_out_at:
             self.underruns += 1
+            self._runs_out_at = now  # The listener waited, and plays on from here.
         seconds = size / (2 * (audio.channels or 1) * audio.sample_rate)
         self.seconds += seconds
         self._runs_out_at += seconds

@@ -372,3 +372,22 @@ def test_junk_under_any_key_is_read_or_refused_with_a_line(write, name, junk):
             load_pipeline(write(json.dumps(changed)))
         except PipelineError as error:
             assert error.origin.line, keys
+
+
+@pytest.mark.parametrize("where", ["connectors: {}", "runtime:\n  connectors: {}"])
+def test_connectors_may_be_a_list(write, command, where):
+    listed = "[{type: copy, source_stage: 0, target_stage: 1, fields: [{name: codes}]}]"
+    path = write(ONE + "  input_connectors: {from_stage_0: copy}\n" + where.format(listed))
+    code, out, _ = command("convert", path)
+    assert code == 0 and "connectors.0.fields.0.name: each edge finds its own transport" in out
+    assert parse_pipeline(out).stages == load_pipeline(write(ONE)).stages
+
+
+def test_a_revision_reaches_the_stage(write, command):
+    path = write(ONE + "  revision: '0123456'")
+    assert parse_pipeline(command("convert", path)[1]).stages["llm"].revision == "0123456"
+    assert not load_pipeline(path).ignored
+    unknown = write(ONE.replace("LlamaForCausalLM", "New") + "  revision: v2")
+    assert load_pipeline(unknown).stages["llm"].args == {"revision": "v2"}
+    with pytest.raises(PipelineError, match=r"yaml:5: .*`revision` must be text .put it in quotes"):
+        load_pipeline(write(ONE + "  revision: 0123456"))

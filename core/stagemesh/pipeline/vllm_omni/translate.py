@@ -57,6 +57,9 @@ def translate(written: Document, model: str | None, cpu: bool) -> Translation:
     for node in nodes.values():
         if own := node.settings.get("model"):
             document.set(("stages", node.name, "model"), own.text(), own.origin)
+        # A stage that is yet to be written gets it among its `args`.
+        if node.row and (revision := node.settings.get("revision")):
+            document.set(("stages", node.name, "revision"), revision.take(), revision.origin)
         _place(document, node)
         if cpu and (parallel := node.settings.pop("tensor_parallel_size", None)):
             parallel.skip("the stage runs on the CPU")
@@ -152,7 +155,9 @@ def _configure(document: Document, node: Node, source: Source) -> None:
 
 def _connector(node: Node, source: Source) -> Settings:
     """Upstream keeps a vocoder's chunk sizes in the connector that feeds it."""
-    connectors = source.top["connectors"].map() if "connectors" in source.top else {}
+    given = source.top.get("connectors")
+    # As a list, they have no names for a stage to refer to.
+    connectors = given.map() if given and not isinstance(given.value, list) else {}
     inbound = node.settings["input_connectors"].map() if "input_connectors" in node.settings else {}
     for name in inbound.values():
         if (found := connectors.get(str(name.value))) and (extra := found.map().get("extra")):

@@ -32,6 +32,7 @@ _contents = attrgetter(*CONTENT_FIELDS)
 # A `role`, a string `content`, any other keys, and `parts` where it has pictures or sound.
 Message = dict[str, Any]
 Part = str | Image | Audio
+MEDIA = ("image", "audio")
 
 
 @dataclass(slots=True, repr=False)
@@ -62,7 +63,7 @@ class Chunk:
 def parts_of(message: Message) -> list[Part]:
     """A message's text, pictures and sounds, in their order."""
     if has_media(message.get("parts")):
-        return message["parts"]  # type: ignore[no-any-return]
+        return message["parts"]
     return [message["content"]] if message["content"] else []
 
 

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect
 
 from http_kit import TOKEN, address_of, chromium, omni_fixtures, shouting, working
-from meshes import background, eventually, free_address, is_ready, replicas
-from stagemesh import Client
+from meshes import background, eventually, free_address, is_ready, replicas, write_pipeline
+from stagemesh import Client, launch
 
 running, mesh = omni_fixtures()
 expect.set_options(timeout=30_000)
@@ -105,6 +105,18 @@ def test_a_recording_then_a_picture_make_one_conversation(page):
     seen = json.loads(ask(page, "what?").locator(".text").inner_text())
     assert [each["content"] for each in seen["messages"]] == ["a sound", "a sound "]
     assert (seen["images"], seen["params"]["max_tokens"]) == ([["image/png", 5]], 3)
+
+
+def test_the_history_keeps_its_pictures(browser, tmp_path):
+    stages = {"answer": {"uses": "http_stages:sees", "output": "text"}}
+    with launch(write_pipeline(tmp_path, stages)) as mesh, browser.new_page() as page:
+        page.goto(f"http://{address_of(mesh)}/")
+        expect(page.locator("#health")).to_have_text("ready")
+        page.set_input_files("#file", {"name": "a.png", "mimeType": "image/png", "buffer": b"1"})
+        expect(page.locator("#attached img")).to_have_count(1)
+        first = ask(page, "what?").locator(".text").inner_text()
+        told = json.loads(ask(page, "why?").locator(".text").inner_text())
+        assert told == [["<image 1>", "what?"], [first], "why?"]
 
 
 def test_failures_and_other_tasks(page):

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 from grpc import StatusCode
 
-from stagemesh import Audio, Chunk, Image, MeshError, Param
+from stagemesh import Audio, Chunk, Image, MeshError, Param, parts_of
 from stagemesh.telemetry.meter import current_meter
 
 RATE = 22050
@@ -73,6 +73,34 @@ async def answer(request):
             return
         if word == "forever":
             await asyncio.Event().wait()
+
+
+async def recount(request):
+    """Tells each message's parts, and then what came beside the messages."""
+
+    def shown(part):
+        if isinstance(part, str):
+            return part
+        return (
+            f"<image {part.data.decode()}>"
+            if isinstance(part, Image)
+            else f"<audio {part.file.decode()}>"
+        )
+
+    told = []
+    async for chunk in request.inputs:
+        told += [[shown(part) for part in parts_of(message)] for message in chunk.messages]
+        told += [shown(part) for part in (chunk.image, chunk.audio, chunk.text) if part]
+    yield Chunk(text=json.dumps(told))
+
+
+def reading(*kinds):
+    stage = declares("chat")(lambda request: recount(request))
+    stage.message_parts = kinds
+    return stage
+
+
+sees, sees_and_hears = reading("image"), reading("image", "audio")
 
 
 @declares("speak", speed=Param(float, 1.0), voice=Param(str, "plain", choices=("plain", "high")))

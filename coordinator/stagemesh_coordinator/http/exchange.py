@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+from collections.abc import Collection
 from dataclasses import replace
 
-from stagemesh.chunk import Chunk
+from stagemesh.chunk import Chunk, has_media
 from stagemesh.media import Audio, Image
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh_coordinator.http.errors import unsupported
 from stagemesh_coordinator.http.gateway import Caller, Receiver
-from stagemesh_coordinator.http.messages import Message
+from stagemesh_coordinator.http.messages import Message, kind_of
 from stagemesh_coordinator.http.options import Params
 from stagemesh_coordinator.http.roles import Roles, TaskRole
 
@@ -20,8 +21,9 @@ class Exchange:
     def __init__(self, roles: Roles, spoken: bool) -> None:
         self.role = roles.require("chat")
         self.answerer = self.role.output
-        hearing = roles.find("transcribe")
-        # An answerer that also transcribes hears for itself.
+        self._kinds = roles.message_parts(self.answerer)
+        # An answerer that reads recordings, or also transcribes, hears for itself.
+        hearing = None if "audio" in self._kinds else roles.find("transcribe")
         self.hearing = hearing if hearing and roles.only_transcribes(hearing.entry) else None
         self._hears_on_the_way = bool(
             self.hearing and self.answerer in roles.onward(self.hearing.entry)
@@ -55,19 +57,19 @@ class Exchange:
     ) -> list[Summary]:
         """The summary of the answer, and then that of reading it aloud if that came after."""
         await self._transcribe(caller, messages, params)
-        outputs = [self.answerer]
+        inputs, outputs = as_inputs(messages, self._kinds), [self.answerer]
         if with_transcript and self.hearing and self._hears_on_the_way:
             outputs.append(self.hearing.output)
         if self._reading is None:
             outputs += [self.speaker] if self.speaker else []
-            return [await caller.run(as_inputs(messages), "", outputs, params, receive, holds)]
+            return [await caller.run(inputs, "", outputs, params, receive, holds)]
         said: list[str] = []
 
         async def keep(chunks: list[Chunk]) -> None:
             said.extend(chunk.text for chunk in chunks if chunk.source == self.answerer)
             await receive(chunks)
 
-        summaries = [await caller.run(as_inputs(messages), "", outputs, params, keep, True)]
+        summaries = [await caller.run(inputs, "", outputs, params, keep, True)]
         if (text := "".join(said)).strip():
             # The answer's max_tokens, say, is not meant for its speech. Its seed is.
             seed = params.get(self.answerer, {}).get("seed")
@@ -109,22 +111,28 @@ async def _words(caller: Caller, role: TaskRole, audio: Audio, params: Params) -
     return "".join(heard)
 
 
-def as_inputs(messages: list[Message]) -> list[Chunk]:
-    # A stage takes all media as the question's, so those of answered questions stay behind.
+def as_inputs(messages: list[Message], kinds: Collection[str] = ()) -> list[Chunk]:
+    """Media of these `kinds` stay in their messages. The others go as chunks of their own."""
     answers = [
         at
         for at, each in enumerate(messages)
         if each.role == "assistant" and not each.extra.get("tool_calls")
     ]
-    media = [
-        Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part)
-        for message in messages[max(answers, default=0) :]
-        for part in message.parts
-        if not isinstance(part, str)
-    ]
-    *context, last = messages
+    media = []
+    for at, message in enumerate(messages):
+        for index, part in enumerate(message.parts):
+            if isinstance(part, str) or (kind := kind_of(part)) in kinds:
+                continue
+            if answers and at < answers[-1]:  # A stage would take the chunk as the question's.
+                raise unsupported(
+                    f"messages[{at}].content[{index}]",
+                    f"this pipeline reads no {kind} from earlier turns; leave it out, or have the "
+                    f"stages that get `messages` declare '{kind}' in their message_parts",
+                )
+            media.append(Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part))
+    sent, last = [each.sent(kinds) for each in messages], messages[-1]
     # The question goes as text where it can, which the plainest stage understands.
-    if last.role != "user" or last.extra or not any(last.parts):
-        return [Chunk(messages=[each.plain() for each in messages]), *media]
-    history = [Chunk(messages=[each.plain() for each in context])] if context else []
+    if last.role != "user" or last.extra or not any(last.parts) or has_media(sent[-1]["content"]):
+        return [Chunk(messages=sent), *media]
+    history = [Chunk(messages=sent[:-1])] if len(sent) > 1 else []
     return [*history, *media, *([Chunk(text=last.text)] if last.text else [])]

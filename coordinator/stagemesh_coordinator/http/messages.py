@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+from stagemesh.chunk import Part
 from stagemesh.media import Audio, Image
 from stagemesh_coordinator.http.body import BodyFields
 from stagemesh_coordinator.http.errors import ApiError, unsupported
@@ -14,8 +17,6 @@ from stagemesh_coordinator.http.sound import RATE
 
 MAX_PARTS = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-
-Part = str | Audio | Image
 
 
 @dataclass
@@ -29,8 +30,18 @@ class Message:
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str) and part)
 
-    def plain(self) -> dict[str, Any]:
-        return {**self.extra, "role": self.role, "content": self.text}
+    def sent(self, kinds: Collection[str]) -> dict[str, Any]:
+        """As a stage gets it, with those of its media that are of these kinds."""
+        kept = [part for part in self.parts if part and kind_of(part) in ("text", *kinds)]
+        content: list[Part] = []
+        for kind, run in groupby(kept, kind_of):
+            parts: list[Any] = list(run)
+            content += ["\n".join(parts)] if kind == "text" else parts
+        return {**self.extra, "role": self.role, "content": content}
+
+
+def kind_of(part: Part) -> str:
+    return "text" if isinstance(part, str) else "image" if isinstance(part, Image) else "audio"
 
 
 def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:

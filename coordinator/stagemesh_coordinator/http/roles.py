@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stagemesh.chunk import INPUT
+from stagemesh.chunk import CONTENT_FIELDS, INPUT, MEDIA
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1.stage_pb2 import StatusResponse
 from stagemesh_coordinator.http.errors import ApiError
@@ -39,9 +40,7 @@ class Roles:
     def require(self, task: str) -> TaskRole:
         if (role := self.find(task)) is not None:
             return role
-        if unknown := [name for name in self.pipeline.stages if name not in self._declared]:
-            message = f"stage '{unknown[0]}': no replica is ready"
-            raise ApiError(message, status=503, code="unavailable")
+        self._require_known(self.pipeline.stages)
         raise ApiError(
             f"the pipeline '{self.pipeline.name}' cannot {_VERBS[task]}: that needs a stage with "
             f"'{task}' in its openai_tasks, and `output: {_MAKES[task]}` on it or on one after it",
@@ -66,6 +65,20 @@ class Roles:
 
     def does(self, stage: str, task: str) -> bool:
         return stage in self._declared and task in self._declared[stage].tasks
+
+    def message_parts(self, answerer: str) -> set[str]:
+        """The kinds of media that go inside messages, since all who would get them read them so."""
+        edges = [e for e in self.pipeline.edges_from(INPUT) if answerer in self.onward(e.target)]
+        takes = {edge.target: edge.only or CONTENT_FIELDS for edge in edges}
+        self._require_known(takes)
+        readers = [name for name in takes if "messages" in takes[name]]
+        kinds = set(MEDIA if readers else ())
+        for name, fields in takes.items():
+            if name in readers:
+                kinds &= set(self._declared[name].message_parts)
+            else:  # Such as a transcriber, which would never see what is in a message.
+                kinds -= set(fields)
+        return kinds
 
     def output_after(self, stage: str, kind: str) -> str | None:
         """The first stage with that type of output, from `stage` on."""
@@ -96,6 +109,11 @@ class Roles:
 
     def only_transcribes(self, stage: str) -> bool:
         return self.does(stage, "transcribe") and not self.does(stage, "chat")
+
+    def _require_known(self, stages: Iterable[str]) -> None:
+        if unknown := [name for name in stages if name not in self._declared]:
+            message = f"stage '{unknown[0]}': no replica is ready"
+            raise ApiError(message, status=503, code="unavailable")
 
     def _learn(self) -> None:
         for name in self.pipeline.stages.keys() - self._declared.keys():

@@ -119,7 +119,7 @@ def _part(given: Any) -> Part:
     for name, kind in (("text", str), ("image", Image), ("audio", Audio)):
         is_tagged = isinstance(given, dict) and given.keys() == {"type", name}
         if is_tagged and given["type"] == name and isinstance(given[name], kind):
-            return given[name]  # type: ignore[no-any-return]
+            return given[name]
     raise TypeError(
         "a message's part is a string, an Image, an Audio, or one of them as in "
         f"{{'type': 'image', 'image': Image(...)}}; got {given!r:.80}"

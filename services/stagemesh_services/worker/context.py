@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stagemesh.chunk import CLIENT, is_field
+from stagemesh.chunk import CLIENT, MEDIA, is_field
 from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Route
 from stagemesh_services.worker.loading import Code, LoadedStage
@@ -30,9 +31,14 @@ class RoutePart(NamedTuple):
 
 
 def internal_fields(stage: Any) -> tuple[str, ...]:
-    """What a stage keeps from the client. It may have an `internal` for a purpose of its own."""
-    names = getattr(stage, "internal", ())
-    return names if isinstance(names, tuple) and all(map(is_field, names)) else ()
+    """The fields that a stage keeps from the client."""
+    return _names(stage, "internal", is_field)
+
+
+def _names(stage: Any, attribute: str, is_known: Callable[[Any], bool]) -> tuple[str, ...]:
+    """A stage may have an attribute of that name for a purpose of its own."""
+    names = getattr(stage, attribute, ())
+    return names if isinstance(names, tuple) and all(map(is_known, names)) else ()
 
 
 class StageContext:
@@ -43,6 +49,7 @@ class StageContext:
         self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
         self.to_client = Edge(name, CLIENT, pipeline.stages[name].output_only)
         self.internal = internal_fields(stage.main.function)
+        self.message_parts = _names(stage.main.function, "message_parts", MEDIA.__contains__)
         # Most requests take a route that another has taken.
         self.role = lru_cache(1024)(self._read_role)
         self._consumers = (*self.edges_out, CLIENT)

@@ -108,6 +108,7 @@ class Worker:
         if self._host is not None:
             code = self._host.stage.main
             status.tasks.extend(code.tasks)
+            status.message_parts.extend(self._host.message_parts)
             defaults = code.params({})
             for name, param in (code.declared or {}).items():
                 described = status.params.add(

@@ -32,7 +32,7 @@ import torch
 import stagemesh
 from stagemesh_services.engines.interface import Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
-from stagemesh_services.kit.checkpoint import load_model, load_tokenizer
+from stagemesh_services.kit import Checkpoint
 
 TARGET = 0.95
 CONCURRENCY = (1, 8)
@@ -46,7 +46,7 @@ async def direct_torch(model: str, device: str, args: dict[str, Any]) -> AsyncIt
         with closing(engine.session()) as session:
             return len([token async for token in session.generate(prompt, Sampling(tokens))])
 
-    network = load_model(model, getattr(torch, args["dtype"])).to(device)
+    network = Checkpoint(model, device, args).load().to(device)
     with closing(TorchEngine(network, context_length=args["context_length"])) as engine:
         yield answer
 
@@ -121,7 +121,7 @@ async def compare(engine: str, options: argparse.Namespace, device: str) -> None
             stagemesh.launch("chat", overrides=overrides, model=options.model)
         )
         start = direct_torch if engine == "torch" else direct_vllm
-        encode = load_tokenizer(options.model).encode
+        encode = Checkpoint(options.model).tokenizer.encode
         async with (
             start(options.model, device, args) as direct,
             stagemesh.AsyncClient(mesh.address) as client,

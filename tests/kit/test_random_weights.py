@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import tiny
-from stagemesh_services.kit.checkpoint import load_format, load_model
+from stage_calls import loaded
+from stagemesh import MeshError
+from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models.chat import Chat
 
 
@@ -15,14 +17,15 @@ def without_weights(tmp_path_factory):
 
 
 def test_dummy_weights_are_repeatable_and_of_a_usual_size(without_weights):
-    with load_format("dummy", "cpu"):
-        first, second = (load_model(without_weights, torch.bfloat16) for _ in range(2))
+    args = {"load_format": "dummy", "dtype": "bfloat16"}
+    first, second = (Checkpoint(without_weights, "cpu", args).load() for _ in range(2))
     for weight, again in zip(first.parameters(), second.parameters(), strict=True):
         assert weight.dtype == torch.bfloat16 and weight.any() and weight.equal(again)
     assert 0.3 < first(torch.arange(8)[None]).logits.std() < 3
 
 
 def test_a_chat_stage_needs_no_weights_only_when_told_so(without_weights):
-    Chat(without_weights, "cpu", {"load_format": "dummy", "gpu_memory_utilization": 0.5}).close()
-    with pytest.raises(OSError, match="safetensors"):
-        Chat(without_weights, "cpu", {})
+    with loaded(Chat, without_weights, load_format="dummy", gpu_memory_utilization=0.5):
+        pass
+    with pytest.raises((MeshError, OSError), match="safetensors"):
+        loaded(Chat, without_weights)

@@ -48,6 +48,12 @@ def transcribe(mesh, inputs):
     return text(mesh.generate(inputs, outputs=["listen"], timeout=120), "listen")
 
 
+def test_a_whisper_checkpoint_is_served_by_its_name():
+    with stagemesh.launch("openai/whisper-tiny", cpu=True) as client:
+        chunks = client.generate(Chunk(audio=Audio.from_file(QUESTION)), timeout=120)
+        assert text(chunks, "listen") == ASKED
+
+
 def test_a_spoken_question_gets_a_streamed_spoken_answer(mesh):
     chunks = ask(mesh, Chunk(audio=Audio.from_file(QUESTION)), max_tokens=60)
     answer = text(chunks, "think")

@@ -1,6 +1,9 @@
 """The whisper and piper stages on real models, called in this process."""
 
 import asyncio
+import json
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -9,7 +12,9 @@ import soxr
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
+from stage_calls import loaded
 from stagemesh import Audio, Chunk, MeshError
+from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models import whisper
 from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, speakable, voice_files
 from voice_kit import RATE, call, collect, encode, likeness, run, steady_voice
@@ -29,12 +34,14 @@ STORY = (
 
 @pytest.fixture(scope="module")
 def speak(tmp_path_factory):
-    return Piper(steady_voice(tmp_path_factory.mktemp("voice")), "cpu", {})
+    with loaded(Piper, steady_voice(tmp_path_factory.mktemp("voice"))) as stage:
+        yield stage
 
 
 @pytest.fixture(scope="module")
 def listen():
-    return whisper.Whisper(TINY, "cpu", {"dtype": "float32"})
+    with loaded(whisper.Whisper, TINY, dtype="float32") as stage:
+        yield stage
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +108,7 @@ def test_sound_without_speech_gives_no_text(listen):
     noise = np.random.default_rng(0).normal(0, 0.05, 3 * RATE)
     burst = np.concatenate([np.zeros(RATE), noise[:RATE], np.zeros(RATE)])
     for samples in (noise[:0], np.zeros(70 * RATE), noise, burst):
-        assert run(listen, spoken(samples)) == [Chunk(segment_end=True)]
+        assert [(c.text, c.segment_end) for c in run(listen, spoken(samples))] == [("", True)]
 
 
 def test_language(listen, story, clips):
@@ -110,6 +117,30 @@ def test_language(listen, story, clips):
     assert text_of(run(listen, spoken(clips[0]), language="ru")) != english
     with pytest.raises(MeshError, match="unknown language 'klingon'"):
         run(listen, spoken(clips[0]), language="klingon")
+
+
+@pytest.mark.parametrize("lists_languages", [False, True])
+def test_an_english_only_checkpoint(lists_languages, clips, tmp_path):
+    source = Checkpoint(f"{TINY}.en", args={"dtype": "float32"})
+    features = source.processor(clips[0], sampling_rate=RATE, return_tensors="pt").input_features
+    tokens = source.load(WhisperForConditionalGeneration).generate(features)
+    (expected,) = source.processor.batch_decode(tokens, skip_special_tokens=True)
+    settings = source.json("generation_config.json")
+    assert settings["is_multilingual"] is False and "lang_to_id" not in settings
+    if lists_languages:
+        settings["lang_to_id"] = {"<|en|>": 50258, "<|de|>": 50260}
+        settings["task_to_id"] = {"translate": 50357, "transcribe": 50358}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    for file in source.folder.iterdir():
+        if not (tmp_path / file.name).exists():
+            (tmp_path / file.name).symlink_to(file)
+
+    with loaded(whisper.Whisper, tmp_path, dtype="float32") as listen:
+        for params in ({}, {"language": "en"}):
+            assert text_of(run(listen, spoken(clips[0]), **params)) == expected.strip()
+        with pytest.raises(MeshError, match="unknown language 'de'"):
+            run(listen, spoken(clips[0]), language="de")
+    assert "farmer" in expected
 
 
 def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
@@ -121,10 +152,10 @@ def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
         cancelled.wait(30)
 
     async def cancel():
-        task = asyncio.create_task(collect(call(listen, spoken(np.concatenate(clips * 3)))))
+        request = call(listen, spoken(np.concatenate(clips * 3)))
         await asyncio.to_thread(started.wait, 30)
-        task.cancel()
-        await asyncio.wait([task])
+        request.task.cancel()
+        await asyncio.sleep(0.01)
         cancelled.set()
         await listen.warmup()  # Queues behind whatever is still running.
 
@@ -182,6 +213,11 @@ def test_a_short_request_does_not_wait_for_a_long_one(speak):
 
     asyncio.run(both())
     assert order == ["long", "short", "long", "long", "long"]
+
+
+def test_piper_imports_no_torch():
+    code = "import sys, stagemesh_services.models.piper; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_a_voice_is_a_name_or_a_file(tmp_path):

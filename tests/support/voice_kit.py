@@ -9,15 +9,15 @@ import re
 import soundfile
 import soxr
 
-from calling import request_for
+from stage_calls import Call
 from stagemesh_services.models.piper import DEFAULT_VOICE, voice_files
 
 RATE = 16000
 
 
 def call(stage, chunks, **params):
-    """Calls a stage or a transform in this process."""
-    return stage(request_for(stage, chunks, params))
+    """Calls a stage or a transform in this process, as a worker does."""
+    return Call(stage, *chunks, None, params=params)
 
 
 async def collect(outputs):
@@ -25,7 +25,10 @@ async def collect(outputs):
 
 
 def run(stage, chunks, **params):
-    return asyncio.run(collect(call(stage, chunks, **params)))
+    async def whole():
+        return await collect(call(stage, chunks, **params))
+
+    return asyncio.run(whole())
 
 
 def encode(samples, format="WAV", subtype=None, rate=RATE, **options):

@@ -8,6 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from stagemesh.errors import MeshError
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
@@ -57,31 +58,29 @@ def use_checkpoint(document: Document, checkpoint: str) -> None:
     default = next((stage["model"] for stage in stages.values() if stage.get("model")), None)
     for name, stage in stages.items():
         if stage.get("model") == default:
+            if default not in (None, checkpoint):
+                stage.pop("revision", None)  # It was the other model's.
             document.set(("stages", name, "model"), checkpoint, Origin(checkpoint))
 
 
 def hub_config(hub_id: str) -> Path:
     try:
-        import huggingface_hub
+        from stagemesh.pipeline.hub import Snapshot
     except ImportError:
         raise PipelineError(
             "no such file, and reading it as a Hub id needs: pip install 'stagemesh[models]'",
             Origin(hub_id),
         ) from None
     try:
-        cached = huggingface_hub.try_to_load_from_cache(hub_id, "config.json")
-        if isinstance(cached, str):
-            return Path(cached)
-        return Path(huggingface_hub.hf_hub_download(hub_id, "config.json"))
-    except Exception as error:  # the Hub client lets its HTTP library's errors through
-        cause = " ".join(str(error).split())
+        return Snapshot(hub_id, None, ["config.json"]).folder / "config.json"
+    except MeshError as error:
         raise PipelineError(
-            f"no such file, and the Hub gave no config.json for it: {cause}", Origin(hub_id)
+            f"no such file, and the Hub gave no config.json for it: {error.message}", Origin(hub_id)
         ) from error
 
 
 def _kinds(config_file: Path) -> list[str]:
-    """The architectures, which are more specific, then the model type."""
+    """The most specific first: a variant's name, the architectures, then the model type."""
     origin = Origin(str(config_file))
     try:
         config = json.loads(config_file.read_bytes())
@@ -91,4 +90,7 @@ def _kinds(config_file: Path) -> list[str]:
         raise PipelineError("a checkpoint's config must be a JSON object", origin)
     architectures = config.get("architectures")
     kinds = architectures if isinstance(architectures, list) else [architectures]
-    return [kind for kind in (*kinds, config.get("model_type")) if isinstance(kind, str)]
+    model_type = config.get("model_type")
+    variants = [f"{model_type} without {key}" for key in config if config[key] is False]
+    variants = [variant for variant in variants if variant in builtins.builtin("checkpoints")]
+    return [kind for kind in (*variants, *kinds, model_type) if isinstance(kind, str)]

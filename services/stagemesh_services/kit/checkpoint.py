@@ -1,8 +1,9 @@
-"""Loads checkpoints with transformers, from a folder or the Hub, and never runs their code."""
+"""A model's config, tokenizer and weights, from a folder or the Hub."""
 
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,16 +27,19 @@ from transformers import (
 
 from stagemesh.errors import invalid
 from stagemesh.params import Param
+from stagemesh.pipeline.hub import Snapshot
 from stagemesh_services.engines.device import choose_dtype
-from stagemesh_services.kit.hub import hub_files
 
 LOAD_FORMAT = Param(
     str, "auto", "`dummy` draws random weights.", choices=("auto", "safetensors", "dummy")
 )
 _random_on: ContextVar[str | None] = ContextVar("random_on", default=None)
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_INDEX = "model.safetensors.index.json"
+_SMALL_FILE = re.compile(r"(additional_chat_templates/)?[^/]+\.(json|jinja|txt|model|tiktoken)")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_GENERATION, _SINGLE = "generation_config.json", "model.safetensors"
+_INDEX = f"{_SINGLE}.index.json"
 
 
 class Checkpoint:
@@ -68,13 +72,16 @@ class Checkpoint:
         dtype = args.get("dtype", "auto")
         self.dtype = choose_dtype((auto_dtype or dtype) if dtype == "auto" else dtype, device)
         self._dummy = args.get("load_format") == "dummy"
-        self.commit: str | None = None
         self.folder = Path(model).expanduser()
+        self._hub: Snapshot | None = None
         if not self.folder.is_dir():
             if model.startswith(("/", ".", "~")) or model.count("/") > 1:
                 raise invalid(f"there is no folder {model}")
-            self.folder = hub_files(model, _SMALL_FILES, args.get("revision"))
-            self.commit = self.folder.name
+            self._hub = Snapshot(model, args.get("revision"))
+            self.folder = self._hub.folder
+            # A cache that has neither weights nor this file has never served the model.
+            self._need("config.json" if any(self.folder.glob("*.safetensors")) else _GENERATION)
+        self.commit = self._hub.commit if self._hub else None
         if model_type and (found := self._model_type()) != model_type:
             raise invalid(f"{model} has the model type '{found}', not '{model_type}'")
 
@@ -90,23 +97,35 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = load_tokenizer(str(self.folder))
-        # Some checkpoints keep their template where only a processor looks.
+        self._need(*_TOKENIZER_FILES)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except ValueError as error:
+            raise invalid(f"cannot load the tokenizer of {self.name}: {error}") from error
+        # Without its files, a tokenizer may load all the same, with an empty vocabulary.
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise invalid(f"{self.name} has no tokenizer files")
+        # A model of several parts may keep its template where only a processor looks.
+        if not tokenizer.chat_template and self._has_parts():
+            self._need("chat_template.json")
         if not tokenizer.chat_template and (self.folder / "chat_template.json").is_file():
             tokenizer.chat_template = self.json("chat_template.json")["chat_template"]
         return tokenizer
 
     @cached_property
     def processor(self) -> Any:
+        self._need(*_TOKENIZER_FILES, *_PROCESSOR_FILES)
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
     def generation_config(self) -> Any:
-        if (self.folder / "generation_config.json").is_file():
+        if self._need(_GENERATION):
             return GenerationConfig.from_pretrained(self.folder)
         return GenerationConfig.from_model_config(self.json("config.json"))
 
     def json(self, name: str) -> dict[str, Any]:
+        if not self._need(name):
+            raise invalid(f"{self.name} has no {name}")
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes())
@@ -120,6 +139,7 @@ class Checkpoint:
         """`folder`, with the weights fetched unless they are to be drawn at random."""
         if not self._dummy:
             self._weights()
+            self._need(_GENERATION)  # Whoever loads the weights reads it too.
         return self.folder
 
     def load(self, model_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
@@ -127,7 +147,18 @@ class Checkpoint:
         config = options.get("config") or self.config
         if self._dummy:
             return random_model(config, self.dtype, self.device, model_class)
-        return load_model(str(self.with_weights()), self.dtype, model_class, **options)
+        model, report = model_class.from_pretrained(
+            self.with_weights(),
+            dtype=self.dtype,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+        if missing := sorted(report["missing_keys"]):
+            # transformers would fill them with random numbers.
+            raise invalid(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        return model
 
     def tensors(self, *prefixes: str, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
         """The weights whose names start with one of `prefixes`, or all, on the device."""
@@ -147,14 +178,36 @@ class Checkpoint:
             raise invalid(f"{self.name} has no config.json with a model_type")
         return kind
 
+    def _has_parts(self) -> bool:
+        kind = self._need("config.json") and self.json("config.json").get("model_type")
+        return kind in CONFIG_MAPPING and bool(CONFIG_MAPPING[kind].sub_configs)
+
+    def _need(self, *names: str) -> bool:
+        """Fetches those of `names` that there are, and says whether that is all of them.
+
+        `from_pretrained` caches only what it reads. Such a cache serves without the Hub until it
+        lacks a file that is needed, and is then filled up like one of ours.
+        """
+        if hub := self._hub:
+            hub.fetch(names)
+            if hub.listing.is_file():
+                hub.fetch(filter(_SMALL_FILE.fullmatch, hub.names()))
+        return all((self.folder / name).is_file() for name in names)
+
     def _weights(self) -> list[Path]:
-        if self.commit:
-            hub_files(self.name, ["*.safetensors"], self.commit)
-        if (self.folder / _INDEX).is_file():
-            return sorted({self.folder / name for name in self.json(_INDEX)["weight_map"].values()})
-        if not (paths := sorted(self.folder.glob("*.safetensors"))):
+        """Fetches the files that transformers would read, and none of the copies beside them."""
+        if self._need(_SINGLE):
+            names = [_SINGLE]
+        elif self._need(_INDEX):
+            names = sorted(set(self.json(_INDEX)["weight_map"].values()))
+        else:
+            every = self._hub.names() if self._hub else [f.name for f in self.folder.iterdir()]
+            names = sorted(name for name in every if re.fullmatch(r"[^/]+\.safetensors", name))
+        if not names:
             raise invalid(f"{self.name} has no .safetensors file; pickled weights are never loaded")
-        return paths
+        if not self._need(*names):
+            raise invalid(f"{self.name} lacks some of the files that its {_INDEX} names")
+        return [self.folder / name for name in names]
 
 
 def check_checkpoint(checkpoint: str) -> None:

@@ -1,13 +1,13 @@
-"""Files from the Hugging Face Hub."""
+"""Files from the Hub for a model that is no checkpoint of transformers. It imports no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from stagemesh.pipeline.hub import Snapshot
 
 
-def hub_files(repo: str, names: Sequence[str], revision: str | None = None) -> Path:
-    """The folder of one commit, with those of `names` that the repository has."""
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=list(names)))
+def hub_files(repo: str, *names: str, revision: str | None = None) -> list[Path]:
+    """The local paths of `names`, all from one commit. The Hub is not asked if they are cached."""
+    folder = Snapshot(repo, revision, names).folder
+    return [folder / name for name in names]

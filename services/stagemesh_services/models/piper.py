@@ -12,12 +12,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import onnxruntime
-from huggingface_hub import hf_hub_download
 from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from stagemesh import Audio, Batcher, Chunk, Param, Request
-from stagemesh.params import resolve
-from stagemesh_services.media.sentences import Splitter, forced_cut
+from stagemesh_services.kit import Splitter, forced_cut, hub_files
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 VOICES_REPO = "rhasspy/piper-voices"
@@ -38,13 +36,15 @@ class Piper:
     """Speaks each chunk of text as it arrives, one chunk of PCM for each sentence."""
 
     openai_tasks = ("speak",)
+    args: ClassVar[dict[str, Param]] = {
+        "revision": Param(str, None, f"A branch, tag or commit of {VOICES_REPO}."),
+    }
     params: ClassVar[dict[str, Param]] = {
         "speed": Param(float, 1.0, "How fast to speak; 1 is normal.", minimum=0.25, maximum=4),
     }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        resolve({}, args, "argument")
-        weights, config = voice_files(model or DEFAULT_VOICE)
+        weights, config = voice_files(model or DEFAULT_VOICE, args["revision"])
         self._voice = PiperVoice(
             config=PiperConfig.from_dict(json.loads(config.read_bytes())),
             session=_session(weights, device),
@@ -102,14 +102,14 @@ def speakable(text: str) -> str:
     return " ".join(text.split()) if any(map(str.isalnum, text)) else ""
 
 
-def voice_files(model: str) -> tuple[Path, Path]:
+def voice_files(model: str, revision: str | None = None) -> list[Path]:
     """The weights and the config of a local .onnx file, or of a voice on the Hub."""
     if model.endswith(".onnx"):
         weights, config = Path(model).expanduser(), Path(f"{model}.json").expanduser()
         for path in (weights, config):
             if not path.is_file():
                 raise FileNotFoundError(f"the Piper voice needs {path}, which does not exist")
-        return weights, config
+        return [weights, config]
     model = DEFAULT_VOICE if model == VOICES_REPO else model
     if not (parts := _VOICE_NAME.fullmatch(model)):
         raise ValueError(
@@ -117,8 +117,7 @@ def voice_files(model: str) -> tuple[Path, Path]:
             f"such as {DEFAULT_VOICE}"
         )
     file = "{language}/{locale}/{name}/{quality}/".format_map(parts) + f"{model}.onnx"
-    config = Path(hf_hub_download(VOICES_REPO, f"{file}.json"))
-    return Path(hf_hub_download(VOICES_REPO, file)), config
+    return hub_files(VOICES_REPO, file, f"{file}.json", revision=revision)
 
 
 def _pieces(text: str) -> Iterator[str]:

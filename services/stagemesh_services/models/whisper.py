@@ -10,21 +10,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperForConditionalGeneration
 
-from stagemesh import Batcher, Chunk, Param, Request
-from stagemesh.errors import invalid, unknown_name
-from stagemesh.params import resolve
-from stagemesh_services.engines.device import has_native_bfloat16, prepack_linears
-from stagemesh_services.media.audio import Samples, Windows, may_hold_speech, quietest_point
+from stagemesh import Batcher, Chunk, Param, Request, invalid, unknown_name
+from stagemesh_services.kit import (
+    Checkpoint,
+    Windows,
+    may_hold_speech,
+    prepack_linears,
+    quietest_point,
+)
 
 DEFAULT_MODEL = "openai/whisper-base"
-ARGS = {
-    "dtype": Param(
-        str, "auto", "The weights' type.", choices=("auto", "float32", "bfloat16", "float16")
-    ),
-    "max_batch_size": Param(int, 8, "The most windows transcribed at once.", minimum=1),
-}
 # A window is not speech if the model says so and also doubts the words that it wrote.
 NO_SPEECH_PROBABILITY = 0.6
 DOUBTFUL_LOGPROB = -0.5
@@ -35,7 +32,7 @@ MIN_SPLIT_SECONDS = 8
 
 @dataclass
 class _Window:
-    samples: Samples
+    samples: np.ndarray
     language: int | None
     abandoned: bool = False
 
@@ -65,20 +62,30 @@ class Whisper:
     """Yields each turn's transcript, one chunk for each window of up to 30 seconds."""
 
     openai_tasks = ("transcribe",)
+    args: ClassVar[dict[str, Param]] = {
+        **Checkpoint.args,
+        "max_batch_size": Param(int, 8, "The most windows transcribed at once.", minimum=1),
+    }
     params: ClassVar[dict[str, Param]] = {
         "language": Param(str, None, "The spoken language, such as 'en'. Detected by default."),
     }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        args = resolve(ARGS, args, "argument")
-        model = model or DEFAULT_MODEL
-        self._model = _load(model, device, args["dtype"])
-        processor = WhisperProcessor.from_pretrained(model, trust_remote_code=False)
+        auto = None if device == "cpu" else "float16"  # Whisper was trained in it.
+        checkpoint = Checkpoint(
+            model or DEFAULT_MODEL, device, args, model_type="whisper", auto_dtype=auto
+        )
+        processor = checkpoint.processor
         self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
         self._rate = self._features.sampling_rate
-        self._config = config = self._model.generation_config
-        # An English-only checkpoint has no language tokens.
-        tokens = getattr(config, "lang_to_id", None) or {}
+        self._config = config = checkpoint.generation_config
+        self._model = checkpoint.load(WhisperForConditionalGeneration).to(device)
+        if device == "cpu":
+            _use_eager_attention(self._model.model.decoder)
+            prepack_linears(self._model, checkpoint.dtype)
+        # An English-only checkpoint was trained without language tokens, even if it lists them.
+        multilingual = getattr(config, "is_multilingual", True)
+        tokens = (multilingual and getattr(config, "lang_to_id", None)) or {}
         self._languages = {token.strip("<|>"): index for token, index in tokens.items()}
         self._end = self._tokenizer.eos_token_id
         self._no_timestamps = self._tokenizer.convert_tokens_to_ids("<|notimestamps|>")
@@ -119,7 +126,7 @@ class Whisper:
         texts = [await self._text(turn, samples) for samples in windows]
         return Chunk(text="".join(texts), segment_end=True)
 
-    async def _text(self, turn: _Turn, samples: Samples) -> str:
+    async def _text(self, turn: _Turn, samples: np.ndarray) -> str:
         if not may_hold_speech(samples, self._rate):
             return ""
         window = _Window(samples, turn.language)
@@ -209,24 +216,6 @@ class _Decoder:
         self._cache.batch_select_indices(indices)
 
 
-def _load(checkpoint: str, device: str, dtype: str) -> Any:
-    kind = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False).model_type
-    if kind != "whisper":
-        raise ValueError(f"'{checkpoint}' is a {kind} checkpoint, not a Whisper one")
-    model, report = WhisperForConditionalGeneration.from_pretrained(
-        checkpoint,
-        dtype=_fastest_dtype(device) if dtype == "auto" else getattr(torch, dtype),
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"'{checkpoint}' lacks {len(missing)} weights, such as {missing[0]}")
-    if device == "cpu":
-        _use_eager_attention(model.model.decoder)
-        prepack_linears(model, model.dtype)
-    return model.to(device)
-
-
 def _use_eager_attention(decoder: Any) -> None:
     # For one bfloat16 query on a CPU, the fused kernel takes seven times as long as two matmuls.
     config = copy.deepcopy(decoder.config)
@@ -234,10 +223,3 @@ def _use_eager_attention(decoder: Any) -> None:
     for module in decoder.modules():
         if hasattr(module, "config"):
             module.config = config
-
-
-def _fastest_dtype(device: str) -> torch.dtype:
-    if device != "cpu":
-        return torch.float16
-    # Twice as fast as float32 with these instructions, and many times slower without.
-    return torch.bfloat16 if has_native_bfloat16() else torch.float32

@@ -1,0 +1,105 @@
+"""One commit of a repository on the Hugging Face Hub, asked for only what its cache lacks."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, model_info
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from stagemesh.errors import invalid
+
+_TIMEOUT_SECONDS = 10
+
+
+class Snapshot:
+    """A commit's folder in the cache that the Hub's client keeps, with all of `required` in it.
+
+    A branch stays at the commit where the cache has it, as long as that one has `required`.
+    """
+
+    def __init__(self, repo: str, revision: str | None, required: Sequence[str] = ()) -> None:
+        self._repo, revision = repo, revision or "main"
+        self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+        ref = self._cache / "refs" / revision
+        self.commit = ref.read_text() if ref.is_file() else revision
+        if re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required):
+            return
+        names = self._ask(revision)
+        if absent := [name for name in required if name not in names]:
+            raise invalid(f"{repo} has no {absent[0]} at the revision {revision}")
+        self.fetch(required)
+        if revision != self.commit:
+            _write(ref, self.commit)
+
+    @property
+    def folder(self) -> Path:
+        return self._cache / "snapshots" / self.commit
+
+    @property
+    def listing(self) -> Path:
+        """Written before we fetch any of the commit, to tell a whole cache from half of one."""
+        return self._cache / "stagemesh" / f"{self.commit}.json"
+
+    def names(self) -> list[str]:
+        """Every file of the commit, whether it has been fetched or not."""
+        for path in (self.listing, self._cache / "trees" / f"{self.commit}.json"):
+            if path.is_file():  # The second is left by newer versions of `hf download`.
+                return list(json.loads(path.read_bytes())["files"])
+        # Older ones leave no record, so only the user can say that such a copy is whole.
+        copied = any(self.folder.glob("*.safetensors")) and not self._absent("").exists()
+        if copied and constants.HF_HUB_OFFLINE:
+            return [path.name for path in self.folder.iterdir()]
+        return self._ask(self.commit)
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Fetches those of `names` that the commit has."""
+        wanted = [n for n in self._lacking(names) if not self._absent(n).exists()]
+        if wanted := [name for name in wanted if name in self.names()]:
+            # A download would retry for minutes before it said that the Hub is down.
+            self._ask(self.commit)
+            # The Hub's progress bars show only on a terminal, and a log should not fall silent.
+            print(f"downloading {self._repo}: {len(wanted)} file(s)", file=sys.stderr, flush=True)
+            with self._explained(), ThreadPoolExecutor(8) as pool:
+                list(pool.map(partial(hf_hub_download, self._repo, revision=self.commit), wanted))
+
+    def _lacking(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).is_file()]
+
+    def _absent(self, name: str) -> Path:
+        """Where `from_pretrained` notes a file that it looked for in vain."""
+        return self._cache / ".no_exist" / self.commit / name
+
+    def _ask(self, revision: str) -> list[str]:
+        with self._explained():
+            info = model_info(self._repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+            self.commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
+            _write(self.listing, json.dumps({"files": names}))
+        return names
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+            vague = isinstance(error, LocalEntryNotFoundError)
+            cause = (error.__cause__ or error) if vague else error
+            raise invalid(
+                f"{self._repo} is not cached, or only in part, and the Hub did not give it: "
+                f"{type(cause).__name__}: {' '.join(str(cause).split())}"
+            ) from error
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all, since stages that start together read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (draft := path.with_name(uuid.uuid4().hex)).write_text(text)
+    draft.replace(path)

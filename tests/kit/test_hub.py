@@ -218,13 +218,30 @@ def test_a_cached_model_asks_the_hub_nothing(hub, tmp_path, caching, shard_size,
 
 
 def test_a_copy_made_by_hf_download_serves_offline(hub):
-    del hub.commits[FIRST]["chat_template.jinja"]
+    del hub.commits[FIRST]["chat_template.jinja"], hub.commits[FIRST]["generation_config.json"]
     hub.run(huggingface_hub.snapshot_download, REPO)
     go_down(hub, "errs")
-    assert hub.run(start, offline=True) == (FIRST, None, 7)
+    assert hub.run(start, offline=True)[:2] == (FIRST, None)
     # As older versions leave it.
     shutil.rmtree(hub.home / "hub/models--org--tiny/trees", ignore_errors=True)
-    assert hub.run(start, offline=True) == (FIRST, None, 7)
+    assert hub.run(start, offline=True)[:2] == (FIRST, None)
+
+
+def test_a_cache_with_no_record_is_checked_if_the_hub_answers(hub):
+    hub.run(from_pretrained, "AutoTokenizer", "AutoModelForCausalLM")
+    cache = hub.home / "hub/models--org--tiny"
+    shutil.rmtree(cache / ".no_exist")  # As behind a mirror whose 404 names no commit.
+    go_down(hub, "errs")
+    (cache / "snapshots" / FIRST / "generation_config.json").rename(cache / "aside")
+    with pytest.raises(MeshError, match=r"only in part.*503"):
+        hub.run(start)
+    (cache / "aside").rename(cache / "snapshots" / FIRST / "generation_config.json")
+    (cache / "snapshots" / FIRST / "chat_template.jinja").unlink()
+    go_down(hub, "hangs")
+    assert hub.run(start) == (FIRST, None, 7), "it looks like a model that has no template"
+    assert len(hub.requests) == 1
+    hub.outage = None
+    assert hub.run(start) == WHOLE
 
 
 @pytest.mark.parametrize("outage", OUTAGES)

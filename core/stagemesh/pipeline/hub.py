@@ -8,16 +8,17 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download, model_info
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from stagemesh.errors import invalid
+from stagemesh.errors import MeshError, invalid
 
 _TIMEOUT_SECONDS = 10
+_GLANCE_SECONDS = 2
 
 
 class Snapshot:
@@ -33,8 +34,8 @@ class Snapshot:
         self.commit = ref.read_text() if ref.is_file() else revision
         if re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required):
             return
-        names = self._ask(revision)
-        if absent := [name for name in required if name not in names]:
+        self._ask(revision, _TIMEOUT_SECONDS)
+        if absent := [name for name in required if name not in self.names]:
             raise invalid(f"{repo} has no {absent[0]} at the revision {revision}")
         self.fetch(required)
         if revision != self.commit:
@@ -49,27 +50,33 @@ class Snapshot:
         """Written before we fetch any of the commit, to tell a whole cache from half of one."""
         return self._cache / "stagemesh" / f"{self.commit}.json"
 
+    @cached_property
     def names(self) -> list[str]:
         """Every file of the commit, whether it has been fetched or not."""
         for path in (self.listing, self._cache / "trees" / f"{self.commit}.json"):
             if path.is_file():  # The second is left by newer versions of `hf download`.
                 return list(json.loads(path.read_bytes())["files"])
-        # Older ones leave no record, so only the user can say that such a copy is whole.
-        copied = any(self.folder.glob("*.safetensors")) and not self._absent("").exists()
-        if copied and constants.HF_HUB_OFFLINE:
-            return [path.name for path in self.folder.iterdir()]
-        return self._ask(self.commit)
+        # Older versions leave no record at all, and nor does transformers behind some mirrors.
+        if self._absent("").exists() or not self._looks_whole():
+            return self._ask(self.commit, _TIMEOUT_SECONDS)
+        with suppress(MeshError):
+            return self._ask(self.commit, _GLANCE_SECONDS)
+        return [path.name for path in self.folder.iterdir()]
 
     def fetch(self, names: Iterable[str]) -> None:
         """Fetches those of `names` that the commit has."""
         wanted = [n for n in self._lacking(names) if not self._absent(n).exists()]
-        if wanted := [name for name in wanted if name in self.names()]:
+        if wanted := [name for name in wanted if name in self.names]:
             # A download would retry for minutes before it said that the Hub is down.
-            self._ask(self.commit)
+            self._ask(self.commit, _TIMEOUT_SECONDS)
             # The Hub's progress bars show only on a terminal, and a log should not fall silent.
             print(f"downloading {self._repo}: {len(wanted)} file(s)", file=sys.stderr, flush=True)
             with self._explained(), ThreadPoolExecutor(8) as pool:
                 list(pool.map(partial(hf_hub_download, self._repo, revision=self.commit), wanted))
+
+    def _looks_whole(self) -> bool:
+        usual = not self._lacking(["generation_config.json", "tokenizer_config.json"])
+        return any(self.folder.glob("*.safetensors")) and (usual or constants.HF_HUB_OFFLINE)
 
     def _lacking(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).is_file()]
@@ -78,9 +85,9 @@ class Snapshot:
         """Where `from_pretrained` notes a file that it looked for in vain."""
         return self._cache / ".no_exist" / self.commit / name
 
-    def _ask(self, revision: str) -> list[str]:
+    def _ask(self, revision: str, timeout: float) -> list[str]:
         with self._explained():
-            info = model_info(self._repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = model_info(self._repo, revision=revision, timeout=timeout)
             self.commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
             _write(self.listing, json.dumps({"files": names}))
         return names

@@ -191,7 +191,7 @@ class Checkpoint:
         if hub := self._hub:
             hub.fetch(names)
             if hub.listing.is_file():
-                hub.fetch(filter(_SMALL_FILE.fullmatch, hub.names()))
+                hub.fetch(filter(_SMALL_FILE.fullmatch, hub.names))
         return all((self.folder / name).is_file() for name in names)
 
     def _weights(self) -> list[Path]:
@@ -201,7 +201,7 @@ class Checkpoint:
         elif self._need(_INDEX):
             names = sorted(set(self.json(_INDEX)["weight_map"].values()))
         else:
-            every = self._hub.names() if self._hub else [f.name for f in self.folder.iterdir()]
+            every = self._hub.names if self._hub else [f.name for f in self.folder.iterdir()]
             names = sorted(name for name in every if re.fullmatch(r"[^/]+\.safetensors", name))
         if not names:
             raise invalid(f"{self.name} has no .safetensors file; pickled weights are never loaded")

@@ -15,6 +15,7 @@ from typing import Any
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.spec import CodeSpec, Pipeline
 
 # Starts the name of what a vLLM-Omni file asks for and we do not have.
 UNIMPLEMENTED = "unimplemented."
@@ -60,6 +61,21 @@ def check_target(uses: str, folder: Path | None) -> None:
     dynamic = any(sign in source for sign in ("import *", "__getattr__", "globals()"))
     if attributes[0] not in names and not dynamic:
         raise _no_such_name(uses, attributes[0], names)
+
+
+def source_of(uses: str, folder: Path | None) -> list[Path]:
+    """The file of the module that `uses` names, if it has one."""
+    origin = _find_module(uses, _resolve(uses)[0], folder).origin
+    return [Path(origin)] if origin else []
+
+
+def code_of(pipeline: Pipeline, name: str) -> list[CodeSpec]:
+    """All that a stage's worker runs: the stage, its plugin and its transforms."""
+    stage = pipeline.stages[name]
+    specs = [CodeSpec(stage.uses, stage.args), stage.plugin]
+    specs += [edge.receive for edge in pipeline.edges_into(name)]
+    specs += [edge.send for edge in pipeline.edges_from(name)]
+    return [spec for spec in specs if spec]
 
 
 def unimplemented(uses: str) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from stagemesh.chunk import CLIENT, INPUT, Chunk
+from stagemesh.chunk import CLIENT, INPUT, Chunk, narrowed
 from stagemesh.pipeline.spec import Edge
 from stagemesh.wire import codec
 from stagemesh_services.verify import Case
@@ -52,7 +52,14 @@ async def _run(case: Case, hosts: list[StageContext]) -> Outputs:
                 only = {to: edges[to].only}
                 tape = (await play(host.step(code), ticket, {}, {name: tape}, only))[to]
             tapes[name, to] = tape
-    return {name: [codec.load(each) for each in tapes[name, CLIENT]] for name in case.outputs}
+    return {
+        host.name: [
+            narrowed(codec.load(each), host.to_client.only, host.internal)
+            for each in tapes[host.name, CLIENT]
+        ]
+        for host in hosts
+        if host.name in case.outputs
+    }
 
 
 def _from_client(chunks: list[Chunk], edge: Edge) -> Tape:

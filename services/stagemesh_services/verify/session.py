@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from stagemesh.chunk import Chunk
+from stagemesh.chunk import Chunk, narrowed
 from stagemesh.client.launch import launch_loaded
 from stagemesh.params import resolve
 from stagemesh.pipeline.importing import import_target
@@ -18,6 +18,8 @@ from stagemesh.wire import codec
 from stagemesh_services.verify import Case, Reference, Tolerance
 from stagemesh_services.verify.compare import compare, fields
 from stagemesh_services.verify.in_process import Outputs, run_twice
+from stagemesh_services.worker.context import internal_fields
+from stagemesh_services.worker.loading import checked_params
 
 SAME_STAGES = "the same stages, called in one process"
 _DEFAULT_TEXT = "Explain in two sentences why the sky is blue."
@@ -47,10 +49,12 @@ def verify(
     inputs = inputs or _default_inputs(references)
     params, resolved = dict(params), {}
     for name, each in code.items():
-        declared = getattr(each, "params", None)
+        stage = pipeline.stages[name]
+        plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+        defaults, declared = checked_params(stage.uses, each, stage.params, plugin)
         greedy = {key: value for key, value in _GREEDY.items() if key in (declared or ())}
         params[name] = greedy | params.get(name, {})
-        given = pipeline.stages[name].params | _as_received(params[name])
+        given = {**defaults, **_as_received(params[name])}
         resolved[name] = given if declared is None else resolve(declared, given)
 
     got: Outputs = {name: [] for name in outputs}
@@ -99,6 +103,7 @@ def _reports(
             for name, expected in reference.run(case, stage).items():
                 if name in left:
                     left.remove(name)
+                    expected = _for_client(case, name, expected)
                     # Text is always compared: an empty answer is an answer.
                     unknown = fields(got[name]).keys() - fields(expected).keys() - {"text"}
                     skipped = dict.fromkeys(unknown, "the reference does not make it")
@@ -115,6 +120,12 @@ def _reports(
             }
             rows = _judge(got[name], first[name], Tolerance(), skipped)
             yield name, _report(SAME_STAGES, False, rows)
+
+
+def _for_client(case: Case, name: str, chunks: list[Chunk]) -> list[Chunk]:
+    stage = case.pipeline.stages[name]
+    internal = internal_fields(import_target(stage.uses, case.pipeline.folder))
+    return [narrowed(chunk, stage.output_only, internal) for chunk in chunks]
 
 
 def _report(reference: str, independent: bool, rows: dict[str, Any]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def run_stage(
     device: str = "cpu",
     args: Mapping[str, Any] | None = None,
 ) -> list[Chunk]:
-    """The chunks that a client would get from one stage, or else its MeshError, raised.
+    """The chunks that one stage sends. A failure raises the MeshError that a client would see.
 
     A class is made from `model`, `device` and `args`, warmed up, and closed at the end. A function
     or an instance is used as it is. `outputs` becomes `request.outputs`.
@@ -92,10 +92,9 @@ def run_stage(
     given = Decoder().fields(request.params[name].fields)
     ticket = Ticket(request.request_id, outputs=frozenset(request.outputs))
     try:
-        made = (
-            construct(stage, model and str(model), device, dict(args or {})) if is_class else stage
-        )
-        loaded = LoadedStage(as_code(name, made, {}), {}, {}, device)
+        if is_class:
+            stage = construct(stage, model and str(model), device, dict(args or {}))
+        loaded = LoadedStage(as_code(name, stage, {}), {}, {}, device)
         if is_class:
             _wait(loaded.call_hook("warmup"))
     except Exception as error:

@@ -12,9 +12,11 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, invalid
 from stagemesh.params import Param, resolve
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.fields import FLAGS
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
-from stagemesh.pipeline.spec import CodeSpec, Pipeline
+from stagemesh.pipeline.spec import CodeSpec, Pipeline, Stage
+from stagemesh.pipeline.yaml_reader import unquoted
 from stagemesh.request import Request
 from stagemesh_services.engines.choice import wants_vllm
 
@@ -75,22 +77,30 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     receive = {e.source: load_transform(e.receive) for e in pipeline.edges_into(name) if e.receive}
     send = {e.target: load_transform(e.send) for e in pipeline.edges_from(name) if e.send}
     target = import_target(stage.uses, pipeline.folder)
-    args, plugin = dict(stage.args), None
-    if stage.engine != "auto":
-        args["engine"] = stage.engine
-    if stage.plugin:
-        plugin = import_target(stage.plugin.uses, pipeline.folder)  # Now it needs no folder.
-        args["plugin"] = CodeSpec(stage.plugin.uses, checked_args(plugin, stage.plugin.args))
+    plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+    args = stage_args(stage, target, plugin)
     if isinstance(target, type):
         import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
 
         target = construct(target, model_location(pipeline, stage), device, args)
-    elif args or stage.model:
-        raise TypeError(
-            f"'{stage.uses}' is a function, so nothing would read its model, engine, plugin or "
-            "args; use params, or make it a class"
-        )
     return LoadedStage(as_code(stage.uses, target, stage.params, plugin), receive, send, device)
+
+
+def stage_args(stage: Stage, target: Any, plugin: Any) -> dict[str, Any]:
+    """The stage's `args`, with those of its keys that reach it among them."""
+    args = dict(stage.args)
+    if stage.engine != "auto":
+        args["engine"] = stage.engine
+    if stage.revision and args.setdefault("revision", stage.revision) != stage.revision:
+        raise invalid(f"`revision` is '{stage.revision}' but `args.revision` differs; keep one")
+    if stage.plugin:  # It has been imported, so it needs no folder.
+        args["plugin"] = CodeSpec(stage.plugin.uses, checked_args(plugin, stage.plugin.args))
+    if not isinstance(target, type) and (args or stage.model):
+        raise TypeError(
+            f"'{stage.uses}' is a function, so nothing would read its model, revision, engine, "
+            "plugin or args; use params, or make it a class"
+        )
+    return args
 
 
 def explain(error: BaseException) -> str:
@@ -106,7 +116,7 @@ def construct(stage: type, model: str | None, device: str, args: dict[str, Any])
 
 def checked_args(owner: Any, given: dict[str, Any], device: str = "cpu") -> dict[str, Any]:
     """`given` with its defaults, if `owner` declares `args`."""
-    given, declared = _copied(given), _declared(owner, "args")
+    given, declared = _copied(given), declared_by(owner, "args")
     if not declared:
         return given
     unchecked = {}
@@ -119,10 +129,20 @@ def checked_args(owner: Any, given: dict[str, Any], device: str = "cpu") -> dict
         # vLLM has hundreds of arguments and more formats, and checks those itself.
         theirs = given.keys() - (declared.keys() - {"load_format"})
         unchecked |= {name: given.pop(name) for name in theirs}
-    return resolve(declared, given, "argument") | unchecked
+    return resolve(declared, _as_declared(declared, given), "argument") | unchecked
 
 
-def _declared(owner: Any, attribute: str) -> Mapping[str, Param]:
+def _as_declared(declared: Mapping[str, Param], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates put a file's numbers and flags in quotes. A request has no such excuse."""
+    read = dict(given)
+    for name, text in given.items():
+        if isinstance(text, str) and name in declared and declared[name].type in (bool, int, float):
+            value = FLAGS.get(text.lower()) if declared[name].type is bool else unquoted(text)
+            read[name] = text if value is None else value
+    return read
+
+
+def declared_by(owner: Any, attribute: str) -> Mapping[str, Param]:
     """Code may have an attribute of that name for a purpose of its own."""
     value = getattr(owner, attribute, None)
     is_declaration = isinstance(value, Mapping) and all(type(p) is Param for p in value.values())
@@ -133,15 +153,7 @@ def as_code(uses: str, function: Any, defaults: Mapping[str, Any], plugin: Any =
     body = function if inspect.isroutine(function) else type(function).__call__
     if not callable(function) or not _may_be_async_generator(body):
         raise TypeError(f"'{uses}' must be an `async def` that takes a request and yields chunks")
-    declared = getattr(function, "params", None)
-    if declared is not None and not (
-        isinstance(declared, Mapping) and all(isinstance(p, Param) for p in declared.values())
-    ):
-        raise TypeError(f"the `params` of '{uses}' must map names to stagemesh.Param")
-    if more := _declared(plugin, "params"):
-        if taken := sorted(more.keys() & (declared or {}).keys()):
-            raise TypeError(f"'{uses}' and its plugin both declare the parameter '{taken[0]}'")
-        declared = declared and {**declared, **more}
+    defaults, declared = checked_params(uses, function, defaults, plugin)
     kind = getattr(function, "tensors", "numpy")
     if kind not in ("numpy", "torch"):
         raise TypeError(f"the `tensors` of '{uses}' must be 'numpy' or 'torch', got {kind!r}")
@@ -150,9 +162,26 @@ def as_code(uses: str, function: Any, defaults: Mapping[str, Any], plugin: Any =
     tasks = getattr(function, "openai_tasks", ())
     if not isinstance(tasks, tuple | list) or not all(task in _TASKS for task in tasks):
         raise TypeError(f"the `openai_tasks` of '{uses}' must be a tuple of some of {_TASKS}")
-    code = Code(function, defaults, declared, kind == "torch", tuple(tasks))
-    code.params({})
-    return code
+    return Code(function, defaults, declared, kind == "torch", tuple(tasks))
+
+
+def checked_params(
+    uses: str, function: Any, defaults: Mapping[str, Any], plugin: Any = None
+) -> tuple[Mapping[str, Any], Mapping[str, Param] | None]:
+    """The pipeline's values, and what the code and its plugin declare."""
+    declared = getattr(function, "params", None)
+    if declared is not None and not (
+        isinstance(declared, Mapping) and all(isinstance(p, Param) for p in declared.values())
+    ):
+        raise TypeError(f"the `params` of '{uses}' must map names to stagemesh.Param")
+    if more := declared_by(plugin, "params"):
+        if taken := sorted(more.keys() & (declared or {}).keys()):
+            raise TypeError(f"'{uses}' and its plugin both declare the parameter '{taken[0]}'")
+        declared = declared and {**declared, **more}
+    if declared is not None:
+        defaults = _as_declared(declared, defaults)
+        resolve(declared, defaults)
+    return defaults, declared
 
 
 def _may_be_async_generator(function: Any) -> bool:

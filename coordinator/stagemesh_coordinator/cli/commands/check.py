@@ -5,17 +5,23 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stagemesh.chunk import CLIENT, INPUT
+from stagemesh.client.launch import import_path
+from stagemesh.pipeline.document import Keys
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
-from stagemesh.pipeline.importing import check_target
+from stagemesh.pipeline.importing import check_target, code_of
 from stagemesh.pipeline.load import NO_MODEL
 from stagemesh.pipeline.placement import gpu_memory
 from stagemesh.pipeline.spec import Edge, Ignored, Pipeline, Stage
+from stagemesh.process.children import Child
+
+_IMPORT_SECONDS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +33,19 @@ def run(args: argparse.Namespace) -> int:
         pipeline = args.load()
     except PipelineError as error:
         return _refuse([error], (), args.json)
-    errors, warnings = _check_code(pipeline)
+    errors, warnings, found = _find_code(pipeline)
     try:
         gpu_memory.check_as_written(pipeline)
     except PipelineError as error:
         errors.append(error)
+    # Importing can take seconds, so it waits until the rest is right.
+    for name, keys, message, is_error in () if errors else _check_settings(pipeline, found):
+        assert pipeline.document is not None
+        located = pipeline.document.error(keys, f"stage '{name}': {message}")
+        if is_error:
+            errors.append(located)
+        else:
+            warnings.append(str(located))
     if pipeline.needs_model:
         warnings.append(NO_MODEL)
     if errors:
@@ -73,22 +87,49 @@ def _listed(ignored: Sequence[Ignored]) -> list[dict[str, Any]]:
     return [{"key": each.key, "reason": each.reason, **each.origin._asdict()} for each in ignored]
 
 
-def _check_code(pipeline: Pipeline) -> tuple[list[PipelineError], list[str]]:
-    """Code that is missing is an error, or a warning for a stage that runs elsewhere."""
-    errors, warnings = [], []
+def _find_code(pipeline: Pipeline) -> tuple[list[PipelineError], list[str], list[str]]:
+    """Errors, warnings for stages that run elsewhere, and the stages whose code is all here."""
+    errors, warnings, found = [], [], dict(pipeline.stages)
     for name, stage in pipeline.stages.items():
-        transforms = [stage.plugin, *(edge.receive for edge in pipeline.edges_into(name))]
-        transforms += [edge.send for edge in pipeline.edges_from(name)]
-        for uses in dict.fromkeys([stage.uses, *(each.uses for each in transforms if each)]):
+        for uses in dict.fromkeys(each.uses for each in code_of(pipeline, name)):
             try:
                 check_target(uses, pipeline.folder)
             except PipelineError as error:
+                found.pop(name, None)
                 located = PipelineError(f"stage '{name}': {error}", pipeline.mentions.get(uses))
                 if stage.addresses:
                     warnings.append(str(located))
                 else:
                     errors.append(located)
-    return errors, warnings
+    return errors, warnings, list(found)
+
+
+def _check_settings(pipeline: Pipeline, names: list[str]) -> Iterator[tuple[str, Keys, str, bool]]:
+    """Imports the stages in a child, and in another after each that ends its process."""
+    left = [name for name in names if _is_worth_importing(pipeline, pipeline.stages[name])]
+    while left:
+        settings = {"stages": left, "seconds": _IMPORT_SECONDS}
+        env = {**import_path(), "PYTHONBREAKPOINT": "0"}
+        child = Child("stagemesh_services.worker.checking", pipeline.name, pipeline, settings, env)
+        try:
+            while left and (line := child.events.readline()):
+                name, said = left.pop(0), set()
+                for keys, message, is_error in json.loads(line)["findings"]:
+                    if message not in said:  # A key's mistake shows again in later trials.
+                        said.add(message)
+                        yield name, tuple(keys), message, is_error
+        finally:
+            is_slow = child.reap() == -signal.SIGALRM
+        if left:
+            why = f"took over {_IMPORT_SECONDS} s" if is_slow else "ended the process"
+            name = left.pop(0)
+            yield name, ("stages", name, "uses"), f"not checked: importing it {why}", False
+
+
+def _is_worth_importing(pipeline: Pipeline, stage: Stage) -> bool:
+    """A built-in that is given nothing cannot be wrong, and would import torch."""
+    is_set = stage.params or stage.plugin or stage.revision or stage.engine != "auto"
+    return any(is_set or ":" in each.uses or each.args for each in code_of(pipeline, stage.name))
 
 
 def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
@@ -96,6 +137,7 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
         name: {
             "uses": stage.uses,
             "model": stage.model,
+            "revision": stage.revision,
             "engine": stage.engine,
             "plugin": stage.plugin and dataclasses.asdict(stage.plugin),
             "devices": stage.devices,
@@ -103,6 +145,7 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
             "args": stage.args,
             "params": stage.params,
             "output": stage.output,
+            "output_only": stage.output_only,
             "address": stage.addresses,
             "fingerprint": fingerprint(pipeline, name),
         }
@@ -140,7 +183,8 @@ def _draw(pipeline: Pipeline) -> str:
         lines.append(f"{name:{width + 6}}  {_stage_notes(stage) if stage else ''}")
         arrows = [(edge.target, _edge_notes(edge)) for edge in pipeline.edges_from(name)]
         if stage and stage.output:
-            arrows.append((CLIENT, f"output {stage.output}"))
+            only = _edge_notes(Edge(name, CLIENT, stage.output_only))
+            arrows.append((CLIENT, f"output {stage.output}{only and ', '}{only}"))
         lines += [f"  --> {target:{width}}  {notes}" for target, notes in arrows]
     return "\n".join(line.rstrip() for line in lines)
 
@@ -149,6 +193,7 @@ def _stage_notes(stage: Stage) -> str:
     notes = [
         f"uses {stage.uses}",
         stage.model and f"model {stage.model}",
+        stage.revision and f"revision {stage.revision}",
         stage.engine != "auto" and f"engine {stage.engine}",
         stage.plugin and f"plugin {stage.plugin.uses}",
         stage.replicas > 1 and f"{stage.replicas} replicas",

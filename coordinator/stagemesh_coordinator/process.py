@@ -28,6 +28,7 @@ async def coordinate(
     grace: float,
     security: Security,
     on_ready: Callable[[Server], None],
+    reload: bool = False,
 ) -> None:
     """Serves until a signal. Stages that have no `address` are started on this machine."""
     stopping = stop_signal()
@@ -37,7 +38,7 @@ async def coordinate(
     if not peers.tls_ca:  # Then the certificate is for clients alone.
         peers = dataclasses.replace(peers, tls_cert="", tls_key="")
     membership = Membership(pipeline, peers)
-    supervisor = Supervisor(pipeline, membership, grace, peers)
+    supervisor = Supervisor(pipeline, membership, grace, peers, reload)
     service = MeshService(pipeline, membership)
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]

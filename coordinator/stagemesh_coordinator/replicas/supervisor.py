@@ -1,4 +1,4 @@
-"""Starts this machine's workers, and starts them again when they die."""
+"""Starts this machine's workers, and starts them again when they die or their code changes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import signal
 import time
@@ -18,20 +19,28 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.placement.devices import Placement, place
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process import prompt
 from stagemesh.process.children import WORKER_MODULE, Child
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.replicas.sources import Sources
 
 log = logging.getLogger(__name__)
 
 _MAX_BACKOFF_SECONDS = 30
 _EXIT_SECONDS = 12
+_POLL_SECONDS = 0.2
 
 
 class Supervisor:
     def __init__(
-        self, pipeline: Pipeline, membership: Membership, grace: float, security: Security
+        self,
+        pipeline: Pipeline,
+        membership: Membership,
+        grace: float,
+        security: Security,
+        reload: bool,
     ) -> None:
         local = [name for name, stage in pipeline.stages.items() if not stage.addresses]
         self.placements = place(pipeline, local)
@@ -41,6 +50,7 @@ class Supervisor:
         self._membership = membership
         self._grace = grace
         self._security = security
+        self._reload = reload
         # Longer than a worker that has been let go takes to close.
         self._patience = max(pipeline.limits.stall_timeout, _EXIT_SECONDS)
         self._loading_on: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -59,7 +69,14 @@ class Supervisor:
         delay = 0.25
         while True:
             started = time.monotonic()
-            why = await self._run_worker(name, placement)
+            sources = Sources(self._pipeline, name) if self._reload else None
+            why, loaded = await self._run_worker(name, placement, sources)
+            if sources and not loaded and not sources.changed():
+                log.error("%s failed to load, and waits for the next save: %s", name, why)
+                while not sources.changed():
+                    await asyncio.sleep(_POLL_SECONDS)
+            if sources and sources.changed():
+                continue
             if not self.launched:
                 raise MeshError(StatusCode.FAILED_PRECONDITION, f"it failed to load: {why}", name)
             steady = time.monotonic() - started > 2 * _MAX_BACKOFF_SECONDS
@@ -67,8 +84,10 @@ class Supervisor:
             log.warning("restarting %s in %.1f s: %s", name, delay, why or "it was stopped")
             await asyncio.sleep(delay)
 
-    async def _run_worker(self, name: str, placement: Placement) -> str | None:
-        """Returns what went wrong, or None after a clean exit."""
+    async def _run_worker(
+        self, name: str, placement: Placement, sources: Sources | None
+    ) -> tuple[str | None, bool]:
+        """Returns what went wrong, or None after a clean exit, and whether it had loaded."""
         settings = {
             "stage": name,
             "device": placement.device,
@@ -78,6 +97,7 @@ class Supervisor:
             "security": dataclasses.asdict(self._security),
         }
         replica = error = None
+        loaded, kill_at = False, math.inf
         async with contextlib.AsyncExitStack() as gpus:
             # One after another on a GPU, since an engine sizes its cache by the memory it finds.
             for gpu in sorted(filter(None, placement.env["CUDA_VISIBLE_DEVICES"].split(","))):
@@ -89,11 +109,17 @@ class Supervisor:
                 if "address" in event:
                     replica = self._membership.add(name, event["address"], event["address"])
                 if "loaded" in event:
+                    loaded = True
                     await gpus.aclose()
                 error = event.get("error", error)
-                if replica is None or replica.state != "unreachable" or not self.launched:
+                if sources and kill_at == math.inf and (file := sources.changed()):
+                    log.info("reloading %s: %s changed", name, file)
+                    child.process.terminate()
+                    kill_at = time.monotonic() + self._grace + _EXIT_SECONDS
+                is_silent = self.launched and replica is not None and replica.state == "unreachable"
+                if not is_silent or prompt.is_open():
                     answered_at = time.monotonic()
-                elif time.monotonic() - answered_at > self._patience:
+                if time.monotonic() > min(answered_at + self._patience, kill_at):
                     log.warning("killing %s, which has stopped answering", name)
                     child.process.kill()
         self._children.remove(child)
@@ -101,8 +127,8 @@ class Supervisor:
         if replica is not None:
             replica.retire()
         if status < 0:
-            return f"its process was killed by {signal.Signals(-status).name}"
-        return error or (f"its process exited with status {status}" if status else None)
+            return f"its process was killed by {signal.Signals(-status).name}", loaded
+        return error or (f"its process exited with status {status}" if status else None), loaded
 
     async def stop(self) -> None:
         """Call it after cancelling `run`."""
@@ -132,5 +158,5 @@ async def _events(child: Child) -> AsyncIterator[dict[str, str]]:
             yield json.loads(line)
         if exited:
             return
-        interval = 0.2 if lines else interval
+        interval = _POLL_SECONDS if lines else interval
         await asyncio.sleep(interval)

@@ -22,6 +22,7 @@ from typing import IO, Any, NoReturn
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.load import parse_pipeline
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process import prompt
 
 WORKER_MODULE = "stagemesh_services.worker"
 
@@ -61,7 +62,7 @@ class Child:
                     _command(module, title),
                     stdin=stdin,
                     stdout=2,  # What a stage prints must not end up in a command's JSON.
-                    env={**os.environ, **env},
+                    env={**prompt.environment(), **env},
                     pass_fds=(lifeline, child_events),
                     start_new_session=True,
                 )
@@ -82,9 +83,10 @@ def become(
     module: str, title: str, pipeline: Pipeline, settings: dict[str, Any], env: Mapping[str, str]
 ) -> NoReturn:
     """Replaces this process with what would otherwise be a child."""
+    env = {**prompt.environment(), **env}  # While standard input is still the terminal.
     with _settings_file(pipeline, settings) as stdin:
         os.dup2(stdin.fileno(), 0)
-    os.execve(sys.executable, _command(module, title), {**os.environ, **env})
+    os.execve(sys.executable, _command(module, title), env)
 
 
 class Parent:

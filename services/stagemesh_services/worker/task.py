@@ -12,6 +12,7 @@ from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
+from stagemesh.process import prompt
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.telemetry.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
@@ -176,7 +177,7 @@ class StageTask:
         excused = self.finished or any(signal.is_awaited for signal in signals)
         if excused or progress != self._progress[0]:
             self._progress = (-1 if excused else progress, now)
-        return now - self._progress[1]
+        return now - max(self._progress[1], prompt.left_at)
 
     def summarize(self, summary: StageSummary, admitted_at: float) -> None:
         summary.stage = self.stage

@@ -7,7 +7,7 @@ import argparse
 from stagemesh_coordinator.cli.commands import serve
 from stagemesh_coordinator.cli.options import UsageError
 
-add_arguments = serve.add_arguments
+add_arguments = serve.add_listening
 
 
 def run(args: argparse.Namespace) -> int:

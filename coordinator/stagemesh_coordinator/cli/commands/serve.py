@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+from functools import partial
 
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.telemetry.logs import start_logging
@@ -11,16 +12,19 @@ from stagemesh_coordinator.cli.options import DEFAULT_ADDRESS, add_server_argume
 
 log = logging.getLogger(__name__)
 
+add_listening = partial(add_server_arguments, listen=DEFAULT_ADDRESS, http="127.0.0.1:8000")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_server_arguments(parser, DEFAULT_ADDRESS, "127.0.0.1:8000")
+    add_listening(parser)
+    parser.add_argument("--reload", action="store_true", help="restart a stage whose code changes")
 
 
 def run(args: argparse.Namespace) -> int:
-    return serve(args.load(), args)
+    return serve(args.load(), args, args.reload)
 
 
-def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
+def serve(pipeline: Pipeline, args: argparse.Namespace, reload: bool = False) -> int:
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
@@ -39,7 +43,9 @@ def serve(pipeline: Pipeline, args: argparse.Namespace) -> int:
     security.check_coordinator(args.listen, args.http)
     start_logging("coordinator")
     try:
-        uvloop.run(coordinate(pipeline, args.listen, args.http, args.grace, security, on_ready))
+        uvloop.run(
+            coordinate(pipeline, args.listen, args.http, args.grace, security, on_ready, reload)
+        )
     except ListenError as error:
         log.error("%s", error)
         return 1

@@ -146,3 +146,22 @@ def test_each_kind_has_its_tolerance(expected, same, different):
     assert compare(fields(same)[name], values, Tolerance()).matches
     for chunk in different:
         assert not compare(fields([chunk]).get(name, []), values, Tolerance()).matches
+
+
+def test_only_what_reaches_the_client_is_compared(tmp_path):
+    (tmp_path / "narrow.py").write_text(
+        "from stagemesh import Chunk\n"
+        "from stagemesh_services.verify import Reference\n"
+        "MADE = Chunk(text='a', token_ids=[1], data={'shown': 1, 'codes': 2})\n"
+        "async def plain(request): yield MADE\n"
+        "async def known(request): yield MADE\n"
+        "plain.internal = known.internal = ('data.codes',)\n"
+        "known.reference = Reference('mine', lambda case, stage: {stage: [MADE]})\n"
+    )
+    output = {"type": "text", "only": ["text", "data"]}
+    stages = {name: {"uses": f"narrow:{name}", "output": output} for name in ("plain", "known")}
+    report = json.loads(cli("verify", write_pipeline(tmp_path, stages), "--json").stdout)
+    assert report["result"] == "match"
+    assert [set(each["fields"]) for each in report["stages"].values()] == [
+        {"text", "data.shown"}
+    ] * 2

@@ -12,6 +12,7 @@ from stagemesh.pipeline.placement import machine
 from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_coordinator.cli import main
+from stagemesh_coordinator.cli.commands import check
 
 
 def stages(*each):
@@ -63,7 +64,8 @@ def test_a_stall_timeout_is_some_seconds(value):
         (stages(share(90)), ":2: stage 's0': `gpu_memory_utilization` must be a number"),
     ],
 )
-def test_check_refuses_fractions_that_overfill_a_gpu(tmp_path, capsys, text, error):
+def test_check_refuses_fractions_that_overfill_a_gpu(tmp_path, capsys, monkeypatch, text, error):
+    monkeypatch.setattr(check, "_is_worth_importing", lambda *_: False)  # Each would load torch.
     (tmp_path / "p.yaml").write_text(text)
     assert main(["check", str(tmp_path / "p.yaml"), "--json"]) == (2 if error else 0)
     assert not error or error in json.loads(capsys.readouterr().out)["error"]

@@ -17,6 +17,7 @@ from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.spec import CodeSpec, Edge, Stage
 from stagemesh.pipeline.vllm_omni import table
 from stagemesh_coordinator.cli import main
+from stagemesh_coordinator.cli.commands import check
 
 OURS = DATA / "vllm_omni"
 THEIRS = SHARED / "stage-args"
@@ -44,7 +45,8 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    monkeypatch.setattr(check, "_is_worth_importing", lambda *_: False)  # Each would load torch.
     return lambda *args: (main([str(each) for each in args]), *capsys.readouterr())
 
 

@@ -189,3 +189,11 @@ def test_a_stage_that_does_not_import_is_a_warning(write, check, monkeypatch, co
 def test_a_built_in_that_is_given_nothing_is_not_imported(check, monkeypatch):
     monkeypatch.delattr(subprocess, "Popen")
     assert check("voice")["valid"]
+
+
+def test_a_built_in(write, check):
+    path = write('params: {speed: "1.25", sped: 1}', "args: {revison: main}", uses="piper")
+    assert check(path)["error"].splitlines() == [
+        f"{path}:5: stage 'a': unknown parameter 'sped'; did you mean 'speed'?",
+        f"{path}:6: stage 'a': unknown argument 'revison'; did you mean 'revision'?",
+    ]

@@ -59,8 +59,8 @@ async def play(
     except MeshError as error:
         raise as_mesh_error(error, task.stage) from None
     try:
-        if error := await done.get():
-            raise error
+        if failure := await done.get():
+            raise failure
     finally:
         task.cancel()
     return outputs
@@ -84,7 +84,7 @@ def run_stage(
     name, is_class = getattr(stage, "__name__", type(stage).__name__), isinstance(stage, type)
     if not is_class and (model or args):
         raise TypeError(f"'{name}' is not a class, so nothing would read `model` or `args`")
-    items = [inputs] if isinstance(inputs, str | Chunk | bytes | Mapping) else inputs
+    items: Any = [inputs] if isinstance(inputs, str | Chunk | bytes | Mapping) else inputs
     tape = Tape(encode_input(item).payload for item in items)
     for payload in tape:
         codec.check(codec.parse(payload))

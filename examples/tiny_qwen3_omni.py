@@ -27,6 +27,8 @@ MEDIA_TOKENS = {
     "video_token": "<|video_pad|>",
     "vision_eos_token": "<|vision_end|>",
 }
+# As Thinking and Captioner have it: with no `do_sample`.
+THINKING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "max_new_tokens": 32768}
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}"
@@ -38,20 +40,21 @@ TEMPLATE = (
 )
 
 
-def write_checkpoint(folder: Path, full_size: bool = False) -> Path:
+def write_checkpoint(folder: Path, full_size: bool = False, speaks: bool = True) -> Path:
     def size(tiny: Any, full: Any) -> Any:
         return full if full_size else tiny
 
     tokenizer = _tokenizer(size(320, 152_064))
     tokenizer.save_pretrained(folder)
     config = _config(size, tokenizer)
+    config.enable_audio_output = speaks
     if full_size:
         config.save_pretrained(folder)
     else:
         _random_model(config).save_pretrained(folder)
     files = {
         "chat_template.json": {"chat_template": TEMPLATE},
-        "generation_config.json": {"talker_max_new_tokens": 4096},
+        "generation_config.json": {"talker_max_new_tokens": 4096} if speaks else THINKING,
         "preprocessor_config.json": {
             "processor_class": "Qwen3OmniMoeProcessor",
             "feature_extractor_type": "WhisperFeatureExtractor",
@@ -212,5 +215,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--full-size", action="store_true")
+    parser.add_argument("--text-only", action="store_true", help="as Thinking: with no talker")
     arguments = parser.parse_args()
-    write_checkpoint(arguments.folder, arguments.full_size)
+    write_checkpoint(arguments.folder, arguments.full_size, not arguments.text_only)

@@ -103,6 +103,8 @@ class Conversation:
     async def __aiter__(self) -> AsyncIterator[Turn]:
         given, chunks, items = _Input(), [], 0
         async for chunk in self._request.inputs:
+            if self._early and chunk.turn in self._history.answers:
+                continue  # The stage did not read its turn to the end.
             self._add(given, chunk)
             if self._early or (self._keeps_data and chunk.data):
                 chunks.append(chunk)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +34,11 @@ class Batch:
     embeds: Any
 
 
-class ModelPlugin(ABC):
+class ModelPlugin:
     """Named by a stage's `plugin` key. Hooks run one at a time, beside the model.
 
     A slot is a number that stands for one request. A hook that raises fails that request alone.
+    Every hook is optional. It may declare `args`, and `params` that join its stage's.
     """
 
     def __init__(self, model: Any, args: dict[str, Any]) -> None:
@@ -46,11 +46,9 @@ class ModelPlugin(ABC):
         self.model = model
         self.args = args
 
-    @abstractmethod
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
         """Once for each request, before its first step."""
 
-    @abstractmethod
     def on_remove_request(self, slot: int) -> None:
         """Once for each `on_add_request` that returned, however the request ends."""
 
@@ -64,6 +62,10 @@ class ModelPlugin(ABC):
         """Gets the last hidden states, [rows, hidden]. Tokens are sampled from what it returns."""
         return hidden, multimodal_outputs
 
+    def process_logits(self, logits: Any, batch: Batch) -> Any:
+        """Gets each slot's next logits, [slots, vocabulary], before penalties and sampling."""
+        return logits
+
     def dummy_run(self, num_tokens: int) -> dict[str, Any] | None:
         """Once, before the stage is ready, with the most prompt tokens that a step takes.
 
@@ -72,7 +74,7 @@ class ModelPlugin(ABC):
         """
         return None
 
-    def on_input(self, slot: int, chunk: Chunk) -> None:  # noqa: B027 - optional
+    def on_input(self, slot: int, chunk: Chunk) -> None:
         """Torch engine only. Gets every chunk, while the answer to the turn's first one runs."""
 
     def ready(self, slot: int) -> bool:

@@ -217,16 +217,17 @@ def test_a_turn_that_rewrites_the_history_is_still_one_request(mesh):
     assert_added_and_removed_once(mesh, name)
 
 
-def test_embeds_in_segments_work_or_are_refused(mesh):
+def test_embeds_in_a_later_turn_are_appended(mesh):
     turns = [Chunk(embeds=embed(PROMPT), segment_end=True), Chunk(embeds=embed([7, 8]))]
     stream = iter(ask(mesh, "plain", turns))
     assert ids_of(one_answer(stream)) == greedy(PROMPT)
-    if mesh.engine == "torch":
-        assert ids_of(stream) == greedy([*PROMPT, *greedy(PROMPT), 7, 8])
-    else:
-        error = failure(stream)
-        assert error.code is StatusCode.INVALID_ARGUMENT
-        assert "vLLM cannot take embeds in segments" in error.message
+    assert ids_of(stream) == greedy([*PROMPT, *greedy(PROMPT), 7, 8])
+
+
+def test_a_plugin_changes_the_logits_by_a_parameter_of_its_own(mesh):
+    streams = [ask(mesh, "probed", Chunk(token_ids=PROMPT), say=say) for say in (9, None, 11)]
+    assert [ids_of(stream) for stream in streams] == [[9] * 8, greedy(PROMPT), [11] * 8]
+    assert "'say' must be int" in failure(ask(mesh, "probed", Chunk(text="a"), say="x")).message
 
 
 @pytest.mark.parametrize(("count", "prompt"), [(BATCH + 1, PROMPT), (BATCH, PROMPT * 36)])
@@ -303,7 +304,9 @@ def test_cancelling_stops_the_engine_and_removes_once(mesh):
         stream.cancel()
 
 
-@pytest.mark.parametrize("hook", ["on_add_request", "prepare_extra_inputs", "postprocess"])
+@pytest.mark.parametrize(
+    "hook", ["on_add_request", "prepare_extra_inputs", "postprocess", "process_logits"]
+)
 def test_a_hook_that_raises_fails_its_own_request_alone(mesh, hook):
     name, shift = uuid4().hex, torch.linspace(-0.5, 0.5, 64)
     chunk = Chunk(token_ids=PROMPT, data={"shift": shift})

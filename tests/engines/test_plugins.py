@@ -3,7 +3,6 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 import torch
@@ -11,13 +10,13 @@ from grpc import StatusCode
 
 import tiny
 import vllm_on_cpu
-from calling import request_for
+from stage_calls import Call, loaded
 from stagemesh import Chunk, MeshError
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import StepOutput
 from stagemesh_services.engines.vllm import channel
-from stagemesh_services.models.chat import Chat
+from stagemesh_services.models.chat.stage import Chat
 
 RANDOM = torch.Generator().manual_seed(0)
 PROMPT, ROWS = torch.randn(5, 64, generator=RANDOM), torch.randn(4, 64, generator=RANDOM)
@@ -31,23 +30,11 @@ def checkpoint(tmp_path_factory):
 
 def talker(checkpoint, **args):
     plugin = CodeSpec("plugins:Talker", args)
-    return closing(
-        Chat(checkpoint, "cpu", {"dtype": "float32", "max_batch_size": 1, "plugin": plugin})
-    )
+    return loaded(Chat, checkpoint, dtype="float32", max_batch_size=1, plugin=plugin)
 
 
 def start(stage, *chunks):
-    """The answer, and a queue for more input. None ends the input."""
-    queue = asyncio.Queue()
-    for chunk in chunks:
-        queue.put_nowait(chunk)
-
-    async def inputs():
-        while (chunk := await queue.get()) is not None:
-            yield chunk
-
-    params = {"max_tokens": STEPS, "ignore_eos": True}
-    return stage(request_for(stage, inputs(), params)), queue
+    return Call(stage, *chunks, params={"max_tokens": STEPS, "ignore_eos": True})
 
 
 @torch.no_grad()
@@ -62,16 +49,16 @@ def reference(rows):
 
 def test_a_talker_waits_for_each_row_and_holds_no_place_meanwhile(checkpoint):
     async def main(stage):
-        answer, queue = start(stage, Chunk(embeds=PROMPT))
+        answer = start(stage, Chunk(embeds=PROMPT))
         chunks = [await anext(answer)]
         for row in ROWS:
             coming = asyncio.ensure_future(anext(answer))
-            other, _ = start(stage, Chunk(embeds=PROMPT), None)
+            other = start(stage, Chunk(embeds=PROMPT), None)
             assert [chunk.token_ids[0] async for chunk in other] == reference([])
             assert not coming.done()
-            queue.put_nowait(Chunk(data={"row": row}))
+            answer.send(Chunk(data={"row": row}))
             chunks.append(await coming)
-        queue.put_nowait(None)
+        answer.send(None)
         return chunks + [chunk async for chunk in answer]
 
     with talker(checkpoint) as stage:
@@ -81,9 +68,23 @@ def test_a_talker_waits_for_each_row_and_holds_no_place_meanwhile(checkpoint):
     assert [chunk.data["frame"] for chunk in chunks[1:]] == [[t, t + 1] for t in tokens[:-1]]
 
 
+def test_a_turn_that_a_stop_string_ends_is_not_answered_twice(checkpoint):
+    (token,) = tiny.byte_tokenizer().encode("x")
+
+    async def main(stage):
+        answer = Call(stage, Chunk(text="a"), params={"max_tokens": STEPS, "stop": ["x"]})
+        first = await answer.turn()
+        answer.send(Chunk(text="b"), None)
+        return first, [chunk async for chunk in answer]
+
+    with loaded(Chat, checkpoint, plugin=CodeSpec("plugins:Says", {"token": token})) as stage:
+        first, rest = asyncio.run(main(stage))
+    assert (len(first), first[0].finish_reason, rest) == (1, "stop", [])
+
+
 def test_waiting_for_input_that_has_ended_is_an_error(checkpoint):
     async def main(stage):
-        return [chunk async for chunk in start(stage, Chunk(embeds=PROMPT), None)[0]]
+        return [chunk async for chunk in start(stage, Chunk(embeds=PROMPT), None)]
 
     with talker(checkpoint, never_ends=True) as stage, pytest.raises(MeshError) as caught:
         asyncio.run(main(stage))
@@ -106,7 +107,6 @@ def test_the_plugin_class_needs_no_torch():
     ("args", "reason"),
     [
         ({"plugin": CodeSpec("plugins:relay")}, "must subclass stagemesh.ModelPlugin"),
-        ({"plugin": CodeSpec("plugins:Incomplete")}, "must define on_remove_request"),
         ({"plugin": "plugins:Probe"}, "a key of the stage"),
         ({"hidden_layer": 1}, "only with `hidden_states: true`"),
         ({"hidden_states": True, "hidden_layer": 3}, "the model has 2 layers"),
@@ -115,7 +115,7 @@ def test_the_plugin_class_needs_no_torch():
 )
 def test_what_the_torch_engine_refuses_at_load(checkpoint, args, reason):
     with pytest.raises(MeshError, match=reason):
-        Chat(checkpoint, "cpu", args)
+        loaded(Chat, checkpoint, **args)
 
 
 @vllm_on_cpu.needs_vllm
@@ -134,7 +134,7 @@ def test_what_the_torch_engine_refuses_at_load(checkpoint, args, reason):
 )
 def test_what_vllm_refuses_at_load(checkpoint, args, reason):
     with vllm_on_cpu.environment(), pytest.raises(MeshError, match=reason):
-        Chat(checkpoint, "cpu", {"engine": "vllm"} | vllm_on_cpu.ARGS | args)
+        loaded(Chat, checkpoint, **{"engine": "vllm"} | vllm_on_cpu.ARGS | args)
 
 
 @vllm_on_cpu.needs_vllm
@@ -153,7 +153,7 @@ def test_vllm_spreads_over_the_stages_gpus_and_hooks_turn_prefix_caching_off():
 def test_without_vllm_its_extra_is_named(checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(MeshError, match=r"pip install 'stagemesh\[vllm\]'"):
-        Chat(checkpoint, "cpu", {"engine": "vllm"})
+        loaded(Chat, checkpoint, **{"engine": "vllm"})
 
 
 def test_unread_output_from_vllm_is_bounded(monkeypatch):

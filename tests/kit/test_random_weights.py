@@ -5,7 +5,7 @@ import tiny
 from stage_calls import loaded
 from stagemesh import MeshError
 from stagemesh_services.kit import Checkpoint
-from stagemesh_services.models.chat import Chat
+from stagemesh_services.models.chat.stage import Chat
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 import asyncio
 import json
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,38 +9,29 @@ from grpc import StatusCode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from calling import request_for
-from stagemesh import Chunk, MeshError
-from stagemesh_services.models.chat import Chat
+from stage_calls import call, ids_of, loaded, text_of
+from stagemesh import Chunk, Image, MeshError
+from stagemesh_services.kit import run_stage
+from stagemesh_services.models.chat.stage import Chat
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT32 = {"dtype": "float32"}
 TOKENIZER = tiny.byte_tokenizer()
 
 
-async def call(stage, chunks, **params):
-    request = request_for(stage, chunks, {"max_tokens": 12} | params)
-    return [chunk async for chunk in stage(request)]
-
-
 def ask(stage, *chunks, **params):
-    return asyncio.run(call(stage, chunks, **params))
+    return run_stage(stage, chunks, params={"max_tokens": 12} | params)
 
 
 def ask_together(stage, requests):
     async def main():
-        calls = (call(stage, [Chunk(text=text)], **params) for text, params in requests)
+        calls = (
+            call(stage, [Chunk(text=text)], **{"max_tokens": 12} | params)
+            for text, params in requests
+        )
         return await asyncio.gather(*calls)
 
     return asyncio.run(main())
-
-
-def ids_of(chunks):
-    return [token for chunk in chunks for token in chunk.token_ids]
-
-
-def text_of(chunks):
-    return "".join(chunk.text for chunk in chunks)
 
 
 def message(role, content):
@@ -60,7 +50,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def chat(checkpoint):
-    with closing(Chat(checkpoint, "cpu", FLOAT32)) as stage:
+    with loaded(Chat, checkpoint, **FLOAT32) as stage:
         yield stage
 
 
@@ -84,15 +74,19 @@ def test_each_turn_is_answered_with_the_history(chat):
         Chunk(messages=[message("user", [{"type": "text", "text": "anew"}])]),
     )
     first = [*context, message("user", "c")]
-    second = [*first, message("assistant", text_of(chunks[:12])), message("user", "d")]
+    second = [
+        *first,
+        message("assistant", text_of(c for c in chunks if c.turn == 1)),
+        message("user", "d"),
+    ]
     third = [message("user", "anew")]
     assert ids_of(chunks) == reference(*first) + reference(*second) + reference(*third)
-    assert sum(chunk.segment_end for chunk in chunks) == 3
+    assert [chunk.turn for chunk in chunks if chunk.finish_reason] == [1, 3, 4]
 
 
 def test_nothing_to_answer_gives_nothing(chat):
     assert ask(chat) == []
-    assert ask(chat, Chunk(messages=[message("system", "x")])) == []
+    assert ids_of(ask(chat, Chunk(messages=[message("system", "x")]))) == []
 
 
 def test_the_system_param_is_only_a_default(chat):
@@ -117,7 +111,7 @@ def test_another_models_output_counts_as_text(chat):
 
 def test_a_model_without_a_template_gets_the_plain_text(tmp_path):
     folder = tiny.causal_checkpoint(tmp_path, "gpt2", chat_template=None)
-    with closing(Chat(folder, "cpu", FLOAT32)) as stage:
+    with loaded(Chat, folder, **FLOAT32) as stage:
         chunks = ask(stage, Chunk(text="Once upon"))
     model = tiny.causal_model("gpt2")
     assert ids_of(chunks) == tiny.greedy(model, TOKENIZER.encode("Once upon"), 12)
@@ -128,7 +122,7 @@ def test_the_checkpoint_sets_the_defaults_and_the_end_token(tmp_path):
     expected = reference(message("user", "Hello"))
     settings = {"do_sample": True, "temperature": 5.0, "eos_token_id": [tiny.EOS, expected[3]]}
     Path(folder, "generation_config.json").write_text(json.dumps(settings))
-    with closing(Chat(folder, "cpu", FLOAT32)) as stage:
+    with loaded(Chat, folder, **FLOAT32) as stage:
         stopped = ask(stage, hello, temperature=0)
         assert (ids_of(stopped), stopped[-1].finish_reason) == (expected[:4], "stop")
         assert text_of(stopped) == TOKENIZER.decode(expected[:3])
@@ -142,9 +136,7 @@ def test_the_checkpoint_sets_the_defaults_and_the_end_token(tmp_path):
         (Chunk(text="hi", audio=b"RIFF"), {}, "got audio"),
         (Chunk(image=b"PNG"), {}, "got image"),
         (Chunk(embeds=np.zeros((1, 63))), {}, "63 wide, but the model's are 64"),
-        (Chunk(messages=[message("user", [{"type": "image"}])]), {}, "only text in messages"),
-        (Chunk(messages=[{"content": "hi"}]), {}, "needs a role"),
-        (Chunk(messages=[message("user", 5)]), {}, "content must be text"),
+        (Chunk(messages=[message("user", ["a", Image(b"PNG")])]), {}, "got image"),
         (Chunk(messages=[message("robot", "")], text="hi"), {}, "no such role: robot"),
         (Chunk(messages=[message("user", "hi")], token_ids=[5]), {}, "not both"),
         (Chunk(token_ids=[-1]), {}, "token id -1"),
@@ -174,7 +166,7 @@ def test_a_stage_that_cannot_load_says_why(checkpoint, tmp_path):
         (str(tmp_path / "short"), {}, "lacks 9 of its weights"),
     ]:
         with pytest.raises(MeshError, match=reason):
-            Chat(model, "cpu", args)
+            loaded(Chat, model, **args)
 
 
 def test_code_in_a_checkpoint_is_never_run(tmp_path):
@@ -182,7 +174,7 @@ def test_code_in_a_checkpoint_is_never_run(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "homemade.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(MeshError, match="model type 'homemade'"):
-        Chat(str(tmp_path), "cpu", {})
+        loaded(Chat, str(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 
@@ -197,7 +189,7 @@ def test_real_weights_equal_generate_and_stop_on_a_string():
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         expected.append(tiny.greedy(model, prompt, 12))
 
-    with closing(Chat(REAL, "cpu", FLOAT32)) as stage:
+    with loaded(Chat, REAL, **FLOAT32) as stage:
         answers = ask_together(stage, [(question, {}) for question in questions])
         alone = ask(stage, Chunk(text=questions[0]))
         stopped = ask(stage, Chunk(text=questions[0]), stop="tal of Fr")
@@ -212,5 +204,5 @@ def test_real_weights_equal_generate_and_stop_on_a_string():
 def test_real_weights_repeat_a_seed_in_a_batch_with_the_default_dtype():
     seeded = ("Tell me a story.", {"seed": 3, "temperature": 1.0, "max_tokens": 40})
     others = [("Go on. " * n, {"temperature": 1.0, "max_tokens": 20}) for n in (1, 30)]
-    with closing(Chat(REAL, "cpu", {})) as stage:
+    with loaded(Chat, REAL) as stage:
         assert ask_together(stage, [seeded])[0] == ask_together(stage, [*others, seeded])[-1]

@@ -6,8 +6,8 @@ import spark_kit
 import stagemesh
 import vision_kit
 import vllm_on_cpu
-from calling import ids_of, text_of
-from meshes import wait_until_idle, write_pipeline
+from meshes import Talk, wait_until_idle, write_pipeline
+from stage_calls import ids_of, text_of
 from stagemesh import Chunk
 from stagemesh_services.media.images import encode_png
 
@@ -66,3 +66,17 @@ def test_vision_equals_the_whole_model(mesh, smolvlm):
         assert got == whole.greedy(whole.inputs(("user", *pictures, "Why?")))
         answers.add(tuple(got))
     assert len(answers) == 3
+
+
+def test_vision_answers_a_later_turn(mesh, smolvlm):
+    picture, talk = vision_kit.noise(), Talk()
+    with mesh.generate(talk, outputs=["answer"], params={"answer": {"max_tokens": 12}}) as stream:
+        talk.say(Chunk(image=encode_png(picture), text="a", segment_end=True))
+        next(chunk for chunk in stream if chunk.segment_end)
+        stream.interrupt(heard="Well")
+        talk.say(Chunk(text="b"))
+        talk.end()
+        got = ids_of(stream)
+    whole = vision_kit.WholeModel(smolvlm)
+    said = ("user", picture, "a"), ("assistant", "Well"), ("user", "b")
+    assert got == whole.greedy(whole.inputs(*said))

@@ -1,12 +1,8 @@
 """Qwen3-Omni's stages in the test's own process, against transformers' `generate`."""
 
-import ast
 import asyncio
 import io
-import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -16,11 +12,12 @@ from examples.tiny_qwen3_omni import write_checkpoint
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor, Qwen3OmniMoeForConditionalGeneration
 
-import stagemesh
-from calling import ids_of, text_of
+from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, Image, MeshError
-from stagemesh.params import resolve
-from stagemesh_services.models.qwen3_omni import network, predictor, reference, talker_plugin
+from stagemesh.pipeline.load import load_pipeline
+from stagemesh.pipeline.spec import CodeSpec
+from stagemesh_services.kit import Checkpoint, pick, run_stage
+from stagemesh_services.models.qwen3_omni import network, predictor, reference
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
 from stagemesh_services.models.qwen3_omni.talker import Talker
 from stagemesh_services.models.qwen3_omni.thinker import Thinker
@@ -75,45 +72,22 @@ def stages(folder, request):
     torch.backends.cudnn.allow_tf32 = False
     # Prompts are cut in the middle of pictures and sounds.
     args = {"dtype": "float32", "prefill_tokens": 16, "max_batch_size": 8}
-    thinker, talker = (each(folder, request.param, args) for each in (Thinker, Talker))
-    yield thinker, talker, Code2Wav(folder, request.param, {"dtype": "float32"})
-    thinker.close()
-    talker.close()
+    with (
+        loaded(Thinker, folder, request.param, **args) as thinker,
+        loaded(Talker, folder, request.param, **args) as talker,
+        loaded(Code2Wav, folder, request.param, dtype="float32") as code2wav,
+    ):
+        yield thinker, talker, code2wav
 
 
-async def stream(chunks):
-    for chunk in chunks:
-        yield chunk
-
-
-def start(stage, inputs, params=None, targets=("client", "next"), heard=()):
-    request = SimpleNamespace(
-        id="test",
-        inputs=stream(inputs) if isinstance(inputs, list) else inputs,
-        params=resolve(stage.params, params or {}),
-        targets=frozenset(targets),
-        heard=dict(heard),
-        interruptible=nullcontext,
-    )
-    return stage(request)
-
-
-async def collect(chunks):
-    return [chunk async for chunk in chunks]
-
-
-def run(*call, **keys):
-    return asyncio.run(collect(start(*call, **keys)))
-
-
-def sent_to(target, chunks):
-    return [chunk for chunk in chunks if chunk.to is None or target in chunk.to]
+def run(stage, chunks, params=None, targets=("next",)):
+    return asyncio.run(call(stage, chunks, targets, **params or {}))
 
 
 async def speak(stages, chunks, think=THINK, talk=TALK):
-    thought = await collect(start(stages[0], chunks, think))
-    said = await collect(start(stages[1], sent_to("next", thought), talk))
-    return sent_to("client", thought), said, await collect(start(stages[2], said))
+    thought = await call(stages[0], chunks, ["next"], **think)
+    said = await call(stages[1], thought, **talk)
+    return thought, said, await call(stages[2], said)
 
 
 def codes_of(chunks):
@@ -130,6 +104,7 @@ def assert_same(got, wanted):
     thought, said, heard = got
     assert (ids_of(thought), text_of(thought)) == (wanted[0].token_ids, wanted[0].text)
     assert codes_of(said) == codes_of(wanted[1:2]) != []
+    assert text_of(chunk for chunk in heard if chunk.audio) == wanted[2].text
     assert np.abs(samples_of(heard)).max() > 0.02
     np.testing.assert_allclose(samples_of(heard), samples_of(wanted[2:]), atol=1e-4)
 
@@ -158,12 +133,54 @@ def test_a_later_turn_sees_the_history_and_the_talker_only_the_users_part(stages
     assert_same(later, reference.generate(*whole, messages, THINK, TALK))
 
 
-def test_the_history_keeps_what_was_heard(stages):
-    turns = [Chunk(text="Hi", segment_end=True), Chunk(text="Go on", turn=1)]
-    got = run(stages[0], turns, THINK, targets=["client"], heard={0: "Well"})
-    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
-    wanted = run(stages[0], [Chunk(messages=history, text="Go on")], THINK, targets=["client"])
-    assert got[-len(wanted) :] == wanted
+def test_media_keep_their_places_in_any_message(stages, whole):
+    parts = [
+        {"type": "text", "text": "a"},
+        *reference.user_message(whole[1], PROMPTS[4])["content"],
+    ]
+    rest = [{"role": "assistant", "content": "b"}, reference.user_message(whole[1], PROMPTS[0])]
+    wanted = reference.generate(*whole, [{"role": "user", "content": parts}, *rest], THINK, TALK)
+    first = {"role": "user", "content": ["a", PROMPTS[4][0].image, PROMPTS[4][1].audio]}
+    assert_same(asyncio.run(speak(stages, [Chunk(messages=[first, *rest])])), wanted)
+
+
+def test_text_leaves_at_the_pace_of_speech_and_adds_up_to_the_answer(stages):
+    thought = run(stages[0], PROMPTS[0], THINK)
+    for chunk, letter in zip(thought, "abcdefgh", strict=True):
+        chunk.text = letter
+    said = run(stages[1], thought, TALK | {"max_tokens": 40, "ignore_eos": True})
+    assert [chunk.text for chunk in run(stages[2], said) if chunk.audio] == ["ab", "cde", "fgh", ""]
+    cut_short = run(stages[1], thought, TALK | {"max_tokens": 5, "ignore_eos": True})
+    assert text_of(run(stages[2], cut_short)) == "abcde"
+
+
+def test_a_users_plugin_on_the_talker_runs_beside_its_own(folder, stages):
+    plugin = CodeSpec("plugins:Says", {"token": 7})
+    with loaded(Talker, folder, dtype="float32", plugin=plugin) as talker:
+        _, said, heard = asyncio.run(speak((stages[0], talker, stages[2]), PROMPTS[0]))
+    assert [frame[0] for frame in codes_of(said)] == [7] * 15
+    assert len(samples_of(heard)) == 15 * 1920 - 555
+
+
+def test_a_checkpoint_without_a_talker_writes_with_its_makers_sampling(tmp_path):
+    folder = write_checkpoint(tmp_path, speaks=False)
+    assert not any(name.startswith("talker") for name in load_file(folder / "model.safetensors"))
+    makers = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+    with loaded(Thinker, folder, dtype="float32") as thinker:
+        default, same, greedy = (
+            ids_of(run(thinker, PROMPTS[2], {"max_tokens": 24, "seed": 1} | params))
+            for params in ({}, makers, {"temperature": 0})
+        )
+    assert default == same != greedy
+    whole = (
+        Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder),
+        AutoProcessor.from_pretrained(folder),
+    )
+    messages = [reference.user_message(whole[1], PROMPTS[2])]
+    assert greedy == reference.generate(*whole, messages, {"max_tokens": 24}, None)[0].token_ids
+    assert load_pipeline(folder).name == "qwen3-omni-text"
+    with pytest.raises(MeshError, match="does not speak; serve it with `qwen3-omni-text`"):
+        loaded(Talker, folder)
 
 
 def test_speech_ends_at_the_end_code(stages, whole):
@@ -178,30 +195,26 @@ def test_speech_ends_at_the_end_code(stages, whole):
 
 
 def test_the_talker_starts_on_the_first_token_and_waits_for_each_next(stages, expected):
-    thought = sent_to("next", run(stages[0], PROMPTS[0], THINK))
+    thought = run(stages[0], PROMPTS[0], THINK)
 
     async def in_lockstep():
-        said, progress = [], asyncio.Queue()
-
-        async def inputs():
-            for given, chunk in enumerate(thought[:-1], 1):
-                yield chunk
-                await progress.get()
-                await asyncio.sleep(0.02)  # A talker that did not wait would get ahead here.
-                assert len(said) == given
-            yield thought[-1]
-
-        async for chunk in start(stages[1], inputs(), TALK):
-            said += [chunk] * len(chunk.token_ids)
-            progress.put_nowait(None)
-        return said
+        said, talk = [], Call(stages[1], params=TALK)
+        coming = None
+        for chunk in thought[:-1]:
+            assert not (coming and coming.done())
+            talk.send(chunk)
+            said.append(await (coming or anext(talk)))
+            coming = asyncio.ensure_future(anext(talk))
+            await asyncio.sleep(0.02)  # A talker that did not wait would get ahead here.
+        talk.send(thought[-1], None)
+        return [*said, await coming, *[chunk async for chunk in talk]]
 
     assert codes_of(asyncio.run(in_lockstep())) == codes_of(expected[0][1:2])
 
 
 def test_a_talker_that_loses_its_cache_says_the_same(folder, stages, expected, monkeypatch):
-    talker = Talker(folder, "cpu", {"dtype": "float32", "prefill_tokens": 16})
-    scheduler = talker._engine._scheduler
+    talker = loaded(Talker, folder, dtype="float32", prefill_tokens=16).thing
+    scheduler = talker._model._engine._scheduler
     schedule = scheduler.schedule
 
     def evicting():
@@ -231,7 +244,7 @@ def test_a_seed_repeats_sampled_speech_in_any_company(stages):
 
 def test_the_predictor_samples_as_top_k_and_top_p_say():
     logits = torch.tensor([0.05, 0.5, 0.1, 0.35]).log().expand(1000, -1)
-    picks = predictor.pick(logits, torch.arange(1000) / 1000)
+    picks = pick(logits, torch.arange(1000) / 1000, predictor.TOP_K, predictor.TOP_P)
     assert picks[0] == 1
     shares = picks.bincount(minlength=4) / 1000
     assert shares.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.002)
@@ -239,7 +252,7 @@ def test_the_predictor_samples_as_top_k_and_top_p_say():
 
 def test_a_reply_of_one_token_is_silent_and_text_alone_sends_no_embeddings(stages):
     thought, said, heard = asyncio.run(speak(stages, PROMPTS[0], THINK | {"max_tokens": 1}))
-    assert (len(ids_of(thought)), said, heard) == (1, [], [])
+    assert (len(ids_of(thought)), ids_of(said), [c for c in heard if c.audio]) == (1, [], [])
     alone = run(stages[0], PROMPTS[3], THINK, targets=["client"])
     assert all(chunk.embeds is None and chunk.data.keys() <= {"prompt_tokens"} for chunk in alone)
 
@@ -247,8 +260,8 @@ def test_a_reply_of_one_token_is_silent_and_text_alone_sends_no_embeddings(stage
 @pytest.mark.parametrize(("context", "error"), [(100, 1e-4), (25, 0.03)])
 def test_chunks_grow_and_lose_no_samples(folder, whole, context, error):
     codes = torch.randint(64, (100, 4), generator=torch.Generator().manual_seed(0))
-    stage = Code2Wav(folder, "cpu", {"context_frames": context})
-    chunks = run(stage, [Chunk(data={"codes": part}) for part in codes.split(7)])
+    frames = [Chunk(data={"codes": part}) for part in codes.split(7)]
+    chunks = run_stage(Code2Wav, frames, model=folder, args={"context_frames": context})
     sizes = [len(chunk.audio.pcm) // 2 for chunk in chunks]
     assert sizes == [4 * 1920 - 555, *(1920 * frames for frames in (8, 16, 25, 25, 22))]
     with torch.inference_mode():
@@ -264,9 +277,8 @@ def test_chunks_grow_and_lose_no_samples(folder, whole, context, error):
         (0, sound(200), {}, "the audio takes"),
         (0, Chunk(image=Image(b"not a picture")), {}, "not a readable"),
         (0, picture(900, 2), {}, "cannot use the image"),
-        (0, Chunk(text="a <|image_pad|>"), {}, "marks for audio or images"),
         (0, Chunk(text="a" * 3000), {}, "the context holds 2048"),
-        (0, Chunk(token_ids=[1]), {}, "not ids or embeds"),
+        (0, Chunk(token_ids=[1]), {}, "got token_ids"),
         (1, Chunk(text="hi"), {"voice": "ethen"}, "ethan"),
         (1, Chunk(text="hi"), {}, "takes a thinker's chunks"),
         (2, Chunk(text="hi"), {}, "takes a talker's chunks"),
@@ -287,23 +299,7 @@ def test_a_stage_needs_only_its_own_weights(folder, tmp_path, part):
     own = {name: each for name, each in weights.items() if name.startswith(part)}
     save_file(own, tmp_path / "model.safetensors", {"format": "pt"})
     (tmp_path / "config.json").symlink_to(Path(folder, "config.json"))
-    getattr(network, f"load_{part}")(str(tmp_path), torch.float32)
-    other = network.load_talker if part == "code2wav" else network.load_code2wav
+    checkpoint = Checkpoint(str(tmp_path))
+    network.load_part(checkpoint, part)
     with pytest.raises(MeshError, match="lacks"):
-        other(str(tmp_path), torch.float32)
-
-
-def test_the_talkers_plugin_uses_public_imports_alone():
-    files, allowed = [Path(talker_plugin.__file__)], {"torch", "transformers"}
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 1:
-                files.append(file.with_name(f"{node.module}.py"))
-            elif isinstance(node, ast.ImportFrom) and node.module == "stagemesh":
-                assert {each.name for each in node.names} <= set(stagemesh.__all__)
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                for name in (
-                    [node.module] if hasattr(node, "module") else (a.name for a in node.names)
-                ):
-                    assert name.split(".")[0] in allowed | sys.stdlib_module_names
-    assert len(files) == 3
+        network.load_part(checkpoint, "talker" if part == "code2wav" else "code2wav")

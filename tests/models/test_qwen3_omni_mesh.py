@@ -9,9 +9,9 @@ from examples.tiny_qwen3_omni import write_checkpoint
 from test_qwen3_omni import PROMPTS
 
 import stagemesh
-from calling import ids_of, text_of
 from meshes import Talk, cli, failure, wait_until_idle
 from paths import DATA, ROOT, SHARED
+from stage_calls import ids_of, text_of
 from stagemesh import Chunk
 from stagemesh.pipeline.load import load_pipeline
 
@@ -62,6 +62,16 @@ def test_a_request_for_text_runs_the_thinker_alone(mesh):
     assert len(ids_of(chunks)) == 8
     assert all(chunk.embeds is None for chunk in chunks)
     assert [each.stage for each in stream.summary.stages] == ["thinker"]
+
+
+def test_each_token_is_sent_and_counted_once_and_the_client_gets_no_tensors(mesh):
+    stream = mesh.generate("Hello")
+    chunks = list(stream)
+    written = [chunk for chunk in chunks if chunk.source == "thinker"]
+    assert all(c.embeds is None and c.data.keys() <= {"prompt_tokens"} for c in written)
+    (thinker,) = [each for each in stream.summary.stages if each.stage == "thinker"]
+    assert (len(written), thinker.output_tokens, thinker.chunks) == (8, 8, 8)
+    assert text_of(chunk for chunk in chunks if chunk.audio) == text_of(written) != ""
 
 
 def test_speech_starts_before_the_text_ends_and_survives_an_interruption(mesh):

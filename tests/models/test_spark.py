@@ -1,6 +1,5 @@
 import asyncio
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,11 +8,11 @@ from grpc import StatusCode
 
 import spark_kit
 import tiny
-from calling import call, ids_of, text_of
+from stage_calls import call, ids_of, loaded, text_of
 from stagemesh import Chunk, MeshError
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.engines.interface import Token
-from stagemesh_services.kit.checkpoint import load_model
+from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models.spark.stage import Spark
 from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
 
@@ -32,8 +31,8 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stage(checkpoint):
-    with closing(Spark(checkpoint, "cpu", dict(ARGS))) as loaded:
-        yield loaded
+    with loaded(Spark, checkpoint, **ARGS) as stage:
+        yield stage
 
 
 def ask(stage, *chunks, **params):
@@ -43,7 +42,7 @@ def ask(stage, *chunks, **params):
 @pytest.mark.parametrize("tied", [True, False])
 def test_logits_equal_the_float64_version_past_the_window(tmp_path, tied):
     folder = spark_kit.checkpoint(tmp_path, tie_word_embeddings=tied)
-    model = load_model(folder, torch.float32, Spark2_5ForCausalLM)
+    model = Checkpoint(folder, "cpu", ARGS).load(Spark2_5ForCausalLM)
     got = model(torch.tensor([PROMPT])).logits[0].detach().numpy()
     for window, agrees in ((8, True), (7, False), (9, False)):
         exact = spark_kit.Float64(tied, window)
@@ -64,7 +63,7 @@ def test_cached_and_batched_decoding_equals_the_float64_version(stage):
 
 
 def test_bfloat16_stays_close(checkpoint):
-    model = load_model(checkpoint, torch.bfloat16, Spark2_5ForCausalLM)
+    model = Checkpoint(checkpoint, "cpu", {"dtype": "bfloat16"}).load(Spark2_5ForCausalLM)
     got = model(torch.tensor([PROMPT])).logits[0].detach().float().numpy()
     exact = spark_kit.Float64()
     expected = np.array([exact.logits_after(token) for token in PROMPT])
@@ -82,12 +81,12 @@ def test_bfloat16_stays_close(checkpoint):
 )
 def test_a_variant_that_is_not_implemented_is_refused(tmp_path, overrides):
     with pytest.raises(MeshError, match=r"not supported|unscaled RoPE"):
-        Spark(spark_kit.checkpoint(tmp_path, **overrides), "cpu", dict(ARGS))
+        loaded(Spark, spark_kit.checkpoint(tmp_path, **overrides), **ARGS)
 
 
 def test_another_model_is_refused(tmp_path):
     with pytest.raises(MeshError, match="has the model type 'llama', not 'spark2_5'"):
-        Spark(tiny.causal_checkpoint(tmp_path), "cpu", dict(ARGS))
+        loaded(Spark, tiny.causal_checkpoint(tmp_path), **ARGS)
 
 
 @pytest.mark.parametrize("key", ["model_type", "architectures"])
@@ -117,7 +116,7 @@ def script(stage, monkeypatch):
         feed = close
 
     script = Script()
-    monkeypatch.setattr(stage._engine, "session", lambda *_, **__: script)
+    monkeypatch.setattr(stage._chat.model._engine, "session", lambda *_, **__: script)
     return script
 
 

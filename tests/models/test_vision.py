@@ -1,21 +1,22 @@
 import asyncio
+import base64
 import io
 import json
-from contextlib import closing
 from types import SimpleNamespace
 
 import PIL.Image
 import pytest
 import torch
 from grpc import StatusCode
+from openai import OpenAI
 from PIL import ImageDraw
 
 import tiny
 import vision_kit
 import vllm_on_cpu
-from calling import Interruption, call, ids_of, request_for
 from meshes import cli
-from stagemesh import Audio, Chunk, Image, MeshError
+from stage_calls import Call, call, ids_of, loaded
+from stagemesh import Audio, Chunk, Image, MeshError, launch
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.engines.interface import EMBEDDED, Token
 from stagemesh_services.media.images import encode_png
@@ -45,19 +46,21 @@ def whole(checkpoint):
 
 @pytest.fixture(scope="module")
 def encoder(checkpoint):
-    return Encoder(checkpoint, "cpu", {"dtype": "float32"})
+    with loaded(Encoder, checkpoint, dtype="float32") as stage:
+        yield stage
 
 
 @pytest.fixture(scope="module")
 def language(checkpoint):
-    with closing(Language(checkpoint, "cpu", {"engine": "torch", "dtype": "float32"})) as stage:
+    with loaded(Language, checkpoint, **{"engine": "torch", "dtype": "float32"}) as stage:
         yield stage
 
 
 @pytest.fixture(scope="module")
 def answer(encoder, language):
     async def through_both(chunks, **params):
-        return ids_of(await call(language, await call(encoder, chunks, **params), max_tokens=12))
+        embedded = await call(encoder, chunks, ["answer"], **params)
+        return ids_of(await call(language, embedded, max_tokens=12))
 
     return through_both
 
@@ -73,9 +76,15 @@ CASES = {
         [said(*HISTORY), Chunk(segment_end=True), IMAGE_B, Chunk(text="Why?")],
         [*HISTORY, ("user", B, "Why?")],
     ),
-    "marks": (
-        [IMAGE_B, IMAGE_A, said(("user", "<image>a"), ("assistant", "b")), Chunk(text="c<image>")],
-        [("user", B, "a"), ("assistant", "b"), ("user", "c", A)],
+    "parts": (
+        [
+            said(
+                ("user", ["a", IMAGE_B.image]),
+                ("assistant", "b"),
+                ("user", ["c", IMAGE_A.image, "d"]),
+            )
+        ],
+        [("user", "a", B), ("assistant", "b"), ("user", "c", A, "d")],
     ),
 }
 
@@ -124,38 +133,68 @@ def test_an_answer_is_closed_once_however_it_ended(encoder, language, whole, mon
         yield Token(tokenizer.convert_tokens_to_ids("<end_of_utterance>"), "stop")
 
     async def converse():
-        turns = await call(encoder, [Chunk(text="a", segment_end=True), Chunk(text="b")])
-        request = request_for(language, turns, {"stop": ["."] if how == "a stop string" else []})
-        request.heard = {0: "on"} if how == "an interruption" else {}
-        return turns, [chunk async for chunk in language(request)]
+        asked = [Chunk(text="a", segment_end=True), Chunk(text="b", segment_end=True)]
+        first, second = await call(encoder, asked, ["answer"])
+        talk = Call(language, first, params={"stop": ["."] if how == "a stop string" else []})
+        await talk.turn()
+        if how == "an interruption":
+            await talk.interrupt(0, "on")
+        talk.send(second, None)
+        await talk.turn()
+        return first, second
 
     session = SimpleNamespace(generate=generate, feed=None, close=lambda: None)
-    monkeypatch.setattr(language._engine, "session", lambda request: session)
-    turns, _ = asyncio.run(converse())
+    monkeypatch.setattr(language._chat.model._engine, "session", lambda request: session)
+    turns = asyncio.run(converse())
     kept = {"its end token": "one. two", "a stop string": "one", "an interruption": "on"}[how]
     expected = whole.inputs(("user", "a"), ("assistant", kept), ("user", "b"))["input_ids"][0]
-    embed, rows = whole.model.get_input_embeddings(), iter(torch.cat([t.embeds for t in turns]))
+    embed, rows = (
+        whole.model.get_input_embeddings(),
+        iter(torch.cat([torch.tensor(t.embeds) for t in turns])),
+    )
     got = [next(rows) if token == EMBEDDED else embed.weight[token] for token in prompts[1]]
     assert torch.equal(torch.stack(got), embed(expected))
 
 
-def test_an_interruption_keeps_the_context_and_drops_the_question(answer, whole):
-    history = said(("system", "Be brief."), ("user", "<image>Hi"), HISTORY[2], ("user", "No"))
-    got = asyncio.run(answer([history, IMAGE_A, Interruption, IMAGE_B, Chunk(text="Why?")]))
-    assert got == whole.greedy(whole.inputs(*HISTORY, ("user", B, "Why?")))
+def test_a_turn_that_is_lost_between_the_stages_loses_no_picture_or_opening(
+    encoder, language, whole
+):
+    async def converse():
+        asked = [IMAGE_A, Chunk(text="a", segment_end=True), Chunk(text="b")]
+        _, second = await call(encoder, asked, ["answer"])
+        talk = Call(language, params={"max_tokens": 12})
+        await talk.interrupt(0)
+        talk.send(second, None)
+        return ids_of([chunk async for chunk in talk])
+
+    expected = whole.greedy(whole.inputs(("user", A, "a"), ("assistant", ""), ("user", "b")))
+    assert asyncio.run(converse()) == expected
+
+
+def test_new_messages_replace_the_history_and_its_cached_pictures(answer, whole):
+    other = noise(seed=2)  # as many rows as A has, so only their values tell the prompts apart
+    first, second = (said(("user", [encode_png(each), "Why?"])) for each in (A, other))
+    got = asyncio.run(answer([first, Chunk(segment_end=True), second]))
+    expected = [whole.greedy(whole.inputs(("user", each, "Why?"))) for each in (A, other)]
+    assert got == expected[0] + expected[1] and expected[0] != expected[1]
+
+
+def test_the_spelling_of_a_picture_is_text(encoder):
+    spelled, plain = (
+        asyncio.run(call(encoder, [IMAGE_A, Chunk(text=text)]))[0]
+        for text in ("<image>", "(image)")
+    )
+    assert spelled.embeds.shape == plain.embeds.shape
 
 
 @pytest.mark.parametrize(
     ("chunks", "cause"),
     [
         ([IMAGE_A, Chunk(image=Image(b"junk"))], "image 2: the image is not a readable PNG"),
-        ([IMAGE_A, Chunk(text="<image><image>")], "2 <image> marks for 1 images"),
-        ([Chunk(text="<image>")], "1 <image> marks for 0 images"),
-        ([Chunk(audio=Audio(file=b"x"))], "not audio"),
+        ([Chunk(audio=Audio(file=b"x"))], "got audio"),
         ([Chunk(text="a" * 600)], r"has 6\d\d tokens, but the context holds 512"),
         ([IMAGE_A] * 30, "context holds 512"),
-        ([Chunk(image=Image(b"never decoded"))] * 200, "at least 512 tokens"),
-        ([Chunk(text="a", segment_end=True), said(("user", "b"))], "only the first turn"),
+        ([Chunk(image=Image(b"never decoded"))] * 200, r"at least 8\d\d tokens"),
     ],
 )
 def test_bad_input_is_named(answer, chunks, cause):
@@ -171,8 +210,8 @@ def test_a_checkpoint_resolves_to_the_pipeline(checkpoint):
 
 
 def test_another_model_is_refused(tmp_path):
-    with pytest.raises(MeshError, match="is not a SmolVLM: its model type is 'llama'"):
-        Encoder(tiny.causal_checkpoint(tmp_path), "cpu", {})
+    with pytest.raises(MeshError, match="has the model type 'llama', not 'idefics3'"):
+        loaded(Encoder, tiny.causal_checkpoint(tmp_path))
 
 
 @pytest.mark.models
@@ -203,3 +242,20 @@ def test_the_real_model_reads_a_rotated_photo_as_the_whole_model_does(tmp_path, 
     whole, shown = WholeModel(REAL), PIL.Image.open(file).rotate(-90, expand=True)
     inputs = whole.inputs(("user", shown, question), do_image_splitting=False)
     assert output["token_ids"] == whole.greedy(inputs)
+
+
+@pytest.mark.models
+def test_the_real_model_answers_about_a_picture_of_an_earlier_turn():
+    picture = PIL.Image.new("RGB", (400, 200), "white")
+    ImageDraw.Draw(picture).text((50, 50), "TIGER", "black", font_size=100)
+    url = f"data:image/png;base64,{base64.b64encode(encode_png(picture).data).decode()}"
+    shown = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Look."}]
+    messages = [
+        {"role": "user", "content": shown},
+        {"role": "assistant", "content": "I see it."},
+        {"role": "user", "content": "What word is written in the picture?"},
+    ]
+    with launch("vision", overrides=["stages.see.params.split_images=false"], cpu=True) as mesh:
+        client = OpenAI(base_url=f"http://{mesh.describe().http_address}/v1", api_key="none")
+        answer = client.chat.completions.create(model="vision", messages=messages, max_tokens=16)
+    assert "tiger" in answer.choices[0].message.content.lower()

@@ -1,10 +1,12 @@
 """Plugins, and a stage to put after them, written as a user would."""
 
-from stagemesh import Chunk, ModelPlugin
+from stagemesh import Chunk, ModelPlugin, Param
 
 
 class Probe(ModelPlugin):
     """Logs its hooks, and does what a request's `data` asks for."""
+
+    params = {"say": Param(int, None, "The one token to say.")}  # noqa: RUF012
 
     def __init__(self, model, args):
         super().__init__(model, args)
@@ -51,6 +53,12 @@ class Probe(ModelPlugin):
             }
         return hidden, multimodal_outputs
 
+    def process_logits(self, logits, batch):
+        for index, request in self.each(batch, "process_logits"):
+            if request.params["say"] is not None:
+                logits[index, request.params["say"]] = 1e4
+        return logits
+
 
 class Talker(ModelPlugin):
     """Each step after the prompt adds the next input row to the last token's embedding."""
@@ -94,9 +102,15 @@ class Talker(ModelPlugin):
         return hidden, multimodal_outputs
 
 
-class Incomplete(ModelPlugin):
-    def on_add_request(self, slot, request):
+class Says(ModelPlugin):
+    """Takes input as it comes, and always says one token."""
+
+    def on_input(self, slot, chunk):
         pass
+
+    def process_logits(self, logits, batch):
+        logits[:, self.args["token"]] = 1e4
+        return logits
 
 
 async def relay(request):

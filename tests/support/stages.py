@@ -338,3 +338,11 @@ async def read_ahead(request):
     finally:
         await asyncio.sleep(0.2)
         reader.cancel()
+
+
+async def gate(request):
+    """Passes chunks on, up to one that asks to be held. An interruption frees it."""
+    async for chunk in request.inputs:
+        if chunk.data.get("hold"):
+            await asyncio.Event().wait()
+        yield chunk

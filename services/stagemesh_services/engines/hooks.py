@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from grpc import StatusCode
 
+from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import CodeSpec
-from stagemesh.plugin import Batch, ModelPlugin, PluginRequest
+from stagemesh.plugin import Batch, ModelPlugin, Outputs, PluginRequest
 from stagemesh.wire.memory.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
 
@@ -28,40 +29,34 @@ class HookSettings:
     hidden_states: bool = False
     # An index into transformers' `hidden_states`. None is the last.
     hidden_layer: int | None = None
+    # The model family's own plugins, which run before the pipeline's.
+    own: tuple[ModelPlugin, ...] = ()
 
     def __bool__(self) -> bool:
-        return self.plugin is not None or self.hidden_states
+        return bool(self.plugin or self.hidden_states or self.own)
 
     def plugin_class(self) -> type[ModelPlugin]:
         if self.plugin is None:
-            return _NoPlugin
+            return ModelPlugin
         target = import_target(self.plugin.uses, None)
         if not (isinstance(target, type) and issubclass(target, ModelPlugin)):
             raise invalid(f"plugin '{self.plugin.uses}' must subclass stagemesh.ModelPlugin")
-        if missing := sorted(target.__abstractmethods__):
-            raise invalid(f"plugin '{self.plugin.uses}' must define {' and '.join(missing)}")
         return target
 
     def defines(self, hook: str) -> bool:
-        return getattr(self.plugin_class(), hook) is not getattr(ModelPlugin, hook)
-
-
-class _NoPlugin(ModelPlugin):
-    def on_add_request(self, slot: int, request: PluginRequest) -> None:
-        pass
-
-    def on_remove_request(self, slot: int) -> None:
-        pass
+        classes = [self.plugin_class(), *map(type, self.own)]
+        return any(getattr(each, hook) is not getattr(ModelPlugin, hook) for each in classes)
 
 
 class Hooks:
-    """Lives where the model does. A step is `before`, the model's layers, then `after`."""
+    """Lives where the model does. A step is `before`, the layers, `after`, the head, `logits`."""
 
     def __init__(self, settings: HookSettings, model: Any, layers: int, step_tokens: int) -> None:
-        self.plugin = settings.plugin_class()(
-            model, settings.plugin.args if settings.plugin else {}
-        )
-        self.slots: set[int] = set()
+        self._plugins = list(settings.own)
+        if settings.plugin:
+            self._plugins.append(settings.plugin_class()(model, settings.plugin.args))
+        # The plugins that have taken each.
+        self.slots: dict[int, list[ModelPlugin]] = {}
         self._emit = settings.hidden_states
         self._layer = None if settings.hidden_layer == layers else settings.hidden_layer
         # What the chosen layer gave in the present step.
@@ -71,47 +66,78 @@ class Hooks:
             if self._layer > layers:
                 raise invalid(f"hidden_layer is {self._layer}, but the model has {layers} layers")
             _find_layers(model, layers)[self._layer - 1].register_forward_hook(self._capture)
-        with torch.inference_mode():
-            example = self.plugin.dummy_run(step_tokens)
-        if not isinstance(example, dict | None):
-            raise invalid(f"dummy_run must return a dict or None, got {example!r:.80}")
-        self.example_inputs = example or {}
+        self.example_inputs: dict[str, Any] = {}
+        for plugin in self._plugins:
+            with torch.inference_mode():
+                example = plugin.dummy_run(step_tokens)
+            if not isinstance(example, dict | None):
+                raise invalid(f"dummy_run must return a dict or None, got {example!r:.80}")
+            self.example_inputs |= example or {}
 
     @torch.inference_mode()
     def add(self, slot: int, request: PluginRequest) -> None:
-        self.plugin.on_add_request(slot, request)
-        self.slots.add(slot)
+        self.slots[slot] = []
+        try:
+            for plugin in self._plugins:
+                plugin.on_add_request(slot, request)
+                self.slots[slot].append(plugin)
+        except Exception:
+            self.remove(slot)
+            raise
 
     @torch.inference_mode()
     def remove(self, slot: int) -> None:
-        if slot in self.slots:
-            self.slots.remove(slot)
+        for plugin in self.slots.pop(slot, ()):
             try:
-                self.plugin.on_remove_request(slot)
+                plugin.on_remove_request(slot)
             except Exception:
                 logger.exception("on_remove_request failed")  # The request is over.
 
+    def feed(self, slot: int, chunk: Chunk) -> None:
+        for plugin in self._plugins:
+            plugin.on_input(slot, chunk)
+
+    def ready(self, slot: int) -> bool:
+        return all(plugin.ready(slot) for plugin in self._plugins)
+
     def before(self, batch: Batch) -> dict[str, Any]:
         """The model's keyword arguments, `inputs_embeds` among them."""
-        extra = self.plugin.prepare_extra_inputs(batch)
-        if not isinstance(extra, dict):
-            raise TypeError(f"prepare_extra_inputs must return a dict, got {extra!r:.80}")
-        embeds = _like(batch.embeds, extra.get("inputs_embeds", batch.embeds), "inputs_embeds")
+        inputs: dict[str, Any] = {}
+        for plugin in self._plugins:
+            extra = plugin.prepare_extra_inputs(batch)
+            if not isinstance(extra, dict):
+                raise TypeError(f"prepare_extra_inputs must return a dict, got {extra!r:.80}")
+            inputs |= extra
+            if "inputs_embeds" in extra:
+                embeds = _like(batch.embeds, extra["inputs_embeds"], "inputs_embeds")
+                batch = replace(batch, embeds=embeds)
         if self._layer == 0:
-            self._embeds = embeds.clone()
-        return {**extra, "inputs_embeds": embeds}
+            self._embeds = batch.embeds.clone()
+        return inputs | {"inputs_embeds": batch.embeds}
+
+    def logits(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        for plugin in self._plugins:
+            logits = _like(logits, plugin.process_logits(logits, batch), "process_logits' result")
+        return logits
 
     def after(
         self, hidden: torch.Tensor, batch: Batch, copy: Copy = torch.clone
     ) -> tuple[torch.Tensor, list[StepOutput]]:
-        changed, by_slot = self.plugin.postprocess(hidden, {s: {} for s in batch.slots}, batch)
-        hidden = _like(hidden, changed, "the hidden states from postprocess")
-        if strays := [key for key in by_slot if key not in batch.slots]:
-            raise ValueError(f"multimodal_outputs maps the batch's slots to dicts, got {strays}")
+        by_slot: Outputs = {}
+        for plugin in self._plugins:
+            given = {slot: by_slot.get(slot, {}) for slot in batch.slots}
+            changed, made = plugin.postprocess(hidden, dict(given), batch)
+            hidden = _like(hidden, changed, "the hidden states from postprocess")
+            if strays := [key for key in made if key not in given]:
+                raise ValueError(
+                    f"multimodal_outputs maps the batch's slots to dicts, got {strays}"
+                )
+            # A plugin that sets a dict of its own must not drop what the family's has put there.
+            by_slot = {slot: {**by_slot.get(slot, {}), **made.get(slot, {})} for slot in given}
         emitted = {None: hidden, 0: self._embeds}.get(self._layer, self.layer_output)
         outputs = []
         for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
-            data = _snapshot(dict(by_slot.get(slot, {})), copy)
+            data = _snapshot(by_slot.get(slot, {}), copy)
             states = copy(emitted[rows]) if self._emit else None
             outputs.append(StepOutput(positions.start, positions.stop, data, states))
         return hidden, outputs

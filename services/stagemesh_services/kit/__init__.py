@@ -11,11 +11,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stagemesh_services.engines.cuda_graph import graphed as graphed
     from stagemesh_services.engines.device import prepack_linears as prepack_linears
+    from stagemesh_services.kit.chat_model import ChatModel as ChatModel
     from stagemesh_services.kit.checkpoint import Checkpoint as Checkpoint
+    from stagemesh_services.kit.frames import FramePlugin as FramePlugin
+    from stagemesh_services.kit.frames import pick as pick
     from stagemesh_services.kit.hub import hub_files as hub_files
+    from stagemesh_services.kit.language_model import CausalModel as CausalModel
+    from stagemesh_services.kit.language_model import LanguageModel as LanguageModel
+    from stagemesh_services.kit.prompt import Prompt as Prompt
     from stagemesh_services.kit.template import render as render
     from stagemesh_services.kit.template import tokenize as tokenize
     from stagemesh_services.kit.text import text_chunks as text_chunks
+    from stagemesh_services.kit.vocoder import Vocoder as Vocoder
     from stagemesh_services.media.audio import Windows as Windows
     from stagemesh_services.media.audio import may_hold_speech as may_hold_speech
     from stagemesh_services.media.audio import quietest_point as quietest_point
@@ -26,6 +33,13 @@ if TYPE_CHECKING:
     from stagemesh_services.worker.in_process import run_stage as run_stage
 
 _MODULES = {
+    "ChatModel": "kit.chat_model",
+    "FramePlugin": "kit.frames",
+    "pick": "kit.frames",
+    "CausalModel": "kit.language_model",
+    "LanguageModel": "kit.language_model",
+    "Prompt": "kit.prompt",
+    "Vocoder": "kit.vocoder",
     "graphed": "engines.cuda_graph",
     "prepack_linears": "engines.device",
     "Checkpoint": "kit.checkpoint",

@@ -152,7 +152,7 @@ class _Words:
             if token in self._ids or is_frame:
                 ids.append(token if is_frame else self._ids[token])
             elif token in self._control_ids:  # The vocabulary proper has its spelling too.
-                letters = self._twin.id_to_token(token)
+                letters = self._twin.id_to_token(token) or ""
                 ids += [each.id for c in letters for each in self._twin.model.tokenize(c)]
             else:
                 ids.append(token)

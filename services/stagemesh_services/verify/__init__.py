@@ -10,11 +10,12 @@ from stagemesh.chunk import INPUT, Chunk
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh_services.verify.greedy import greedy_answer, question_ids
 
 if TYPE_CHECKING:
     from stagemesh_services.kit.checkpoint import Checkpoint
 
-__all__ = ["Case", "Reference", "Tolerance"]
+__all__ = ["Case", "Reference", "Tolerance", "greedy_answer", "question_ids"]
 
 
 @dataclass(frozen=True)

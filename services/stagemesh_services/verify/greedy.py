@@ -1,35 +1,17 @@
-"""What the references of language models share, and the `chat` stage's own.
-
-Nothing here uses the engines' code, or a fault in it would go unseen.
-"""
+"""What the references of language models share. It uses none of the engines' code."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from stagemesh import Chunk
-from stagemesh_services.verify import Case, Reference
-
-# In 16 bits, two correct implementations round differently, and soon pick different tokens.
-FLOAT32 = {"dtype": "float32"}
 
 
-def is_plain_greedy(case: Case, stage: str) -> bool:
-    params = case.params[stage]
-    changed = params["stop"] or case.pipeline.stages[stage].plugin
-    return params["temperature"] == 0 and not changed
-
-
-def dtype_of(case: Case, stage: str) -> torch.dtype:
-    name = case.pipeline.stages[stage].args.get("dtype", "auto")
-    return torch.float32 if name == "auto" else getattr(torch, name)
-
-
-def prompt_ids(tokenizer: Any, case: Case, stage: str, **template_args: Any) -> list[int]:
-    system, text = case.params[stage]["system"], "".join(chunk.text for chunk in case.inputs)
+def question_ids(
+    tokenizer: Any, inputs: list[Chunk], params: dict[str, Any], **template_args: Any
+) -> list[int]:
+    """transformers' own prompt for the inputs' text."""
+    system, text = params["system"], "".join(chunk.text for chunk in inputs)
     if not tokenizer.chat_template:
         return tokenizer.encode(f"{system}\n{text}" if system else text)
     messages = [{"role": "system", "content": system}] if system else []
@@ -39,7 +21,7 @@ def prompt_ids(tokenizer: Any, case: Case, stage: str, **template_args: Any) -> 
     )
 
 
-def generate(model: Any, tokenizer: Any, inputs: Any, params: dict[str, Any]) -> Chunk:
+def greedy_answer(model: Any, tokenizer: Any, inputs: Any, params: dict[str, Any]) -> Chunk:
     """The greedy answer of `model.generate`, as one chunk."""
     config = model.generation_config
     eos = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
@@ -54,28 +36,3 @@ def generate(model: Any, tokenizer: Any, inputs: Any, params: dict[str, Any]) ->
         ids[:-1] if stopped else ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
     return Chunk(text=text, token_ids=ids, finish_reason="stop" if stopped else "length")
-
-
-def _chat(case: Case, stage: str) -> dict[str, list[Chunk]]:
-    if not (case.is_fed_by(stage) and is_plain_greedy(case, stage)):
-        return {}
-    checkpoint, device = case.model(stage), case.devices[stage]
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-    model = AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=dtype_of(case, stage), trust_remote_code=False, use_safetensors=True
-    )
-    ids = torch.tensor([prompt_ids(tokenizer, case, stage)], device=device)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    answer = generate(model.to(device), tokenizer, inputs, case.params[stage])
-    if not tokenizer.chat_template:
-        # The answer carries on from the prompt, and some tokenizers trim a text's first space.
-        said = answer.token_ids[: -1 if answer.finish_reason == "stop" else None]
-        before, after = (
-            tokenizer.decode(each, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for each in (ids[0].tolist(), ids[0].tolist() + said)
-        )
-        answer.text = after.removeprefix(before)
-    return {stage: [answer]}
-
-
-CHAT = Reference("transformers' generate", _chat, args=FLOAT32)

@@ -37,7 +37,7 @@ from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
 
 ARGS = {
-    "max_batch_size": Param(int, 32, "The most requests in one step.", minimum=1),
+    "max_batch_size": Param(int, None, "The most requests in one step.", minimum=1),
     "prefill_tokens": Param(int, None, "The most prompt tokens in one step.", minimum=1),
     "kv_cache_mib": Param(int, None, "The most memory for the KV cache.", minimum=1),
     "context_length": Param(int, None, "The most tokens in a prompt and its answer.", minimum=2),
@@ -58,7 +58,7 @@ class TorchEngine:
     def __init__(
         self,
         model: Any,
-        max_batch_size: int = ARGS["max_batch_size"].default,
+        max_batch_size: int | None = None,
         prefill_tokens: int | None = None,
         kv_cache_mib: int | None = None,
         context_length: int | None = None,
@@ -69,6 +69,7 @@ class TorchEngine:
         self._runner = runner = Runner(model)
         self.vocab_size = runner.vocab_size
         self.hidden_size = runner.hidden_size
+        max_batch_size = max_batch_size or 32
         prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 512)
         layers = model.config.get_text_config().num_hidden_layers
         self._hooks = Hooks(hooks, model, layers, prefill_tokens) if hooks else None
@@ -172,11 +173,11 @@ class TorchEngine:
     def _feed(self, sequence: Sequence, chunk: Chunk) -> None:
         assert self._hooks
         sequence.input_open = not chunk.segment_end
-        self._call_hook(sequence, partial(self._hooks.plugin.on_input, sequence.slot, chunk))
+        self._call_hook(sequence, partial(self._hooks.feed, sequence.slot, chunk))
 
     def _ask_ready(self, hooks: Hooks) -> None:
         def ask(job: Job) -> None:
-            job.ready = bool(hooks.plugin.ready(job.sequence.slot))
+            job.ready = hooks.ready(job.sequence.slot)
             if not job.ready and not job.sequence.input_open:
                 message = "the plugin waits for input, but the turn's input has ended"
                 raise MeshError(StatusCode.FAILED_PRECONDITION, message)

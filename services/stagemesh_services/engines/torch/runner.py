@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stagemesh.errors import invalid
 from stagemesh.limits import MIB
 from stagemesh.plugin import Batch
-from stagemesh_services.engines.device import has_native_bfloat16, prepack_linears
+from stagemesh_services.engines.device import prepack_linears
 from stagemesh_services.engines.hooks import Hooks, start_download
 from stagemesh_services.engines.interface import EMBEDDED, Sampling, StepOutput
 from stagemesh_services.engines.torch import sampler
@@ -26,16 +26,6 @@ logger = logging.getLogger(__name__)
 # Not cuDNN's, which compiles a plan for every new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PROBE_TOKENS = 12
-
-
-def choose_dtype(name: str, device: str) -> torch.dtype:
-    return getattr(torch, _fastest_dtype(torch.device(device)) if name == "auto" else name)
-
-
-def _fastest_dtype(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "bfloat16" if has_native_bfloat16() else "float32"
 
 
 class Runner:
@@ -137,7 +127,7 @@ class Runner:
             logits = self._logits(packed, inputs)
         if not outputs:
             raise NotImplementedError("the model's hidden states are not its base_model's output")
-        return logits, outputs
+        return hooks.logits(logits, batch), outputs
 
     def _batch(self, pieces: list[Piece]) -> PackedBatch:
         if self.graphs:

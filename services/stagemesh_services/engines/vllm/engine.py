@@ -22,6 +22,7 @@ from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import (
+    EMBEDDED,
     WATCH_SECONDS,
     Sampling,
     Session,
@@ -112,6 +113,8 @@ class _Stream:
 
     def can_continue(self, prompt: list[int]) -> bool:
         cached = self._cached
+        if EMBEDDED in cached or EMBEDDED in prompt:
+            return False  # vLLM appends only to a request of ids.
         return self.idle and len(prompt) > len(cached) and prompt[: len(cached)] == cached
 
     def ask(self, prompt: list[int], embeds: torch.Tensor | None, params: Any) -> None:
@@ -121,7 +124,7 @@ class _Stream:
             self._segments.put_nowait(StreamingInput(segment, params))
         if self.task is None:
             source = (
-                self._read_segments() if embeds is None else _embeds_input(engine, embeds, params)
+                self._read_segments() if embeds is None else _embeds_input(engine, prompt, embeds)
             )
             self.task = engine._spawn(self._collect(source, params))
         self._cached = list(prompt)
@@ -187,11 +190,6 @@ class _Session:
     ) -> AsyncGenerator[Token, None]:
         engine = self._engine
         check_prompt(engine, prompt, embeds)
-        if embeds is not None and len(embeds) != len(prompt):
-            raise invalid(
-                "vLLM cannot take embeds in segments, only as the whole prompt of a request's "
-                "only turn; use `engine: torch`"
-            )
         try:
             params = _sampling_params(sampling, engine.context_length - len(prompt))
             if engine._hooked:
@@ -265,15 +263,16 @@ class _Session:
             await self._engine.llm.collective_rpc("remove_slot", args=(self._slot,))
 
 
-def _embeds_input(engine: VllmEngine, embeds: torch.Tensor, params: Any) -> dict[str, Any]:
+def _embeds_input(engine: VllmEngine, prompt: list[int], embeds: torch.Tensor) -> dict[str, Any]:
     config = engine.llm.model_config
     if not config.enable_prompt_embeds:
         raise invalid("this stage takes no embeds, since enable_prompt_embeds is false")
-    prompt = {"type": "embeds", "prompt_embeds": embeds.to("cpu", config.dtype)}
-    if params.repetition_penalty != 1:
-        # Or it would penalise whatever ids an earlier request left in its buffer.
-        prompt |= {"prompt_token_ids": [0] * len(embeds), "is_token_ids": [False] * len(embeds)}
-    return prompt
+    is_id = torch.tensor(prompt) != EMBEDDED
+    rows = torch.zeros(len(prompt), embeds.shape[1], dtype=config.dtype)
+    rows[~is_id] = embeds.to(rows)
+    # Ids for the rows too, or it would penalise whatever an earlier request left in its buffer.
+    ids = {"prompt_token_ids": [max(each, 0) for each in prompt], "is_token_ids": is_id.tolist()}
+    return {"type": "embeds", "prompt_embeds": rows, **ids}
 
 
 def _sampling_params(sampling: Sampling, room: int) -> Any:

@@ -62,6 +62,10 @@ class Worker(BaseWorker):
         self._hooks = Hooks(settings, model, layers, self.scheduler_config.max_num_batched_tokens)
         self._failed: set[int] = set()
         self._plain_forward, model.forward = model.forward, self._forward
+        # The step whose logits a plugin is about to change, and what it has given so far.
+        self._step: tuple[Batch, dict[int, int], list[bytes]] | None = None
+        self._changes_logits = settings.defines("process_logits")
+        self._plain_logits, model.compute_logits = model.compute_logits, self._logits
         # Under tensor parallelism every rank runs the hooks, and the first one reports.
         self._channel = None
         if self.rank == 0:
@@ -98,9 +102,40 @@ class Worker(BaseWorker):
             hidden, frames = self._run(batch, numbers, inputs)
         except Exception:
             hidden, frames = self._run_without_culprits(batch, numbers, inputs)
+        if self._changes_logits:
+            self._step = batch, numbers, frames
+        else:
+            self._send(frames)
+        return hidden
+
+    def _logits(self, *args: Any, **kwargs: Any) -> torch.Tensor | None:
+        """They have a row for each of the step's requests, on the ranks that sample."""
+        logits, step, self._step = self._plain_logits(*args, **kwargs), self._step, None
+        if step is None or logits is None:
+            return logits
+        batch, numbers, frames = step
+        order = [int(name.partition("-")[0]) for name in self.model_runner.input_batch.req_ids]
+
+        def process(slots: list[int]) -> None:
+            rows = [order.index(slot) for slot in slots]
+            logits[rows] = self._hooks.logits(logits[rows].float(), _only(batch, slots)).to(logits)
+
+        alive, failures = [slot for slot in batch.slots if slot not in self._failed], []
+        try:
+            process(alive)
+        except Exception:
+            for slot in alive:
+                try:
+                    process([slot])
+                except Exception as error:
+                    self._failed.add(slot)
+                    failures.append(frame(numbers[slot], as_failure(error)))
+        self._send(failures + frames)  # A failure first, so that no token gets past it.
+        return logits
+
+    def _send(self, frames: list[bytes]) -> None:
         if self._channel:
             self._channel.sendall(b"".join(frames))
-        return hidden
 
     def _run(
         self, batch: Batch, numbers: dict[int, int], inputs: dict[str, Any]

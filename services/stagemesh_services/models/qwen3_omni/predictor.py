@@ -12,6 +12,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
+from stagemesh_services.kit import pick
+
 # transformers fixes these too.
 TOP_K, TOP_P = 50, 0.8
 # Not cuDNN's, which compiles a plan for every shape.
@@ -41,18 +43,11 @@ class Predictor:
                 for layer, cache in zip(self._layers, caches, strict=True):
                     states = layer(states, cache, start)
                 start += states.shape[1]
-                codes.append(pick(head(_norm(self._model.norm, states[:, -1])), draws[:, group]))
+                logits = head(_norm(self._model.norm, states[:, -1]))
+                codes.append(pick(logits, draws[:, group], TOP_K, TOP_P))
                 embeddings.append(self._model.codec_embedding[group](codes[-1]))
                 states = embeddings[-1][:, None]
         return torch.stack(codes, dim=1), torch.stack(embeddings).sum(dim=0)
-
-
-def pick(logits: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Samples each row with its draw from [0, 1). A draw of 0 is greedy."""
-    best, codes = logits.topk(min(TOP_K, logits.shape[1]))
-    sums = best.softmax(dim=1, dtype=torch.float32).cumsum(dim=1)
-    kept = sums.masked_fill(sums < TOP_P, 1).amin(dim=1)
-    return codes.gather(1, (sums < (draws * kept)[:, None]).sum(dim=1, keepdim=True))[:, 0]
 
 
 class _Layer:

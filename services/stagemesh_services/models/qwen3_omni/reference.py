@@ -8,15 +8,12 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from transformers import AutoProcessor, Qwen3OmniMoeForConditionalGeneration
+from transformers import Qwen3OmniMoeForConditionalGeneration
 
 from stagemesh import Audio, Chunk
-from stagemesh.pipeline.importing import import_target
-from stagemesh_services.media.audio import Windows
-from stagemesh_services.media.images import decode_image
+from stagemesh_services.kit import Windows, decode_image
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE
 from stagemesh_services.verify import Case, Reference
-from stagemesh_services.verify.greedy import FLOAT32, dtype_of
 
 Params = dict[str, Any]
 
@@ -51,8 +48,10 @@ def generate(
     codes = _codes(model, {**inputs, **options}, talker)
     with torch.inference_mode():
         samples = model.code2wav(codes)[0, 0].float().cpu().numpy()
-    sound = Chunk(audio=Audio.from_samples(samples, SAMPLE_RATE))
-    return [answer, Chunk(data={"codes": codes[0].T.cpu().numpy()}), sound]
+    if (read := codes.shape[2] + 1) < len(ids):  # The speech ended before the text.
+        text = processor.tokenizer.decode(ids[:read], skip_special_tokens=True).rstrip("\ufffd")
+    sound = Chunk(text, audio=Audio.from_samples(samples, SAMPLE_RATE))
+    return [answer, Chunk(text, data={"codes": codes[0].T.cpu().numpy()}), sound]
 
 
 def _codes(model: Any, options: dict[str, Any], talker: Params) -> torch.Tensor:
@@ -101,7 +100,7 @@ def _chain(case: Case, stage: str) -> list[str]:
             return []
         chain.insert(0, source)
     stages = [case.pipeline.stages[name] for name in chain]
-    code = [import_target(each.uses, case.pipeline.folder) for each in stages]
+    code = map(case.code, chain)
     names = [each.__name__ for each in code if each.__module__.startswith(str(__package__))]
     is_own = names == ["Thinker", "Talker", "Code2Wav"][: len(chain)] and len(chain) <= 3
     is_plain = case.is_fed_by(chain[0]) and not any(each.plugin for each in stages)
@@ -116,17 +115,15 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
         return {}
     if talker and (talker["temperature"] or talker["ignore_eos"]):
         return {}
-    checkpoint = case.model(chain[0])
-    processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
-    model = Qwen3OmniMoeForConditionalGeneration.from_pretrained(
-        checkpoint, dtype=dtype_of(case, chain[0]), use_safetensors=True
-    ).to(case.devices[chain[0]])
+    checkpoint = case.checkpoint(chain[0])
+    processor = checkpoint.processor
+    model = checkpoint.load(Qwen3OmniMoeForConditionalGeneration).to(checkpoint.device)
     messages = [{"role": "system", "content": thinker["system"]}] if thinker["system"] else []
     messages.append(user_message(processor, case.inputs))
     expected = generate(model, processor, messages, thinker, talker)
     return {name: [chunk] for name, chunk in zip(chain, expected, strict=False)}
 
 
-REFERENCE = Reference("transformers' generate", _run, args=FLOAT32)
+REFERENCE = Reference("transformers' generate", _run, args={"dtype": "float32"})
 # Enough to cover the history of verify's short speech, where streaming must change nothing.
-CODE2WAV_REFERENCE = replace(REFERENCE, args=FLOAT32 | {"context_frames": 64})
+CODE2WAV_REFERENCE = replace(REFERENCE, args={**REFERENCE.args, "context_frames": 64})

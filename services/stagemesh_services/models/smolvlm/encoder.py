@@ -8,20 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import torch
-from transformers import AutoProcessor, Idefics3Model
+from transformers import Idefics3Model
 
-from stagemesh import Batcher, Chunk, Param, Request
-from stagemesh.params import resolve
-from stagemesh_services.engines.torch.runner import choose_dtype
-from stagemesh_services.kit.checkpoint import load_model
-from stagemesh_services.models.smolvlm.config import load_config
-from stagemesh_services.models.smolvlm.prompt import Prompter, Turn
+from stagemesh import Batcher, Chunk, Conversation, Param, Request, invalid
+from stagemesh_services.kit import Checkpoint
+from stagemesh_services.models.smolvlm.config import open_checkpoint
+from stagemesh_services.models.smolvlm.prompt import Message, encode
 from stagemesh_services.models.smolvlm.reference import REFERENCE
 
-ARGS = {
-    "dtype": Param(str, "auto", choices=("auto", "float32", "bfloat16", "float16")),
-    "max_batch_size": Param(int, 8, "The most tiles encoded at once.", minimum=1),
-}
 # A picture at the pixel limit takes most of a gigabyte on its way to tiles.
 _DECODING_THREADS = 2
 
@@ -31,6 +25,13 @@ class _WithoutDecoder(Idefics3Model):
 
 
 class Encoder:
+    """The answers are the language stage's. Here they only mark where a turn's prompt ends."""
+
+    message_parts = ("image",)
+    internal = ("data.earlier",)
+    args = Checkpoint.args | {
+        "max_batch_size": Param(int, 8, "The most tiles encoded at once.", minimum=1),
+    }
     params: ClassVar[dict[str, Param]] = {
         "split_images": Param(
             bool, None, "Adds tiles of each picture: sharper, slower. Default: the checkpoint's."
@@ -39,13 +40,11 @@ class Encoder:
     reference = REFERENCE
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        args, config = resolve(ARGS, args, "argument"), load_config(model)
-        assert model
+        checkpoint = open_checkpoint(model, device, args)
+        config, self._processor = checkpoint.config, checkpoint.processor
+        self._context = config.text_config.max_position_embeddings
         config.text_config.num_hidden_layers = 0  # of the language model, only the embeddings
-        dtype = choose_dtype(args["dtype"], device)
-        self._model = load_model(model, dtype, _WithoutDecoder, config=config).to(device)
-        processor = AutoProcessor.from_pretrained(model, trust_remote_code=False)
-        self._prompter = Prompter(processor, config.text_config.max_position_embeddings)
+        self._model = checkpoint.load(_WithoutDecoder, config=config).to(device)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decoding")
         self._batcher = Batcher(self._encode_tiles, args["max_batch_size"])
 
@@ -54,24 +53,33 @@ class Encoder:
         await self._batcher(torch.zeros(3, size, size))
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
-        turn, split = Turn(), request.params["split_images"]
-        while True:
-            with request.interruptible():
-                async for chunk in request.inputs:
-                    self._prompter.add(turn, chunk)
-                    if chunk.segment_end and _asks(turn):
-                        embedded, turn = await self._embed(turn, split), Turn(is_first=False)
-                        yield embedded
-                if _asks(turn):
-                    yield await self._embed(turn, split)
-                return
-            turn = self._prompter.after_interruption(turn)
+        done: dict[int, torch.Tensor] = request.kept(self, dict)
+        async for turn in Conversation(request, self._context, takes=self.message_parts):
+            for replaced in done.keys() - turn.answers.keys():
+                del done[replaced]
+            # An interruption may have left an earlier turn undone.
+            ends = {id(message): at for at, message in enumerate(turn.messages)}
+            start, split = 0, request.params["split_images"]
+            for number, answer in turn.answers.items():
+                end = ends.get(id(answer.message), len(turn.messages))
+                if number not in done:
+                    done[number] = await self._embed(turn.messages[start:end], not start, split)
+                start = end + 1
+            if (tokens := sum(map(len, done.values()))) >= self._context:
+                raise invalid(
+                    f"the prompt has {tokens} tokens, but the context holds {self._context}"
+                )
+            earlier = [[number, rows] for number, rows in done.items() if number != turn.number]
+            yield Chunk(embeds=done[turn.number], data={"earlier": earlier}, segment_end=True)
 
-    async def _embed(self, turn: Turn, split: bool | None) -> Chunk:
-        loop = asyncio.get_running_loop()
-        ids, tiles = await loop.run_in_executor(self._decoding, self._prompter.encode, turn, split)
+    async def _embed(
+        self, messages: list[Message], first: bool, split: bool | None
+    ) -> torch.Tensor:
+        ids, tiles = await asyncio.get_running_loop().run_in_executor(
+            self._decoding, encode, self._processor, messages, first, split, self._context
+        )
         features = await asyncio.gather(*map(self._batcher, tiles))
-        return Chunk(embeds=await asyncio.to_thread(self._merge, ids, features), segment_end=True)
+        return await asyncio.to_thread(self._merge, ids, features)
 
     @torch.inference_mode()
     def _encode_tiles(self, tiles: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -86,9 +94,3 @@ class Encoder:
         if features:
             embeds[tokens == self._model.config.image_token_id] = torch.cat(features)
         return embeds
-
-
-def _asks(turn: Turn) -> bool:
-    """A turn that does not is context for the next."""
-    ends_with_user = bool(turn.messages) and turn.messages[-1]["role"] == "user"
-    return bool(turn.texts or turn.images) or ends_with_user

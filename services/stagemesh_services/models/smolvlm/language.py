@@ -1,17 +1,16 @@
-"""The language stage: `chat` on the decoder inside a SmolVLM checkpoint."""
+"""The language stage: a chat with the decoder inside a SmolVLM checkpoint."""
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
-import torch
 from transformers import LlamaForCausalLM
 
-from stagemesh import Param
-from stagemesh.errors import invalid
-from stagemesh_services.kit.checkpoint import load_model
-from stagemesh_services.models.chat import Chat
-from stagemesh_services.models.smolvlm.config import decoder_config, load_config
+from stagemesh import Chunk, Param, Request, invalid
+from stagemesh_services.kit import ChatModel, LanguageModel
+from stagemesh_services.models.smolvlm.config import decoder_config, open_checkpoint
+from stagemesh_services.models.smolvlm.prompt import as_parts
 from stagemesh_services.models.smolvlm.reference import REFERENCE
 
 
@@ -19,26 +18,28 @@ class _Decoder(LlamaForCausalLM):
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"vision_model\.", r"connector\."]
 
 
-class Language(Chat):
-    params: ClassVar[dict[str, Param]] = Chat.params | {
+class Language:
+    tensors = "torch"
+    openai_tasks = ("chat",)
+    reference = REFERENCE
+    args = LanguageModel.args
+    params = ChatModel.params | {
         "system": Param(str, None, "Refused: the encoder makes the prompt, from messages."),
     }
-    reference = REFERENCE
-    answer_end = "<end_of_utterance>"
-    vllm_models: ClassVar[dict[str, str]] = {
-        "SmolVLMDecoder": "stagemesh_services.models.smolvlm.vllm_model:SmolVLMDecoder"
-    }
 
-    def torch_model(self, checkpoint: str, dtype: torch.dtype) -> Any:
-        config = decoder_config(load_config(checkpoint))
-        names = {r"^model\.text_model\.": "model."}
-        return load_model(checkpoint, dtype, _Decoder, config=config, key_mapping=names)
+    def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
+        checkpoint = open_checkpoint(model, device, args)
+        config, names = decoder_config(checkpoint.config), {r"^model\.text_model\.": "model."}
+        self._chat = ChatModel(
+            checkpoint,
+            args,
+            lambda: checkpoint.load(_Decoder, config=config, key_mapping=names),
+            vllm_model=f"{__package__}.vllm_model:SmolVLMDecoder",
+            answer_end="<end_of_utterance>",
+        )
+        self.watch, self.close = self._chat.watch, self._chat.close
 
-    def template_args(self, params: dict[str, Any]) -> dict[str, Any]:
-        if params["system"]:
+    def __call__(self, request: Request) -> AsyncIterator[Chunk]:
+        if request.params["system"]:
             raise invalid("the encoder makes the prompt, so send `system` as the first message")
-        return {}
-
-    def vllm_args(self, checkpoint: str) -> dict[str, Any]:
-        load_config(checkpoint)  # for its errors
-        return {"hf_overrides": {"architectures": list(self.vllm_models)}}
+        return self._chat.converse(request, adapt=as_parts)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import PIL.Image
 from PIL import ImageDraw
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText
 
 from stagemesh import Chunk
-from stagemesh.pipeline.importing import import_target
-from stagemesh_services.media.images import decode_image, encode_png
-from stagemesh_services.verify import Case, Reference
-from stagemesh_services.verify.greedy import FLOAT32, dtype_of, generate, is_plain_greedy
+from stagemesh_services.kit import decode_image, encode_png
+from stagemesh_services.verify import Case, Reference, greedy_answer
 
 
 def _inputs() -> list[Chunk]:
@@ -25,13 +23,12 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
     encoder = case.sources[stage][0]
     if not (encoder in case.sources and case.is_fed_by(stage, encoder) and case.is_fed_by(encoder)):
         return {}
-    code = import_target(case.pipeline.stages[encoder].uses, case.pipeline.folder)
-    if getattr(code, "reference", None) is not REFERENCE or not is_plain_greedy(case, stage):
+    if getattr(case.code(encoder), "reference", None) is not REFERENCE or not case.is_greedy(stage):
         return {}
     text = "".join(chunk.text for chunk in case.inputs)
     pictures = [decode_image(chunk.image) for chunk in case.inputs if chunk.image]
-    checkpoint, device, dtype = case.model(stage), case.devices[stage], dtype_of(case, stage)
-    processor = AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    checkpoint = case.checkpoint(stage)
+    processor, device = checkpoint.processor, checkpoint.device
     # Here a penalty would also count the prompt's ids, which embeddings do not have.
     if processor.image_token in text or case.params[stage]["repetition_penalty"] not in (None, 1):
         return {}
@@ -46,11 +43,11 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
         return_tensors="pt",
         **({} if split is None else {"do_image_splitting": split}),
     )
-    model = AutoModelForImageTextToText.from_pretrained(
-        checkpoint, dtype=dtype, trust_remote_code=False, use_safetensors=True
-    )
-    answer = generate(model.to(device), processor.tokenizer, inputs.to(device), case.params[stage])
+    model = checkpoint.load(AutoModelForImageTextToText).to(device)
+    answer = greedy_answer(model, processor.tokenizer, inputs.to(device), case.params[stage])
     return {stage: [answer]}
 
 
-REFERENCE = Reference("the whole model in transformers", _run, args=FLOAT32, inputs=_inputs)
+REFERENCE = Reference(
+    "the whole model in transformers", _run, args={"dtype": "float32"}, inputs=_inputs
+)

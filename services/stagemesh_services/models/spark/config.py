@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from stagemesh.errors import invalid
+from stagemesh import invalid
 
 # What is implemented. Another value would load, and then compute something else.
 _FIXED = {

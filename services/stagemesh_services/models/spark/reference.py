@@ -5,27 +5,26 @@ from __future__ import annotations
 import torch
 
 from stagemesh import Chunk
-from stagemesh_services.kit.checkpoint import load_generation_config, load_model, load_tokenizer
 from stagemesh_services.models.spark.parser import AnswerParser
 from stagemesh_services.models.spark.tools import for_prompt, schemas_of
 from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
-from stagemesh_services.verify import Case, Reference
-from stagemesh_services.verify.greedy import FLOAT32, dtype_of, is_plain_greedy, prompt_ids
+from stagemesh_services.verify import Case, Reference, question_ids
 
 
 @torch.inference_mode()
 def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
-    params, checkpoint, device = case.params[stage], case.model(stage), case.devices[stage]
-    config = load_generation_config(checkpoint)
+    params, checkpoint = case.params[stage], case.checkpoint(stage)
+    config, device = checkpoint.generation_config, checkpoint.device
     penalty = params["repetition_penalty"] or config.repetition_penalty or 1
-    if not (case.is_fed_by(stage) and is_plain_greedy(case, stage) and penalty == 1):
+    if not (case.is_fed_by(stage) and case.is_greedy(stage) and penalty == 1):
         return {}
-    tokenizer = load_tokenizer(checkpoint)
-    model = load_model(checkpoint, dtype_of(case, stage), Spark2_5ForCausalLM).to(device)
+    tokenizer, model = checkpoint.tokenizer, checkpoint.load(Spark2_5ForCausalLM).to(device)
     eos = tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
     stops = [] if params["ignore_eos"] else eos if isinstance(eos, list) else [eos]
     tools, thinking = params["tools"], params["enable_thinking"]
-    prompt = prompt_ids(tokenizer, case, stage, tools=for_prompt(tools), enable_thinking=thinking)
+    prompt = question_ids(
+        tokenizer, case.inputs, params, tools=for_prompt(tools), enable_thinking=thinking
+    )
 
     ids: list[int] = []
     stopped = False
@@ -43,5 +42,8 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
 
 
 REFERENCE = Reference(
-    "stagemesh's own Spark model, with no cache or batching", _run, independent=False, args=FLOAT32
+    "stagemesh's own Spark model, with no cache or batching",
+    _run,
+    independent=False,
+    args={"dtype": "float32"},
 )

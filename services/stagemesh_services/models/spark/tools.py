@@ -8,10 +8,11 @@ import re
 import uuid
 from typing import Any
 
-from stagemesh.errors import invalid
-from stagemesh.limits import MAX_NESTING
+from stagemesh import invalid
 
 Call = dict[str, Any]
+# Of a chunk's 24, some go to the list of calls, the call and its arguments.
+_MAX_LEVELS = 20
 _ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL)
 _JSON_TYPES = {
     type(None): {"null"},
@@ -87,8 +88,7 @@ def _value(text: str, types: set[str]) -> Any:
         return text
     if "string" in types and not types & _JSON_TYPES.get(type(value), set()):
         return text
-    # Some levels go to the list of calls, the call and its arguments.
-    return value if _fits_a_chunk(value, MAX_NESTING - 4) else text
+    return value if _fits_a_chunk(value, _MAX_LEVELS) else text
 
 
 def _fits_a_chunk(value: Any, levels: int) -> bool:

@@ -24,7 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from stagemesh.errors import invalid
+from stagemesh import invalid
 
 # vLLM multiplies by both in one layer, of which each is a numbered part.
 _MERGED = {"gate_proj": 0, "up_proj": 1}

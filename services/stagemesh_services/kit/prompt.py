@@ -1,0 +1,72 @@
+"""What a language model is asked to continue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from stagemesh import ModelPlugin, invalid
+from stagemesh.plugin import Batch, PluginRequest
+from stagemesh_services.engines.interface import EMBEDDED
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Token ids, among which each -1 stands for the next of `rows`."""
+
+    ids: list[int]
+    rows: torch.Tensor | None = None
+    # For a model with several position axes. Where they end, positions count on from the largest.
+    positions: Sequence[Sequence[int]] = ()
+    # For plugins, as `request.data`.
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, pieces: Iterable[int | torch.Tensor], **others: Any) -> Prompt:
+        """From ids and `[rows, hidden]` tensors, in their order."""
+        ids: list[int] = []
+        tables: list[torch.Tensor] = []
+        for piece in pieces:
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            if tables and (width := piece.shape[1]) != tables[0].shape[1]:
+                raise invalid(f"embeds are {width} wide, after ones of {tables[0].shape[1]}")
+            tables.append(piece.to(tables[0]) if tables else piece)
+            ids += [EMBEDDED] * len(piece)
+        return cls(ids, torch.cat(tables) if tables else None, **others)
+
+
+class Positions(ModelPlugin):
+    """Gives each row of a step its position on every axis."""
+
+    def __init__(self, axes: int, device: str) -> None:
+        self._axes, self._device = axes, device
+        # The prompt's, and how far later ones are from their index.
+        self._slots: dict[int, tuple[Sequence[Sequence[int]], int]] = {}
+
+    def dummy_run(self, num_tokens: int) -> dict[str, Any]:
+        return self._inputs([[0] * self._axes])
+
+    def on_add_request(self, slot: int, request: PluginRequest) -> None:
+        given = request.data["prompt"].positions
+        self._slots[slot] = given, max(map(max, given), default=-1) + 1 - len(given)
+
+    def on_remove_request(self, slot: int) -> None:
+        del self._slots[slot]
+
+    def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
+        rows: list[Sequence[int]] = []
+        for slot, positions in zip(batch.slots, batch.positions, strict=True):
+            given, shift = self._slots[slot]
+            rows += [
+                given[at] if at < len(given) else [at + shift] * self._axes for at in positions
+            ]
+        return self._inputs(rows)
+
+    def _inputs(self, rows: list[Sequence[int]]) -> dict[str, Any]:
+        axes = torch.tensor(rows).T[:, None].contiguous()
+        return {"position_ids": axes.to(self._device, non_blocking=True)}

@@ -1,0 +1,105 @@
+"""`Conversation` and `request.kept`, in a stage that has no model."""
+
+import asyncio
+
+import pytest
+
+from stage_calls import Call
+from stagemesh import Audio, Chunk, Conversation, Image, MeshError, parts_of
+from stagemesh_services.kit import run_stage
+
+PICTURE, FILE = Image(b"png"), Audio(file=b"wav")
+
+
+def recorder(seen, **options):
+    """It answers "ok", and then waits for ever if the question was "wait"."""
+
+    async def stage(request):
+        async for turn in Conversation(request, 100, **options):
+            seen.append([(each["role"], *parts_of(each)) for each in turn.messages] or turn.raw)
+            yield turn.said(Chunk(text="ok"))
+            if turn.messages and turn.messages[-1]["content"] == "wait":
+                await asyncio.Event().wait()
+
+    return stage
+
+
+def turns(*chunks, **options):
+    seen = []
+    run_stage(recorder(seen, **options), chunks)
+    return seen
+
+
+def test_the_history_keeps_its_media_and_pieces_of_pcm_are_one_recording():
+    pcm = [Chunk(audio=Audio(pcm=bytes([n, 0]), sample_rate=8000)) for n in (1, 2)]
+    first = [Chunk(text="a"), Chunk(image=PICTURE), *pcm, Chunk(audio=FILE, segment_end=True)]
+    _, later = turns(*first, Chunk(text="b"), system="s", takes=("image", "audio"))
+    recording = Audio(pcm=b"\1\0\2\0", sample_rate=8000)
+    asked = ("user", PICTURE, recording, FILE, "a")
+    assert later == [("system", "s"), asked, ("assistant", "ok"), ("user", "b")]
+
+
+def test_a_picture_joins_the_question_in_the_turns_messages():
+    messages = [{"role": "user", "content": ["a", PICTURE]}]
+    got = turns(Chunk(messages=messages), Chunk(image=Image(b"new")), takes=("image",))
+    assert got == [[("user", Image(b"new"), "a", PICTURE)]]
+
+
+def test_an_interruption_cuts_an_answer_that_is_running_or_long_finished():
+    async def main(seen):
+        talk = Call(recorder(seen), *(Chunk(text=t, segment_end=True) for t in ("a", "wait")))
+        await talk.turn()
+        await anext(talk)
+        await talk.interrupt(1, "o")
+        await talk.interrupt(0, "")
+        talk.send(Chunk(text="c"), None)
+        assert [chunk.finish_reason async for chunk in talk] == ["interrupted", ""]
+
+    asyncio.run(main(seen := []))
+    cut = [("user", "a"), ("assistant",), ("user", "wait"), ("assistant", "o"), ("user", "c")]
+    assert seen[-1] == cut
+
+
+@pytest.mark.parametrize(
+    ("chunks", "cause"),
+    [
+        ([Chunk(audio=FILE)], "takes text, messages, image, token_ids; got audio"),
+        ([Chunk(messages=[{"role": "user", "content": [FILE]}])], "got audio"),
+        ([Chunk(token_ids=[1]), Chunk(image=PICTURE)], "not both"),
+        ([Chunk(token_ids=[1] * 60)] * 2, "120 tokens, but the context holds 100"),
+        ([Chunk(messages=[{"role": "user", "x": [["y" * 30_000]]}])], "characters"),
+        ([Chunk(messages=[{"role": ""}] * 3000)], "characters"),
+        ([Chunk(data=dict.fromkeys(map(str, range(2000))))], "names of data"),
+    ],
+)
+def test_what_a_stage_cannot_take_is_refused(chunks, cause):
+    with pytest.raises(MeshError, match=cause):
+        turns(*chunks, takes=("image", "token_ids", "data"))
+
+
+def test_what_is_kept_outlasts_an_interruption_and_is_closed_once():
+    events = []
+
+    class State:
+        def __init__(self):
+            events.append("made")
+
+        def close(self):
+            events.append("closed")
+
+    async def stage(request):
+        request.kept("state", State)
+        async for chunk in request.inputs:
+            events.append(chunk.text)
+            if chunk.segment_end:
+                await asyncio.Event().wait()
+            yield chunk
+
+    async def main():
+        talk = Call(stage, Chunk(text="a", segment_end=True))
+        await talk.interrupt(0)
+        talk.send(Chunk(text="b"), None)
+        return [chunk async for chunk in talk]
+
+    asyncio.run(main())
+    assert events == ["made", "a", "b", "closed"]

@@ -22,19 +22,19 @@ import transformers
 from stagemesh.params import resolve
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import Config
-from stagemesh_services.models.dynin.engine import step
 from stagemesh_services.models.dynin.plain import PlainSampler, llama
 from stagemesh_services.models.dynin.plan import PARAMS, Plan, make_plan
 from stagemesh_services.models.dynin.prompts import Vocabulary
 from stagemesh_services.models.dynin.samplers import make_sampler
+from stagemesh_services.models.dynin.token2text import step_functions
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from tiny_dynin import write_tokenizer
 
 REAL = Config(4096, 32, 32, 32, 12288, 138752, 500000.0, 1e-5, 4096, 126336)
 TINY = Config(64, 2, 4, 4, 192, 138752, 500000.0, 1e-5, 4096, 126336)
-# The task, its parameters besides the defaults, and the speed-up aimed at.
-CASES = [("t2i", {}, 1.4), ("t2s", {}, 3.0), ("t2t", {"max_tokens": 256}, 2.0)]
+# Each task, with its parameters besides the defaults.
+CASES = {"t2i": {}, "t2s": {}, "t2t": {"max_tokens": 256}}
 TEXT = "A red fox asleep in snow"  # 24 tokens, one for each byte
 
 
@@ -71,6 +71,7 @@ def main() -> None:
     weights = random_weights(config, device)
     size = sum(each.numel() for each in weights.values())
     forward, backbone = llama(config, weights), Backbone(config, dict(weights))
+    shared_pass, advance = step_functions(backbone)
 
     def plain(plan: Plan) -> None:
         steps = PlainSampler(forward, plan, vocabulary, device).steps()
@@ -79,18 +80,17 @@ def main() -> None:
     def ours(plan: Plan) -> None:
         sampler = make_sampler(plan, vocabulary, backbone.device)
         for _ in range(args.steps):
-            if isinstance(result := step(backbone, [sampler])[0], Exception):
-                raise result
+            advance(sampler, *shared_pass([sampler]))
 
     card = "CPU" if args.tiny else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"{size:,} parameters in bfloat16; milliseconds a step, with the range over requests")
-    print("| Task | Padded | Plain | Ours | Ours, first request | Speed-up | Target |")
-    print("|---|---|---|---|---|---|---|")
-    for task, params, target in CASES:
+    print("| Task | Padded | Plain | Ours | Ours, first request | Speed-up |")
+    print("|---|---|---|---|---|---|")
+    for task, params in CASES.items():
         params = resolve(PARAMS, {**params, "seed": 0})
         messages = [{"role": "user", "content": TEXT}]
-        plan = make_plan(vocabulary, config.context, task, params, messages)
+        plan = make_plan(vocabulary, task, params, messages)
         runs = [
             [milliseconds(partial(side, plan)) / args.steps for side in (plain, ours)]
             for _ in range(1 + args.repeats)
@@ -103,7 +103,6 @@ def main() -> None:
             *(f"{statistics.median(s):.1f} ({min(s):.1f}-{max(s):.1f})" for s in sides),
             f"{runs[0][1]:.1f}",
             f"{ratio:.2f}",
-            f"{target}, {'met' if ratio >= target else 'missed'}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -159,7 +159,7 @@ def image_codec(
 
 def speech_codec(width: int = 16, channels: int = 32, style: int = 8, layers: int = 2) -> Tensors:
     """The decoder's tensors that inference uses, and the styles."""
-    tensors, gamma_beta = Tensors(), ("gamma", "beta")
+    tensors, gamma_beta = Tensors(), ("GAMMA", "BETA")
     tensors.random("style_embedding.weight", 126, style)
 
     tensors.random("decoder.enc_p.emb.weight", 4274, width, spread=width**-0.5)

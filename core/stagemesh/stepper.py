@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -156,7 +156,7 @@ class Stepper(Generic[Job, Output]):
         output, done = self._advance(job, result)
         return output, bool(done)
 
-    def _deliver(self, outcomes: dict[_Entry, _Outcome]) -> None:
+    def _deliver(self, outcomes: Mapping[_Entry, _Outcome]) -> None:
         by_loop = defaultdict(list)
         with self._lock:
             for entry, outcome in outcomes.items():

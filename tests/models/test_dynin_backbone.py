@@ -12,10 +12,9 @@ import dynin_kit as kit
 from stagemesh import MeshError
 from stagemesh_services.models.dynin.backbone import Backbone, Row
 from stagemesh_services.models.dynin.config import Config
-from stagemesh_services.models.dynin.engine import step
-from stagemesh_services.models.dynin.files import locate, read_weights
 from stagemesh_services.models.dynin.plain import PlainSampler, llama
 from stagemesh_services.models.dynin.samplers import make_sampler
+from stagemesh_services.models.dynin.token2text import step_functions
 
 
 def small(device, dtype, **changes):
@@ -70,9 +69,11 @@ def test_every_task_makes_the_plain_choices_in_float32_also_when_batched(device)
 
     backbone = Backbone(kit.config(), weights)
     samplers = {make_sampler(plan, vocabulary, backbone.device): [] for plan in plans}
+    shared_pass, advance = step_functions(backbone)
     while running := [each for each in samplers if not each.finish_reason]:
-        for sampler, (output, _) in zip(running, step(backbone, running), strict=True):
-            samplers[sampler] += output
+        for sampler, states in zip(running, shared_pass(running), strict=True):
+            chunk, _ = advance(sampler, states)
+            samplers[sampler] += chunk.token_ids if chunk else []
     assert [(output, each.finish_reason) for each, output in samplers.items()] == expected
     assert len({tuple(output) for output, _ in expected if output}) == len(plans)
 
@@ -86,7 +87,7 @@ def test_the_real_sizes_give_the_published_parameter_count():
 def changed_config(folder, **changes):
     keys = json.loads((kit.checkpoint() / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(keys | changes))
-    return Config.read(folder)
+    return Config.read(kit.opened(folder))
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,6 @@ def test_wrong_weights_are_refused(tmp_path):
             Backbone(kit.config(), wrong)
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(MeshError, match="pickled weights are never loaded"):
-        read_weights(tmp_path, ("",), "cpu", torch.float32)
+        kit.opened(tmp_path).tensors()
     with pytest.raises(MeshError, match="there is no folder"):
-        locate(str(tmp_path / "missing"))
+        kit.opened(tmp_path / "missing")

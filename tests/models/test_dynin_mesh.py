@@ -1,8 +1,10 @@
 """A tiny Dynin-Omni as three gRPC services, against the same stages in this process."""
 
+import base64
 import contextlib
 import functools
 import io
+import re
 import wave
 
 import grpc
@@ -13,14 +15,14 @@ import torch
 
 import dynin_kit as kit
 import stagemesh
+from http_kit import openai_client
 from meshes import Talk, cli, failure, replicas, wait_until_idle
-from paths import DATA, SHARED
+from paths import DATA, ROOT, SHARED
+from stage_calls import loaded
 from stagemesh import Chunk
-from stagemesh.params import resolve
-from stagemesh.pipeline.load import load_pipeline
+from stagemesh_services.kit import run_stage
 from stagemesh_services.models.dynin.decoders import Token2Audio, Token2Image
 from stagemesh_services.models.dynin.token2text import Token2Text
-from stagemesh_services.verify import Case
 
 UPSTREAM = SHARED / "stage-args/dynin_omni.yaml"
 OWN = DATA / "vllm_omni/dynin.yaml"
@@ -49,21 +51,23 @@ def launch(pipeline, **options):
 
 @functools.cache
 def in_one_process(device):
-    folder = str(kit.checkpoint())
-    backbone = Token2Text(folder, device, {})
-    made = {
-        kind: kit.run(backbone, [Chunk(text="a fox")], outputs=[kind], **params)
-        for kind, params in PARAMS.items()
-    }
-    (image,) = kit.run(Token2Image(folder, device, {}), made["image"])
-    (audio,) = kit.run(Token2Audio(folder, device, {}), made["audio"], **VOICE)
+    where = {"model": kit.checkpoint(), "device": device}
+    with loaded(Token2Text, **where) as backbone:
+        made = {
+            kind: kit.run(backbone, [Chunk(text="a fox")], outputs=[kind], **params)
+            for kind, params in PARAMS.items()
+        }
+    (image,) = run_stage(Token2Image, made["image"], **where)
+    (audio,) = run_stage(Token2Audio, made["audio"], params=VOICE, **where)
     return [chunk.text for chunk in made["text"]], image.image, audio.audio
 
 
 def ask(client, kind, inputs="a fox", outputs=None, **more):
     params = {"token2text": PARAMS[kind] | more, "token2audio": VOICE}
     stream = client.generate(inputs, outputs=outputs or [kind], params=params, timeout=120)
-    return [c for c in stream if c.text or c.token_ids or c.data or c.image or c.audio]
+    chunks = list(stream)
+    assert not any(chunk.data for chunk in chunks)
+    return [c for c in chunks if c.text or c.token_ids or c.image or c.audio]
 
 
 def check_all_three(client, device, out):
@@ -91,6 +95,12 @@ def check_all_three(client, device, out):
     assert [c.image for c in ask(client, "image", outputs=everything, task="t2i")] == [image]
     assert [c.audio for c in ask(client, "audio", outputs=everything, task="t2s")] == [audio]
     assert [c.audio for c in ask(client, "audio", outputs=["text", "audio"])] == [audio]
+
+    # A task whose result nobody asked for is an error, and never an empty success.
+    for kind, task in {"text": "t2t", "image": "t2i", "audio": "t2s"}.items():
+        for other in set(PARAMS) - {kind}:
+            with pytest.raises(stagemesh.MeshError, match=f"makes {kind}, which is not a req"):
+                ask(client, kind, outputs=[other], task=task)
     wait_until_idle(client)
 
 
@@ -134,6 +144,18 @@ def test_a_checkpoint_fans_out_to_the_one_decoder_needed(tmp_path):
         (edited,) = ask(client, "image", [Chunk(image=kit.png()), Chunk(text="bluer")])
         assert PIL.Image.open(io.BytesIO(edited.image.data)).size == (64, 64)
 
+        # The OpenAI route sends a picture in its own turn, and a follow-up still sees it.
+        url = f"data:image/png;base64,{base64.b64encode(kit.png().data).decode()}"
+        question = [{"type": "text", "text": "What?"}]
+        rest = [{"role": "assistant", "content": "A fox."}, {"role": "user", "content": "Why?"}]
+        blind, seeing = (
+            openai_client(client).chat.completions.create(
+                model="dynin", messages=[{"role": "user", "content": first}, *rest], max_tokens=1
+            )
+            for first in (question, [{"type": "image_url", "image_url": {"url": url}}, *question])
+        )
+        assert seeing.usage.prompt_tokens - blind.usage.prompt_tokens == 30 * 30 + 3
+
         # A request names no code, repository or path.
         for stage, name in [("token2text", "image_codec"), ("token2audio", "output_wav_file")]:
             params = {"token2text": PARAMS["audio"], stage: {name: str(tmp_path)}}
@@ -142,15 +164,37 @@ def test_a_checkpoint_fans_out_to_the_one_decoder_needed(tmp_path):
         wait_until_idle(client)
 
 
-def test_the_reference_of_verify_reproduces_the_image():
-    folder = str(kit.checkpoint())
-    pipeline = load_pipeline(folder, ["stages.token2text.args.dtype=float32"])
-    inputs = [Chunk(text="a fox")]
-    params = {"token2text": resolve(Token2Text.params, PARAMS["image"]), "token2image": {}}
-    sources = {"token2text": ["input"], "token2image": ["token2text"]}
-    case = Case(pipeline, inputs, params, sources, ["token2image"], dict.fromkeys(sources, "cpu"))
-    (expected,) = Token2Image.reference.run(case, "token2image")["token2image"]
+@pytest.fixture
+def renamed(tmp_path):
+    """The built-in pipeline, with other names for its stages."""
+    text = (ROOT / "configs/dynin.yaml").read_text()
+    for kind, name in {"text": "brain", "image": "painter", "audio": "mouth"}.items():
+        text = re.sub(rf"\btoken2{kind}", name, text)
+    (path := tmp_path / "renamed.yaml").write_text(text)
+    return path
 
-    backbone = Token2Text(folder, "cpu", {"dtype": "float32"})
-    codes = kit.run(backbone, inputs, outputs=["image"], **PARAMS["image"])
-    assert kit.run(Token2Image(folder, "cpu", {}), codes)[0].image == expected.image
+
+def test_stages_may_have_any_names(renamed):
+    texts, image, audio = in_one_process("cpu")
+    with launch(renamed, model=kit.checkpoint(), cpu=True) as client:
+
+        def made(kind, task):
+            params = {"brain": PARAMS[kind] | {"task": task}, "mouth": VOICE}
+            stream = client.generate("a fox", params=params, timeout=120)
+            got = [chunk.image or chunk.audio or chunk.text for chunk in stream]
+            counted = {each.stage for each in stream.summary.stages if each.output_tokens}
+            assert counted == {"brain"}
+            return list(filter(None, got))
+
+        assert made("text", "t2t") == texts
+        assert (made("image", "t2i"), made("audio", "t2s")) == ([image], [audio])
+
+
+@pytest.mark.parametrize("kind", PARAMS)
+def test_verify_uses_the_reference_under_any_names(renamed, kind):
+    params = PARAMS[kind] | ({"max_tokens": 2} if kind == "audio" else {})
+    flags = [f"--param=brain.{name}={value}" for name, value in params.items()]
+    flags += [f"--model={kit.checkpoint()}", "--cpu", "--text=a fox", f"--output={kind}"]
+    done = cli("verify", renamed, *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "transformers' Llama" in done.stdout and kind in done.stdout

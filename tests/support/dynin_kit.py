@@ -12,12 +12,12 @@ import PIL.Image
 import pytest
 import torch
 
-from calling import request_for
 from paths import ROOT
+from stage_calls import Call
 from stagemesh import Image
 from stagemesh.params import resolve
+from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models.dynin.config import PREFIX, Config
-from stagemesh_services.models.dynin.files import read_weights
 from stagemesh_services.models.dynin.plan import PARAMS, make_plan
 from stagemesh_services.models.dynin.prompts import Vocabulary
 
@@ -36,8 +36,12 @@ def checkpoint():
     return tiny_dynin.write_checkpoint(Path(_FOLDER.name))
 
 
+def opened(folder, device="cpu"):
+    return Checkpoint(str(folder), device, auto_dtype="float32")
+
+
 def config():
-    return Config.read(checkpoint())
+    return Config.read(opened(checkpoint()))
 
 
 @functools.cache
@@ -46,12 +50,12 @@ def vocabulary():
 
 
 def weights(device="cpu", dtype=torch.float32):
-    return read_weights(checkpoint(), (PREFIX,), device, dtype)
+    return opened(checkpoint(), device).tensors(PREFIX, dtype=dtype)
 
 
 def plan(task, text="a fox", codes=(), **params):
     params = resolve(PARAMS, {"seed": 0, **params})
-    return make_plan(vocabulary(), 4096, task, params, [{"role": "user", "content": text}], codes)
+    return make_plan(vocabulary(), task, params, [{"role": "user", "content": text}], codes)
 
 
 def picture(seed=0, size=(70, 50)):
@@ -65,16 +69,16 @@ def png(seed=0):
     return Image(file.getvalue(), "image/png")
 
 
-def call(stage, chunks, outputs=(), targets=("client",), **params):
-    """Calls a stage or a transform in this process."""
-    wanted = {"outputs": frozenset(outputs), "targets": frozenset(targets)}
-    request = request_for(stage, chunks, params, **wanted)
-    return stage(request)
-
-
 async def collect(chunks):
     return [chunk async for chunk in chunks]
 
 
-def run(stage, chunks, **options):
-    return asyncio.run(collect(call(stage, chunks, **options)))
+def run(stage, chunks, outputs=(), targets=("client",), **params):
+    """What a stage or a transform in this process sends to the first of `targets`."""
+
+    async def main():
+        return await collect(
+            Call(stage, *chunks, None, params=params, targets=targets, outputs=outputs)
+        )
+
+    return asyncio.run(main())

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from stagemesh.errors import invalid
-from stagemesh_services.models.dynin.files import read_json
+from stagemesh import invalid
+from stagemesh_services.kit import Checkpoint
 
 PREFIX = "model.transformer."
 
@@ -42,9 +41,9 @@ class Config:
     mask_id: int
 
     @classmethod
-    def read(cls, folder: Path) -> Config:
-        path = folder / "config.json"
-        keys = {name: value for name, value in read_json(path).items() if value is not None}
+    def read(cls, checkpoint: Checkpoint) -> Config:
+        path, stored = checkpoint.folder / "config.json", checkpoint.json("config.json")
+        keys = {name: value for name, value in stored.items() if value is not None}
         for name, value in _REQUIRED.items():
             if keys.get(name, value) != value:
                 raise invalid(f"{path} has {name}={keys[name]!r}; only {value!r} is supported")

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
-from pathlib import Path
 
 import numpy as np
 import PIL.Image
 import torch
 from torch.nn import functional as F
 
-from stagemesh.errors import invalid
-from stagemesh_services.models.dynin.files import read_weights
+from stagemesh import invalid
+from stagemesh_services.kit import Checkpoint
 
 STRIDE = 16
 _LEVELS = 5
@@ -27,11 +26,11 @@ class _Half:
 
     prefix: str
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        weights = read_weights(folder, (self.prefix,), device, dtype)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        weights, folder = checkpoint.tensors(self.prefix), checkpoint.name
         self._weights = {name.removeprefix(self.prefix): each for name, each in weights.items()}
-        self._device, self._dtype = device, dtype
-        self._place_values = 2 ** torch.arange(_BITS - 1, -1, -1, device=device).view(-1, 1, 1)
+        self._device, self._dtype = checkpoint.device, checkpoint.dtype
+        self._place_values = 2 ** torch.arange(_BITS - 1, -1, -1).to(self._device).view(-1, 1, 1)
         self._unused = set(self._weights)
         try:
             self._try()

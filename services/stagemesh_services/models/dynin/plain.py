@@ -15,9 +15,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from stagemesh_services.models.dynin.config import PREFIX, Config
 from stagemesh_services.models.dynin.files import Weights
-from stagemesh_services.models.dynin.plan import Plan
+from stagemesh_services.models.dynin.plan import Plan, mask_schedule
 from stagemesh_services.models.dynin.prompts import EOA, Prompt, Vocabulary
-from stagemesh_services.models.dynin.schedules import mask_schedule
 
 # From ids and what is visible of them, both [rows, length], to [rows, length, vocabulary].
 Forward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

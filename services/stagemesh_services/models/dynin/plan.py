@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stagemesh import Param
-from stagemesh.errors import invalid
+import torch
+
+from stagemesh import Param, invalid
 from stagemesh_services.models.dynin.image_codec import STRIDE
 from stagemesh_services.models.dynin.prompts import Messages, Prompt, Vocabulary
-from stagemesh_services.models.dynin.schedules import mask_schedule
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ PARAMS = {
     "seed": Param(int, None, "Makes sampling repeatable, and the voice too."),
 }
 
+# The parts of a voice style's name, each with its default first.
+VOICE = {
+    "gender": ("female", "male"),
+    "emotion": ("neutral", "angry", "disgusted", "fearful", "happy", "sad", "surprised"),
+    "speed": ("normal", "fast", "slow"),
+    "pitch": ("normal", "high", "low"),
+}
+
+
+def defaults(declared: dict[str, Param]) -> dict[str, Any]:
+    return {name: param.default for name, param in declared.items()}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -66,14 +79,31 @@ class Plan:
     remasking: str
     schedule: str
     seed: int
+    text: str  # of the last message
     blank: Prompt | None = None  # an image's prompt without its text, for guidance
 
     @property
     def makes(self) -> str:
         return TASKS[self.task].makes
 
+    def data(self, finish_reason: str) -> dict[str, Any]:
+        """What goes with its codes. Nobody knows how much of its text cut-off speech says."""
+        spoken = {"text": self.text} if (self.makes, finish_reason) == ("audio", "stop") else {}
+        return {"modality": self.makes, "seed": self.seed, **spoken}
 
-def choose_task(named: str | None, images: int, speech: bool, outputs: Collection[str]) -> str:
+
+def made_by(named: str | None, outputs: Collection[str]) -> str:
+    """What every turn of a request makes: "text", "image" or "audio"."""
+    if named:
+        return TASKS[named].makes
+    media = [kind for kind in ("image", "audio") if kind in outputs]
+    if len(media) == 2 and "text" not in outputs:
+        raise invalid("a request makes an image or audio; ask for one, or set parameter 'task'")
+    # Asking for every output, which is the default, says nothing about the task.
+    return media[0] if len(media) == 1 else "text"
+
+
+def choose_task(named: str | None, images: int, speech: bool, makes: str) -> str:
     if images and speech:
         raise invalid("no task takes both images and speech units")
     given = ("text alone", "one image", "several images")[min(images, 2)]
@@ -82,11 +112,6 @@ def choose_task(named: str | None, images: int, speech: bool, outputs: Collectio
         if TASKS[named].takes != given and (named, images) != ("v2t", 1):
             raise invalid(f"task {named} takes {TASKS[named].takes}, but got {given}")
         return named
-    media = [kind for kind in ("image", "audio") if kind in outputs]
-    if len(media) == 2 and "text" not in outputs:
-        raise invalid("a request makes an image or audio; ask for one, or set parameter 'task'")
-    # Asking for every output, which is the default, says nothing about the task.
-    makes = media[0] if len(media) == 1 else "text"
     for name, task in TASKS.items():
         if (task.takes, task.makes) == (given, makes):
             return name
@@ -100,29 +125,43 @@ def resolution(task: str, params: dict[str, Any]) -> int:
     return side
 
 
+def mask_schedule(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """The share of an image that stays masked. In float32, to round to slots as the authors do."""
+    if name == "cosine":
+        return lambda done: torch.cos(done * math.pi * 0.5)
+    if name == "sigmoid":
+        low, high = torch.tensor([-3.0, 3.0]).sigmoid()
+        return lambda done: (high - torch.sigmoid(6 * done - 3)) / (high - low)
+    if name == "linear":
+        return lambda done: 1 - done
+    if re.fullmatch(r"pow\d{1,2}(\.\d+)?", name):
+        return lambda done: 1 - done ** float(name[3:])
+    raise invalid(f"parameter 'schedule' must be cosine, linear, sigmoid or powX; got {name!r:.80}")
+
+
 def make_plan(
     vocabulary: Vocabulary,
-    context: int,
     task: str,
     params: dict[str, Any],
     messages: Messages,
     codes: Sequence[int] = (),
 ) -> Plan:
     """`codes` are those of the input's images, or its speech units."""
-    defaults, text, blank = TASKS[task], messages[-1]["content"], None
-    if defaults.makes == "image":
+    usual, text, blank = TASKS[task], messages[-1]["content"], None
+    context = vocabulary.context
+    if usual.makes == "image":
         mask_schedule(params["schedule"])
         slots = block = (resolution(task, params) // STRIDE) ** 2
         source = codes if task == "i2i" else None
         prompt, blank = (vocabulary.drawing(each, slots, source) for each in (text, ""))
-        steps = params["steps"] or defaults.steps
-    elif defaults.makes == "audio":
-        slots = params["max_tokens"] or defaults.max_tokens
-        block = min(params["block_length"] or defaults.block_length, slots)
+        steps = params["steps"] or usual.steps
+    elif usual.makes == "audio":
+        slots = params["max_tokens"] or usual.max_tokens
+        block = min(params["block_length"] or usual.block_length, slots)
         prompt, steps = vocabulary.speaking(text, slots), params["steps"] or slots
     else:
         question = vocabulary.question(task, messages, codes)
-        slots, block, steps = _text_sizes(defaults, params, context - len(question))
+        slots, block, steps = _text_sizes(usual, params, context - len(question))
         prompt = vocabulary.answer(question, slots)
     if len(prompt.ids) > context:
         raise invalid(
@@ -130,18 +169,18 @@ def make_plan(
             f"but the context holds {context}"
         )
     temperature, guidance = (
-        getattr(defaults, name) if params[name] is None else params[name]
+        getattr(usual, name) if params[name] is None else params[name]
         for name in ("temperature", "guidance")
     )
     seed = secrets.randbits(63) if params["seed"] is None else params["seed"] % 2**63
-    remasking, schedule = params["remasking"], params["schedule"]
-    return Plan(task, prompt, steps, block, temperature, guidance, remasking, schedule, seed, blank)
+    order = params["remasking"], params["schedule"]
+    return Plan(task, prompt, steps, block, temperature, guidance, *order, seed, text, blank)
 
 
-def _text_sizes(defaults: Task, params: dict[str, Any], room: int) -> tuple[int, int, int]:
+def _text_sizes(usual: Task, params: dict[str, Any], room: int) -> tuple[int, int, int]:
     """Slots, block length and steps. What the caller left out is fitted to the rest."""
-    block = params["block_length"] or defaults.block_length
-    slots = params["max_tokens"] or max(min(defaults.max_tokens, room) // block, 1) * block
+    block = params["block_length"] or usual.block_length
+    slots = params["max_tokens"] or max(min(usual.max_tokens, room) // block, 1) * block
     if not params["block_length"]:
         block = math.gcd(slots, block)
     if slots % block:

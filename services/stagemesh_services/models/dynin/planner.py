@@ -3,68 +3,97 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
-from stagemesh import Batcher, Chunk, Image
-from stagemesh.errors import invalid
-from stagemesh_services.kit.turns import Message
-from stagemesh_services.media.images import decode_image
-from stagemesh_services.models.dynin import files
+from stagemesh import Audio, Batcher, Chunk, Conversation, Image, Turn, invalid, parts_of
+from stagemesh_services.kit import Checkpoint, decode_image
 from stagemesh_services.models.dynin.config import Config
+from stagemesh_services.models.dynin.files import codec
 from stagemesh_services.models.dynin.image_codec import STRIDE, ImageEncoder, square
-from stagemesh_services.models.dynin.inputs import Turn, read_inputs
-from stagemesh_services.models.dynin.plan import TASKS, Plan, choose_task, make_plan, resolution
-from stagemesh_services.models.dynin.prompts import TRANSCRIBE, Messages, Vocabulary
+from stagemesh_services.models.dynin.plan import Plan, choose_task, made_by, make_plan, resolution
+from stagemesh_services.models.dynin.prompts import (
+    SPEECH_UNITS,
+    TRANSCRIBE,
+    Vocabulary,
+    checked_codes,
+)
+
+_UNITS = "speech_units"
 
 
 class Planner:
-    """Holds all of the checkpoint that comes before the backbone."""
+    """All of the model that comes before the backbone."""
 
-    def __init__(self, model: str, device: str, args: dict[str, Any]) -> None:
-        self.folder = files.locate(model)
-        self.config = Config.read(self.folder)
-        self.vocabulary = Vocabulary(self.folder, self.config)
-        codec = files.locate_codec("image_codec", model, args)
-        self._image_encoder = ImageEncoder(codec, device, torch.float32)
+    def __init__(self, checkpoint: Checkpoint, args: Mapping[str, Any]) -> None:
+        self.config = Config.read(checkpoint)
+        self.vocabulary = Vocabulary(checkpoint.folder, self.config)
+        encoder = ImageEncoder(codec("image_codec", checkpoint.name, checkpoint.device, args))
         # A request queues one frame at a time, so requests take turns.
-        self._encode: Batcher[tuple[Image, int], list[int]] = Batcher(self._encode_images, 1)
+        self._encode: Batcher[tuple[Image, int], list[int]] = Batcher(
+            lambda items: [encoder(square(decode_image(image), side)) for image, side in items], 1
+        )
 
-    def turns(self, inputs: AsyncIterator[Chunk], unfinished: list[Message]) -> AsyncIterator[Turn]:
-        return read_inputs(inputs, self.config.context, self.vocabulary.longest_token, unfinished)
+    def conversation(self, request: Any) -> Conversation:
+        inputs = _checked(request.inputs, self.config.context)
+        checked: Any = SimpleNamespace(inputs=inputs, heard=request.heard, kept=request.kept)
+        return Conversation(checked, self.config.context, takes=("image", f"data.{_UNITS}"))
 
-    async def plan(
-        self, turn: Turn, messages: Messages, params: dict[str, Any], outputs: Collection[str]
-    ) -> Plan:
-        task = choose_task(params["task"], len(turn.images), bool(turn.units), outputs)
-        if TASKS[task].makes != "text" and not messages[-1]["content"].strip():
+    async def plan(self, turn: Turn, params: dict[str, Any], outputs: Collection[str]) -> Plan:
+        codes = [unit for chunk in turn.chunks for unit in chunk.data[_UNITS]]
+        question, context = turn.messages[-1], self.config.context
+        makes = made_by(params["task"], outputs)
+        # The model has one place for media. A question in words may be about an earlier picture.
+        seen = turn.messages if makes == "text" and not codes else [question]
+        pictures = ([p for p in parts_of(each) if isinstance(p, Image)] for each in reversed(seen))
+        images: list[Image] = next(filter(None, pictures), [])
+        task = choose_task(params["task"], len(images), bool(codes), makes)
+        if makes != "text" and not question["content"].strip():
             raise invalid(f"task {task} needs text")
-        codes, context = list(turn.units), self.config.context
-        if turn.images:
-            side, count = resolution(task, params), min(len(turn.images), params["frames"])
+        if codes and not question["content"]:
+            question["content"] = TRANSCRIBE  # in the history too
+        if images:
+            side, count = resolution(task, params), min(len(images), params["frames"])
             if (tokens := count * (side // STRIDE) ** 2) > context:
                 raise invalid(
                     f"{count} images of {side} pixels take {tokens} tokens, "
                     f"but the context holds {context}"
                 )
-            for index in np.linspace(0, len(turn.images) - 1, count, dtype=int):
-                codes += await self._encode((turn.images[index], side))
+            for index in np.linspace(0, len(images) - 1, count, dtype=int):
+                codes += await self._encode((images[index], side))
         return await asyncio.to_thread(
-            make_plan, self.vocabulary, context, task, params, messages, codes
+            make_plan, self.vocabulary, task, params, turn.messages, codes
         )
 
-    def _encode_images(self, items: list[tuple[Image, int]]) -> list[list[int]]:
-        return [self._image_encoder(square(decode_image(image), side)) for image, side in items]
+
+async def _checked(inputs: AsyncIterator[Chunk], context: int) -> AsyncIterator[Chunk]:
+    """Refuses a waveform and any wrong data as they come, before a turn has collected them."""
+    units = 0
+    async for chunk in inputs:
+        parts = [chunk.audio, *(part for each in chunk.messages for part in parts_of(each))]
+        if any(isinstance(part, Audio) for part in parts):
+            raise invalid(
+                "this model takes speech as units, not as a waveform: its speech encoder needs an "
+                "environment of its own. Run the EMOVA speech tokenizer there, and send its result "
+                "as data={'speech_units': [...]}"
+            )
+        if unknown := sorted(chunk.data.keys() - {_UNITS}):
+            raise invalid(f"the only data taken here is speech_units, got {unknown[0]!r:.80}")
+        if chunk.data:
+            chunk = replace(chunk, data={_UNITS: _units(chunk.data[_UNITS], context - units)})
+        units = 0 if chunk.segment_end else units + len(chunk.data.get(_UNITS, ()))
+        yield chunk
 
 
-def question(history: Messages, turn: Turn) -> Messages | None:
-    """The conversation up to what `turn` asks, or None if it asks nothing."""
-    if not turn.text and turn.messages and turn.messages[-1]["role"] == "user":
-        return turn.messages
-    if not (turn.text or turn.images or turn.units):
-        return None
-    text = turn.text or (TRANSCRIBE if turn.units else "")
-    return [*(turn.messages or history), {"role": "user", "content": text}]
+def _units(value: Any, room: int) -> list[int]:
+    if isinstance(value, np.ndarray) and value.size in value.shape:  # [n] or [1, n]
+        value = value.ravel()[: room + 1].tolist()
+    if not isinstance(value, list) or not value:
+        raise invalid("speech_units must be a list or a one-row tensor of integers, and not empty")
+    if len(value) > room:
+        raise invalid("there are more speech_units than the context holds")
+    return checked_codes(_UNITS, value, SPEECH_UNITS)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagemesh.errors import invalid
+from stagemesh import invalid
+from stagemesh_services.kit import render, tokenize
 from stagemesh_services.models.dynin.config import Config
 
 IMAGE_CODES = 8192
@@ -22,6 +23,12 @@ _SPEAK = "Convert the given text into spoken audio."
 _IMAGE_TEXT_SLOTS = 129
 _SPEECH_TEXT_SLOTS = 1025
 _END_OF_TURN = "<|eot_id|>"
+_TEMPLATE = (
+    "{% for each in messages %}"
+    "<|start_header_id|>{{ each.role }}<|end_header_id|>\n{{ each.content }}<|eot_id|>"
+    "{% endfor %}"
+    "<|start_header_id|>assistant<|end_header_id|>{{ '\\n' }}"  # Jinja drops a bare last newline.
+)
 
 Messages = Sequence[dict[str, Any]]
 
@@ -48,11 +55,11 @@ class Vocabulary:
         from transformers import PreTrainedTokenizerFast
 
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=False)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         if self.bos is None or self.eos is None:
             raise invalid(f"the tokenizer of {folder} does not name its bos_token and eos_token")
-        self.mask = config.mask_id
+        self.mask, self.context = config.mask_id, config.context
         # The codes follow the tokenizer's last id. `llm_vocab_size` looks right, and is not.
         self.text = range(len(tokenizer))
         self.image = range(self.text.stop, self.text.stop + IMAGE_CODES)
@@ -61,16 +68,17 @@ class Vocabulary:
             raise invalid(f"{folder} needs {needed} embeddings, but has {config.vocab_size}")
         names = tokenizer.get_vocab()
         self.text_ends = frozenset({self.eos, names.get(_END_OF_TURN, self.eos)})
-        self.longest_token = max(map(len, names))
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(
+        return self.tokenizer.decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
     def question(self, task: str, messages: Messages, codes: Sequence[int] = ()) -> list[int]:
         """What comes before the masks of a task that answers in text."""
-        chat = self._chat(messages)
+        # The authors trim these messages, and not the text to draw or to speak.
+        trimmed = [{"role": each["role"], "content": each["content"].strip()} for each in messages]
+        chat = render(self.tokenizer, trimmed, self.context, _TEMPLATE)
         if task == "t2t":
             return [self.bos, *chat]
         if task == "s2t":
@@ -81,14 +89,15 @@ class Vocabulary:
         return Prompt(question + [self.mask] * slots, range(len(question), len(question) + slots))
 
     def drawing(self, text: str, slots: int, source: Sequence[int] | None = None) -> Prompt:
-        words = [self.bos, *self._encode(text), self.eos]
+        words = [self.bos, *tokenize(self.tokenizer, text, self.context), self.eos]
         if source is None:
             return self._padded([], [T2I, *words], _IMAGE_TEXT_SLOTS, SOI, slots, [EOI])
         before = [I2I, *self._picture(source)]
         return self._padded(before, words, _IMAGE_TEXT_SLOTS, SOI, slots, [EOI])
 
     def speaking(self, text: str, slots: int) -> Prompt:
-        chat = self._chat([{"role": "user", "content": f"{_SPEAK}\n{text}"}])
+        message = {"role": "user", "content": f"{_SPEAK}\n{text}"}
+        chat = render(self.tokenizer, [message], self.context, _TEMPLATE)
         words = [T2S, self.bos, *chat, self.eos]
         return self._padded([], words, _SPEECH_TEXT_SLOTS, SOA, slots, [])
 
@@ -111,10 +120,9 @@ class Vocabulary:
     def _picture(self, codes: Sequence[int]) -> list[int]:
         return [SOI, *(self.image[code] for code in codes), EOI]
 
-    def _chat(self, messages: Messages) -> list[int]:
-        header = "<|start_header_id|>{}<|end_header_id|>\n".format
-        turns = [header(each["role"]) + each["content"] + _END_OF_TURN for each in messages]
-        return self._encode("".join(turns) + header("assistant"))
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+def checked_codes(what: str, codes: list[Any], size: int) -> list[int]:
+    for code in codes:
+        if type(code) is not int or not 0 <= code < size:
+            raise invalid(f"{what} must be integers from 0 to {size - 1}, got {code!r:.80}")
+    return codes

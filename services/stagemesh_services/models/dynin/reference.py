@@ -4,54 +4,56 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-
-import torch
+from types import SimpleNamespace
 
 from stagemesh import Chunk
-from stagemesh_services.models.dynin import files
 from stagemesh_services.models.dynin.config import PREFIX
-from stagemesh_services.models.dynin.plan import Plan
-from stagemesh_services.models.dynin.planner import Planner, question
-from stagemesh_services.models.dynin.transforms import DECODERS
+from stagemesh_services.models.dynin.plan import Plan, defaults
+from stagemesh_services.models.dynin.planner import Planner
 from stagemesh_services.verify import Case, Reference
-
-_BACKBONE = "token2text"
 
 
 def _run(case: Case, _: str) -> dict[str, list[Chunk]]:
     # Late: the stages import this module, and need no Llama.
-    from stagemesh_services.models.dynin.decoders import Token2Audio, Token2Image
     from stagemesh_services.models.dynin.plain import PlainSampler, llama
 
-    ours = _BACKBONE in case.sources and case.sources.keys() <= {_BACKBONE, *DECODERS.values()}
-    if not (ours and case.is_fed_by(_BACKBONE)) or any(c.segment_end for c in case.inputs):
+    kinds = {name: case.code(name) for name in case.sources}
+    if any(vars(kind).get("reference") is not REFERENCE for kind in kinds.values()):
         return {}
-    args, device = case.pipeline.stages[_BACKBONE].args, case.devices[_BACKBONE]
-    planner = Planner(case.model(_BACKBONE), device, {"image_codec": None, **args})
-    if (plan := asyncio.run(_plan(planner, case))) is None:
+    first = next(iter(kinds))
+    is_usual = [name for name in kinds if kinds[name].modality == "text"] == [first]
+    if not (is_usual and case.is_fed_by(first)) or any(c.segment_end for c in case.inputs):
         return {}
-    dtype = getattr(torch, args["dtype"].replace("auto", "float32"))
-    forward = llama(planner.config, files.read_weights(planner.folder, (PREFIX,), device, dtype))
-    ids, reason = PlainSampler(forward, plan, planner.vocabulary, device).run()
-    stage, chunk = _BACKBONE, Chunk(text=planner.vocabulary.decode(ids), token_ids=ids)
-    if plan.makes != "text":
-        stage, kind = DECODERS[plan.makes], Token2Image if plan.makes == "image" else Token2Audio
-        decoder = kind(case.model(stage), case.devices[stage], case.pipeline.stages[stage].args)
-        chunk = decoder.decode(Chunk(token_ids=ids, data={"seed": plan.seed}), case.params[stage])
-    chunk.finish_reason = "length" if plan.prompt.cut else reason
-    return {name: [chunk] if name == stage else [] for name in case.outputs}
+    checkpoint = case.checkpoint(first)
+    planner = Planner(checkpoint, case.pipeline.stages[first].args)
+    if (plan := asyncio.run(_plan(planner, case, first))) is None:
+        return {}
+    forward = llama(planner.config, checkpoint.tensors(PREFIX))
+    ids, reason = PlainSampler(forward, plan, planner.vocabulary, checkpoint.device).run()
+    reason = "length" if plan.prompt.cut else reason
+    made: dict[str, list[Chunk]] = {name: [] for name in case.outputs}
+    for name in (name for name in made if kinds[name].modality == plan.makes):
+        if name != first:
+            args = defaults(kinds[name].args) | case.pipeline.stages[name].args
+            decoder = kinds[name](case.model(name), case.devices[name], args)
+            payload = Chunk(token_ids=ids, data=plan.data(reason))
+            chunk = decoder.decode(payload, case.params[name])
+        else:
+            chunk = Chunk(text=planner.vocabulary.decode(ids), token_ids=ids)
+        chunk.finish_reason = reason
+        made[name].append(chunk)
+    return made
 
 
-async def _plan(planner: Planner, case: Case) -> Plan | None:
+async def _plan(planner: Planner, case: Case, stage: str) -> Plan | None:
     async def inputs() -> AsyncIterator[Chunk]:
         for chunk in case.inputs:
             yield chunk
 
-    (turn,) = [turn async for turn in planner.turns(inputs(), [])]
-    if (messages := question([], turn)) is None:
-        return None
+    request = SimpleNamespace(inputs=inputs(), heard={}, kept=lambda _, make: make())
     outputs = {case.pipeline.stages[name].output or "" for name in case.outputs}
-    return await planner.plan(turn, messages, case.params[_BACKBONE], outputs)
+    turns = [turn async for turn in planner.conversation(request)]
+    return await planner.plan(turns[0], case.params[stage], outputs) if turns else None
 
 
 REFERENCE = Reference(

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 
 from stagemesh import MeshError
 from stagemesh_services.models.dynin.backbone import Ids, Row
-from stagemesh_services.models.dynin.plan import Plan
+from stagemesh_services.models.dynin.plan import Plan, mask_schedule
 from stagemesh_services.models.dynin.prompts import EOA, Vocabulary
-from stagemesh_services.models.dynin.schedules import mask_schedule
 
 # The authors' unconditional row takes this many tokens from the blank prompt and the rest from the
 # live one. It is their default resolution in pixels plus one, whatever the image's size.

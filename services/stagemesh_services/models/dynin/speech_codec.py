@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from torch.nn.utils import parametrize
 from transformers import VitsConfig, VitsModel
 
-from stagemesh.errors import invalid, unknown_name
-from stagemesh_services.models.dynin.files import Weights, check_shapes, read_json, read_weights
+from stagemesh import invalid, unknown_name
+from stagemesh_services.kit import Checkpoint
+from stagemesh_services.models.dynin.files import Weights, check_shapes
+from stagemesh_services.models.dynin.plan import VOICE
 
 _FIRST_UNIT = 178  # Letters and phonemes come before the units.
 _NOISE, _DURATION_NOISE = 0.667, 0.8
@@ -27,8 +29,8 @@ _FOR_TRAINING = re.compile(r"posterior_encoder\.|duration_predictor\.post_")
 # From the authors' names to transformers', in order. The authors number the flips between flows.
 _RENAMES: list[tuple[str, Any]] = [
     (r"^decoder\.", ""),
-    (r"\.gamma$", ".weight"),
-    (r"\.beta$", ".bias"),
+    (r"\.(GAMMA|gamma)$", ".weight"),
+    (r"\.(BETA|beta)$", ".bias"),
     (r"^enc_p\.emb\.", "enc_p.embed_tokens."),
     (r"^enc_p\.proj\.", "enc_p.project."),
     (r"attn_layers\.(\d+)", r"layers.\1.attention"),
@@ -55,16 +57,13 @@ _RENAMES: list[tuple[str, Any]] = [
 
 
 class SpeechDecoder:
-    """`dtype` is the vocoder's. The rest is small, and its splines need float32."""
+    """Units to sound. Only the vocoder takes the checkpoint's dtype: the splines need float32."""
 
     sample_rate = 22050
 
-    def __init__(self, folder: Path, device: str, dtype: torch.dtype) -> None:
-        what = f"the speech codec in {folder}"
-        self._styles = read_json(folder / "config.json").get("u2s_style2idx") or {}
-        if not self._styles:
-            raise invalid(f"{what} has no u2s_style2idx in its config.json")
-        weights = read_weights(folder, (*_PARTS, _STYLES), device, torch.float32)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        what = f"the speech codec in {checkpoint.name}"
+        weights = checkpoint.tensors(*_PARTS, _STYLES, dtype=torch.float32)
         try:
             self._style_vectors = weights.pop(_STYLES)
             weights = _converted(weights)
@@ -79,23 +78,31 @@ class SpeechDecoder:
         shapes = {name: tuple(each.shape) for name, each in vits.state_dict().items()}
         check_shapes(what, weights, {n: s for n, s in shapes.items() if not _FOR_TRAINING.match(n)})
         vits.load_state_dict(weights, strict=False, assign=True)
-        vits.decoder.to(dtype)
-        self._device, self._dtype = device, dtype
+        vits.decoder.to(checkpoint.dtype)
+        self._device, self._dtype = checkpoint.device, checkpoint.dtype
+        # Without a table, the authors number the styles in alphabetical order.
+        names = sorted(map(_style, product(*VOICE.values())))
+        table = checkpoint.json("config.json").get("u2s_style2idx")
+        self._styles = table or {name: row for row, name in enumerate(names)}
+        if not table and len(self._style_vectors) != len(names):
+            raise invalid(f"{what} has no u2s_style2idx, and not the usual {len(names)} styles")
 
     @torch.inference_mode()
-    def __call__(self, units: Sequence[int], style: str, seed: int) -> NDArray[np.float32]:
+    def __call__(
+        self, units: Sequence[int], voice: Sequence[str], seed: int
+    ) -> NDArray[np.float32]:
         """VitsModel's own forward would draw from the global generator, which requests share."""
-        if style not in self._styles:
+        if (style := _style(voice)) not in self._styles:
             raise invalid(unknown_name("voice style", style, self._styles))
         generator = torch.Generator().manual_seed(seed)
 
         def noise(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator).to(self._device)
 
-        voice = self._style_vectors[self._styles[style]].view(1, -1, 1)
+        vector = self._style_vectors[self._styles[style]].view(1, -1, 1)
         symbols = torch.tensor([units], device=self._device) + _FIRST_UNIT
         text = self._vits.text_encoder(symbols, torch.ones_like(symbols)[..., None].float())
-        frames = self._frames(text.last_hidden_state.mT, voice, noise(1, 2, len(units)))
+        frames = self._frames(text.last_hidden_state.mT, vector, noise(1, 2, len(units)))
         if not frames.sum() <= _MAX_SECONDS * self.sample_rate / _HOP:
             raise invalid(f"these units would make more than {_MAX_SECONDS} s of speech")
         mean, log_spread = (
@@ -103,8 +110,8 @@ class SpeechDecoder:
             for each in (text.prior_means, text.prior_log_variances)
         )
         prior = mean + noise(*mean.shape) * log_spread.exp() * _NOISE
-        latents = self._vits.flow(prior, torch.ones_like(prior[:, :1]), voice, reverse=True)
-        sound = self._vits.decoder(latents.to(self._dtype), voice.to(self._dtype))
+        latents = self._vits.flow(prior, torch.ones_like(prior[:, :1]), vector, reverse=True)
+        sound = self._vits.decoder(latents.to(self._dtype), vector.to(self._dtype))
         return sound.flatten().float().cpu().numpy()
 
     def _frames(self, text: torch.Tensor, voice: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
@@ -117,6 +124,10 @@ class SpeechDecoder:
         for flow in (*reversed(predictor.flows[2:]), predictor.flows[0]):
             latents, _ = flow(latents.flip(1), everywhere, context, reverse=True)
         return latents[0, 0].exp().ceil().clamp(min=1)
+
+
+def _style(voice: Sequence[str]) -> str:
+    return "_".join(map("-".join, zip(VOICE, voice, strict=True)))
 
 
 def _converted(stored: Weights) -> Weights:

@@ -9,125 +9,90 @@ from typing import Any, ClassVar
 import torch
 from grpc import StatusCode
 
-from stagemesh import Chunk, MeshError, Param, Request
-from stagemesh.chunk import CLIENT
-from stagemesh.errors import invalid
-from stagemesh.params import resolve
-from stagemesh.telemetry.meter import current_meter
-from stagemesh_services.engines.device import has_native_bfloat16
-from stagemesh_services.kit.text import Detokenizer
-from stagemesh_services.kit.turns import Message
-from stagemesh_services.models.dynin import files
+from stagemesh import Chunk, MeshError, Param, Request, Stepper
+from stagemesh_services.kit import Checkpoint, text_chunks
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
-from stagemesh_services.models.dynin.engine import Engine, Finished
-from stagemesh_services.models.dynin.inputs import Turn
-from stagemesh_services.models.dynin.plan import PARAMS, Plan
-from stagemesh_services.models.dynin.planner import Planner, question
-from stagemesh_services.models.dynin.prompts import Messages
+from stagemesh_services.models.dynin.files import codec_args
+from stagemesh_services.models.dynin.plan import PARAMS, Plan, defaults, make_plan
+from stagemesh_services.models.dynin.planner import Planner
 from stagemesh_services.models.dynin.reference import REFERENCE
-from stagemesh_services.models.dynin.samplers import make_sampler
-from stagemesh_services.models.dynin.transforms import DECODERS
-
-ARGS = {
-    "dtype": files.DTYPE,
-    "max_batch_size": Param(int, 8, "The most requests in one forward pass.", minimum=1),
-    "image_codec": Param(str, None, "A folder or Hub id."),
-}
+from stagemesh_services.models.dynin.samplers import Sampler, make_sampler
+from stagemesh_services.models.dynin.transforms import ANSWER, check_wanted
 
 
 class Token2Text:
+    modality = "text"
     openai_tasks = ("chat", "speak", "draw")
-    params: ClassVar[dict[str, Param]] = PARAMS
+    message_parts = ("image",)
+    internal = (f"data.{ANSWER}",)
     reference = REFERENCE
+    params: ClassVar[dict[str, Param]] = PARAMS
+    args: ClassVar[dict[str, Param]] = {
+        **{name: Checkpoint.args[name] for name in ("revision", "dtype")},
+        **codec_args("image_codec"),
+        "max_batch_size": Param(int, 8, "The most requests in one forward pass.", minimum=1),
+    }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        args = resolve(ARGS, args, "argument")
-        if not model:
-            raise invalid("token2text needs a `model`: a Dynin-Omni checkpoint's folder or Hub id")
-        self._planner = planner = Planner(model, device, args)
-        if args["dtype"] == "auto":
-            args["dtype"] = "bfloat16" if device != "cpu" or has_native_bfloat16() else "float32"
-        dtype = getattr(torch, args["dtype"])
-        weights = files.read_weights(planner.folder, (PREFIX,), device, dtype)
-        self._backbone = Backbone(planner.config, weights)
-        self._engine = Engine(self._backbone, args["max_batch_size"])
+        checkpoint = Checkpoint(model, device, args)
+        self._planner = Planner(checkpoint, args)
+        self._vocabulary = self._planner.vocabulary
+        self._backbone = backbone = Backbone(self._planner.config, checkpoint.tensors(PREFIX))
+        self._stepper = Stepper(*step_functions(backbone), args["max_batch_size"], name="diffusion")
 
     async def warmup(self) -> None:
-        params = resolve(PARAMS, {"max_tokens": 1})
-        plan = await self._planner.plan(Turn(), [{"role": "user", "content": "Hi"}], params, ())
-        async for _ in self._sample(plan):
+        params, hello = defaults(PARAMS) | {"max_tokens": 1}, {"role": "user", "content": "Hi"}
+        async for _ in self._sample(make_plan(self._vocabulary, "t2t", params, [hello])):
             pass
 
     def close(self) -> None:
-        self._engine.close()
+        self._stepper.close()
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
-        history: Messages = []
-        unfinished: list[Message] = []
-        replies: dict[int, dict[str, str]] = {}
-        while True:
-            with request.interruptible():
-                async for turn in self._planner.turns(request.inputs, unfinished):
-                    for number in request.heard.keys() & replies.keys():
-                        replies.pop(number)["content"] = request.heard[number]
-                    if (messages := question(history, turn)) is None:
-                        history = turn.messages or history
-                        continue
-                    history = messages[:-1]  # now, since planning can be interrupted
-                    plan = await self._planner.plan(turn, messages, request.params, request.outputs)
-                    _check_wanted(plan, request)
-                    current_meter().input_tokens += plan.prompt.tokens
-                    # A picture or a recording leaves no trace in the text of a conversation.
-                    reply = replies[turn.number] = {"role": "assistant", "content": ""}
-                    if plan.makes == "text":
-                        history, answer = [*messages, reply], self._text(plan, request)
-                    else:
-                        answer = self._codes(plan, request, messages[-1]["content"])
-                    async with aclosing(answer) as chunks:
-                        async for chunk in chunks:
-                            reply["content"] += chunk.text
-                            yield chunk
-                return
+        async for turn in self._planner.conversation(request):
+            plan = await self._planner.plan(turn, request.params, request.outputs)
+            check_wanted(request, plan.makes)
+            if plan.makes != "text":
+                yield await self._codes(plan, request)
+                continue
+            answer = text_chunks(self._vocabulary.tokenizer, self._sample(plan), end_ids=0)
+            async with aclosing(answer):
+                async for chunk in answer:
+                    chunk.data[ANSWER] = "text"
+                    yield turn.said(chunk)
 
-    def _sample(self, plan: Plan) -> AsyncGenerator[Finished, None]:
-        return self._engine.run(make_sampler(plan, self._planner.vocabulary, self._backbone.device))
+    async def _sample(self, plan: Plan) -> AsyncGenerator[Chunk, None]:
+        sampler = make_sampler(plan, self._vocabulary, self._backbone.device)
+        try:
+            async with aclosing(self._stepper(sampler, plan.prompt.tokens)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise MeshError(StatusCode.RESOURCE_EXHAUSTED, f"out of memory: {error}") from None
 
-    async def _text(self, plan: Plan, request: Request) -> AsyncGenerator[Chunk, None]:
-        detokenizer = Detokenizer(self._planner.vocabulary.decode, [])
-        async with aclosing(self._sample(plan)) as pieces:
-            async for ids, reason in pieces:
-                text = "".join(map(detokenizer.push, ids)) + (detokenizer.flush() if reason else "")
-                yield Chunk(
-                    text=text,
-                    token_ids=ids,
-                    finish_reason=reason,
-                    segment_end=bool(reason),
-                    to=sorted(request.targets - set(DECODERS.values())),
-                )
-
-    async def _codes(self, plan: Plan, request: Request, text: str) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._sample(plan)) as stream:
-            pieces = [piece async for piece in stream]
-        codes = [code for ids, _ in pieces for code in ids]
-        if not codes:
+    async def _codes(self, plan: Plan, request: Request) -> Chunk:
+        chunks = [chunk async for chunk in self._sample(plan)]
+        if not (codes := [code for chunk in chunks for code in chunk.token_ids]):
             raise MeshError(StatusCode.INTERNAL, "the model said nothing; try another seed")
-        # In a chain, the way to a decoder leads through the one before it.
-        onward = request.targets & {DECODERS[plan.makes]} or request.targets - {CLIENT}
-        reason = "length" if plan.prompt.cut else pieces[-1][1]
-        # Of speech that was cut short, nobody knows how much of the text it says.
-        spoken = {"text": text} if plan.makes == "audio" and reason != "length" else {}
-        yield Chunk(
-            token_ids=codes,
-            data={"modality": plan.makes, "seed": plan.seed, **spoken},
-            finish_reason=reason,
-            segment_end=True,
-            to=sorted(onward or request.targets),
-        )
+        reason = "length" if plan.prompt.cut else chunks[-1].finish_reason
+        data, to = plan.data(reason), sorted(request.targets - {"client"}) or None
+        return Chunk(token_ids=codes, data=data, finish_reason=reason, segment_end=True, to=to)
 
 
-def _check_wanted(plan: Plan, request: Request) -> None:
-    # Another kind of stage may turn the result into any output.
-    only_ours = request.targets <= {CLIENT, *DECODERS.values()}
-    if only_ours and request.outputs and plan.makes not in request.outputs:
-        raise invalid(f"task {plan.task} makes {plan.makes}, which is not a requested output")
+def step_functions(backbone: Backbone) -> tuple[Any, Any]:
+    """A Stepper's `forward` and `advance`, for samplers."""
+
+    def forward(samplers: list[Sampler]) -> list[list[Any]]:
+        rows = [sampler.rows() for sampler in samplers]
+        hidden = iter(backbone.hidden([row for each in rows for row in each]))
+        return [[(row, next(hidden)) for row in each] for each in rows]
+
+    @torch.inference_mode()
+    def advance(sampler: Sampler, states: list[Any]) -> tuple[Chunk | None, bool]:
+        ids = sampler.advance([backbone.logits(*each) for each in states])
+        done = bool(sampler.finish_reason)
+        chunk = Chunk(token_ids=ids, finish_reason=sampler.finish_reason, segment_end=done)
+        return chunk if ids or done else None, done
+
+    return forward, advance

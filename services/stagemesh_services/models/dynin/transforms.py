@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from stagemesh import Chunk, Request
-from stagemesh.errors import invalid
+from stagemesh import Chunk, Request, invalid
 
-DECODERS = {"image": "token2image", "audio": "token2audio"}
+# The key of `data` that marks finished text, pictures and sound, and says which. No decoder's work.
+ANSWER = "answer"
 MAX_CODES = 4096
 
 
@@ -19,13 +19,14 @@ async def payloads(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
     """One chunk for each turn, with all its ids and with later data over earlier."""
     whole = Chunk()
     async for chunk in chunks:
-        if not chunk.token_ids and (chunk.text or chunk.messages or chunk.image or chunk.audio):
-            raise invalid("a decoder takes only codes, as token_ids")
         whole.token_ids += chunk.token_ids
         whole.data |= chunk.data
         whole.finish_reason = chunk.finish_reason or whole.finish_reason
-        if len(whole.token_ids) > MAX_CODES:
-            raise invalid(f"a turn has at most {MAX_CODES} codes")
+        if ANSWER not in chunk.data:
+            if not chunk.token_ids and (chunk.text or chunk.messages or chunk.image or chunk.audio):
+                raise invalid("a decoder takes only codes, as token_ids")
+            if len(whole.token_ids) > MAX_CODES:
+                raise invalid(f"a turn has at most {MAX_CODES} codes")
         if chunk.segment_end:
             whole.segment_end = True
             yield whole
@@ -37,7 +38,7 @@ async def payloads(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
 async def send_full_payload(request: Request) -> AsyncIterator[Chunk]:
     """The producer's side: sends a turn once it is whole, and of one without ids only its end."""
     async for payload in payloads(request.inputs):
-        if payload.token_ids:
+        if payload.token_ids or ANSWER in payload.data:
             yield payload
         elif payload.segment_end:
             yield Chunk(segment_end=True)
@@ -46,10 +47,13 @@ async def send_full_payload(request: Request) -> AsyncIterator[Chunk]:
 async def receive_payload(request: Request) -> AsyncIterator[Chunk]:
     """The consumer's side: a payload that has no ids is an error."""
     async for payload in payloads(request.inputs):
-        require_codes(payload)
+        if payload.data and not payload.token_ids and ANSWER not in payload.data:
+            raise invalid("a decoder takes codes as token_ids, and got none")
         yield payload
 
 
-def require_codes(payload: Chunk) -> None:
-    if payload.data and not payload.token_ids:
-        raise invalid("a decoder takes codes as token_ids, and got none")
+def check_wanted(request: Request, made: str) -> None:
+    """Refuses a result that nobody gets. A later stage may turn it into any output."""
+    is_last = request.targets <= {"client"}
+    if is_last and request.outputs and made not in request.outputs:
+        raise invalid(f"the task makes {made!s:.80}, which is not a requested output")

@@ -7,13 +7,17 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.prot
 # uv compiles nothing, and without a cache every worker would compile torch again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format protos constraints
+.PHONY: demo test quick lint format protos constraints
 
 demo: $(INSTALLED)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
 test: $(WITH_VLLM) lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs no vLLM and no weights. tests/conftest.py says which tests are slow.
+quick: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

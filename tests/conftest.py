@@ -1,9 +1,47 @@
 import os
+import re
 
 import pytest
 
+from vllm_on_cpu import needs_vllm
+
 # Tests run side by side, and torch's idle threads would spin on the cores that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# `make quick` leaves out a test that has one of these marks, uses one of these fixtures, or whose
+# id matches one of these patterns.
+SLOW_MARKS = (pytest.mark.gpu.mark, pytest.mark.models.mark, needs_vllm.mark)
+SLOW_FIXTURES = {"browser", "kubectl", "watched"}  # Chromium, Kubernetes and Prometheus
+SLOW_IDS = (
+    # Docker, and compilers.
+    "deploy/test_compose.py",
+    "deploy/test_deploy.py::test_compose_reads",
+    "mesh/test_any_language.py",
+    "engines/test_gpu_interpreted.py",
+    # Torch in other processes, each of which takes seconds to import it.
+    r"models/test_\w+_mesh.py",
+    "models/test_conversations.py",
+    "engines/test_engines.py",
+    "mesh/test_edges.py",
+    "cli/test_verify.py",
+    "cli/test_check.py::(test_arguments_of_vllm|test_a_built_in$)",
+    "http/test_openai_pipelines.py::test_(spark|vision|dynin)",
+    "kit/test_csm_example.py::test_it_streams",
+    r"docs/test_tutorial.py::.*\[voice\]",
+    # They wait for real timeouts and restarts.
+    "mesh/test_(faults|cluster|soak).py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            any(mark in SLOW_MARKS for mark in item.iter_markers())
+            or SLOW_FIXTURES.intersection(item.fixturenames)
+            or re.search("|".join(SLOW_IDS), item.nodeid)
+        ):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")

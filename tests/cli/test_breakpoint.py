@@ -121,7 +121,7 @@ def test_time_at_the_prompt_is_no_stall(pipeline, terminal):
         terminal.type("p 1")
         time.sleep(15)  # Longer than a silent worker is left alive.
         terminal.debug()
-        eventually(lambda: [(r.pid, r.state) for r in replicas(client)] == [(before.pid, "ready")])
+        assert texts(stream) == ["changed"] and replicas(client)[0].pid == before.pid
 
 
 def test_two_replicas_take_turns_and_quitting_fails_one_request(pipeline, terminal):

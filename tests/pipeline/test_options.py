@@ -8,7 +8,7 @@ from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
-from stagemesh.pipeline.placement import machine
+from stagemesh.pipeline.placement import gpu_memory, machine
 from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_coordinator.cli import main
@@ -94,3 +94,15 @@ def test_model_and_cpu_work_on_a_pipeline_file(tmp_path, monkeypatch):
     with pytest.raises(PipelineError, match="--model takes"):
         load_pipeline("p.yaml", model="")
     assert main(["run", "--address", "127.0.0.1:1", "--cpu"]) == 2
+
+
+@pytest.mark.parametrize(("model", "kept"), [("a/new", None), ("a/old", "v1")])
+def test_a_replaced_model_takes_its_revision_with_it(tmp_path, model, kept):
+    old = ("model: a/old, revision: v1", "model: a/old, args: {revision: v1}")
+    (tmp_path / "p.yaml").write_text(stages(*old, "model: a/codec, revision: v2"))
+    by_key, by_args, codec = load_pipeline(tmp_path / "p.yaml", model=model).stages.values()
+    assert (by_key.revision, by_args.args.get("revision"), codec.revision) == (kept, kept, "v2")
+
+
+def test_a_fraction_may_be_quoted():
+    assert gpu_memory.claim(parse_pipeline(stages(share("'0.5'"))), "s0") == 0.5

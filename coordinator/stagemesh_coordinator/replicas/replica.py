@@ -15,6 +15,7 @@ from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process import prompt
 from stagemesh.v1.mesh_pb2 import ReplicaDescription
 from stagemesh.v1.stage_pb2 import Frame, Hello, Report, StatusRequest, StatusResponse
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
@@ -100,6 +101,8 @@ class Replica:
         while True:
             await asyncio.sleep(limit / 10)
             if self.requests and await self._ask_status(limit) is grpc.StatusCode.DEADLINE_EXCEEDED:
+                if prompt.is_open():
+                    continue
                 message = f"it was blocked for {limit:g} s (limits.stall_timeout)"
                 self._fail_requests(grpc.StatusCode.DEADLINE_EXCEEDED, message)
                 self.link.hang_up()

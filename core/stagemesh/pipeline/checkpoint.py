@@ -60,6 +60,7 @@ def use_checkpoint(document: Document, checkpoint: str) -> None:
         if stage.get("model") == default:
             if default not in (None, checkpoint):
                 stage.pop("revision", None)  # It was the other model's.
+                (stage.get("args") or {}).pop("revision", None)
             document.set(("stages", name, "model"), checkpoint, Origin(checkpoint))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fields import shown
 from stagemesh.pipeline.spec import Pipeline, Stage
+from stagemesh.pipeline.yaml_reader import unquoted
 
 KEY = "gpu_memory_utilization"
 VLLM_DEFAULT = 0.92
@@ -21,6 +22,7 @@ def claim(pipeline: Pipeline, name: str) -> float:
     given = stage.args.get(KEY)
     if given is None:
         return VLLM_DEFAULT if stage.engine == "vllm" else 0.0
+    given = unquoted(given) if isinstance(given, str) else given
     if type(given) not in (int, float) or not 0 < given <= 1:
         message = f"stage '{name}': `{KEY}` must be a number above 0 and up to 1"
         raise _error(pipeline, name, f"{message}, not {shown(given)}")

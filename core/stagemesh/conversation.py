@@ -80,7 +80,8 @@ class Conversation:
     The history lives with the request, so a stage that an interruption starts again has it still.
     Besides text and messages, a turn may have what `takes` names: "image", "audio", "token_ids",
     "embeds", "data", or "data.NAME" for data that is a question in itself. With `early`, a turn is
-    given at its first chunk that holds a prompt, and the stage reads the rest of it.
+    given at its first chunk that holds a prompt, and the stage reads the rest of it. `inputs`
+    takes the place of the request's, for a stage that checks or changes them first.
     """
 
     def __init__(
@@ -91,8 +92,9 @@ class Conversation:
         system: str | None = None,
         takes: Collection[str] = (),
         early: bool = False,
+        inputs: AsyncIterator[Chunk] | None = None,
     ) -> None:
-        self._request = request
+        self._inputs, self._heard = inputs or request.inputs, request.heard
         self._history = request.kept(Conversation, _History)
         self._context_length = context_length
         self._system = system
@@ -102,7 +104,7 @@ class Conversation:
 
     async def __aiter__(self) -> AsyncIterator[Turn]:
         given, chunks, items = _Input(), [], 0
-        async for chunk in self._request.inputs:
+        async for chunk in self._inputs:
             if self._early and chunk.turn in self._history.answers:
                 continue  # The stage did not read its turn to the end.
             self._add(given, chunk)
@@ -159,7 +161,7 @@ class Conversation:
             raise invalid(f"this stage takes {taken}; got {kind}")
 
     def _close(self, given: _Input, chunks: list[Chunk]) -> Turn | None:
-        history, heard = self._history, self._request.heard
+        history, heard = self._history, self._heard
         for number in heard.keys() & history.answers.keys():
             answer = history.answers[number]
             answer.message.clear()

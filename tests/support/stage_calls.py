@@ -12,8 +12,7 @@ from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
 from stagemesh_services.worker.loading import as_code, construct
 from stagemesh_services.worker.outlet import Target
-from stagemesh_services.worker.stage_request import Ticket
-from stagemesh_services.worker.task import StageTask
+from stagemesh_services.worker.task import StageTask, Ticket
 
 
 def loaded(stage, model, device="cpu", **args):

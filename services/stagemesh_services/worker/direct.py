@@ -19,8 +19,7 @@ from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import Decoder, check_values
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
-from stagemesh_services.worker.stage_request import Ticket
-from stagemesh_services.worker.task import StageTask
+from stagemesh_services.worker.task import StageTask, Ticket
 
 
 class _ToCaller(Credit):

@@ -23,8 +23,7 @@ from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.inbox import Lane
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Pipe, Target
-from stagemesh_services.worker.stage_request import Ticket
-from stagemesh_services.worker.task import StageTask, as_mesh_error
+from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error
 
 
 class WorkerRequest:

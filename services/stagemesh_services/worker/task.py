@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Collection
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Hashable
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError
+from stagemesh.errors import MeshError, unknown_name
 from stagemesh.process import prompt
+from stagemesh.request import Kept
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.telemetry.meter import METER, Meter
 from stagemesh.v1.mesh_pb2 import StageSummary
@@ -20,12 +21,19 @@ from stagemesh.wire.signal import Signal
 from stagemesh_services.worker.inbox import Inbox
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Outlet
-from stagemesh_services.worker.stage_request import StageRequest, Ticket
 
 log = logging.getLogger(__name__)
 
 # How long a stage that never awaits may keep the event loop from the other requests.
 _TURN_SECONDS = 0.002
+
+
+class Ticket(NamedTuple):
+    """What is the same for a request in every stage."""
+
+    id: str
+    traceparent: str = ""
+    outputs: frozenset[str] = frozenset()
 
 
 class StageTask:
@@ -194,6 +202,58 @@ class StageTask:
             summary.working_seconds = max(summary.duration_seconds - waited, 0)
             if self.outlet.first_chunk_at is not None:
                 summary.first_chunk_seconds = self.outlet.first_chunk_at - self._started_at
+
+
+class StageRequest:
+    """A `stagemesh.Request`."""
+
+    def __init__(self, step: StageTask, ticket: Ticket, params: dict[str, Any]) -> None:
+        self.id, self.traceparent, self.outputs = ticket
+        self.params = params
+        self.heard = step.heard
+        self.inputs: AsyncIterator[Chunk] = step.inbox
+        self._step = step
+        self._kept: dict[Hashable, Any] = {}
+
+    @property
+    def targets(self) -> frozenset[str]:
+        return frozenset(self._step.outlet.targets)
+
+    def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def close(self) -> None:
+        while self._kept:
+            _, state = self._kept.popitem()
+            try:
+                if hasattr(state, "close"):
+                    state.close()
+            except Exception:
+                log.exception("closing a request's state failed")  # The request is over.
+
+    def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
+        if stage not in self._step.sources and stage not in self._step.inbox.lanes:
+            raise ValueError(unknown_name("source", stage, self._step.sources))
+        return self._step.inbox.read(stage)
+
+    async def gather(self) -> dict[str, list[Chunk]]:
+        return await self._step.inbox.gather()
+
+    def interruptible(self) -> _Interruptible:
+        return _Interruptible(self._step)
+
+
+class _Interruptible:
+    def __init__(self, step: StageTask) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        return isinstance(error, asyncio.CancelledError) and self._step.absorb_interruption()
 
 
 def as_mesh_error(error: BaseException, stage: str) -> MeshError:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from stagemesh import Audio, Batcher, Chunk, Conversation, Image, Turn, invalid, parts_of
+from stagemesh import Audio, Batcher, Chunk, Conversation, Image, Request, Turn, invalid, parts_of
 from stagemesh_services.kit import Checkpoint, decode_image
 from stagemesh_services.models.dynin.config import Config
 from stagemesh_services.models.dynin.files import codec
@@ -38,10 +37,9 @@ class Planner:
             lambda items: [encoder(square(decode_image(image), side)) for image, side in items], 1
         )
 
-    def conversation(self, request: Any) -> Conversation:
-        inputs = _checked(request.inputs, self.config.context)
-        checked: Any = SimpleNamespace(inputs=inputs, heard=request.heard, kept=request.kept)
-        return Conversation(checked, self.config.context, takes=("image", f"data.{_UNITS}"))
+    def conversation(self, request: Request) -> Conversation:
+        context, takes = self.config.context, ("image", f"data.{_UNITS}")
+        return Conversation(request, context, takes=takes, inputs=_checked(request.inputs, context))
 
     async def plan(self, turn: Turn, params: dict[str, Any], outputs: Collection[str]) -> Plan:
         codes = [unit for chunk in turn.chunks for unit in chunk.data[_UNITS]]

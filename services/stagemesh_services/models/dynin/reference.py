@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
-from types import SimpleNamespace
 
-from stagemesh import Chunk
+from stagemesh import Chunk, Request
+from stagemesh_services.kit import run_stage
 from stagemesh_services.models.dynin.config import PREFIX
 from stagemesh_services.models.dynin.plan import Plan, defaults
 from stagemesh_services.models.dynin.planner import Planner
@@ -26,7 +25,7 @@ def _run(case: Case, _: str) -> dict[str, list[Chunk]]:
         return {}
     checkpoint = case.checkpoint(first)
     planner = Planner(checkpoint, case.pipeline.stages[first].args)
-    if (plan := asyncio.run(_plan(planner, case, first))) is None:
+    if (plan := _plan(planner, case, first)) is None:
         return {}
     forward = llama(planner.config, checkpoint.tensors(PREFIX))
     ids, reason = PlainSampler(forward, plan, planner.vocabulary, checkpoint.device).run()
@@ -45,15 +44,16 @@ def _run(case: Case, _: str) -> dict[str, list[Chunk]]:
     return made
 
 
-async def _plan(planner: Planner, case: Case, stage: str) -> Plan | None:
-    async def inputs() -> AsyncIterator[Chunk]:
-        for chunk in case.inputs:
-            yield chunk
+def _plan(planner: Planner, case: Case, stage: str) -> Plan | None:
+    outputs, plans = {case.pipeline.stages[name].output or "" for name in case.outputs}, []
 
-    request = SimpleNamespace(inputs=inputs(), heard={}, kept=lambda _, make: make())
-    outputs = {case.pipeline.stages[name].output or "" for name in case.outputs}
-    turns = [turn async for turn in planner.conversation(request)]
-    return await planner.plan(turns[0], case.params[stage], outputs) if turns else None
+    async def planning(request: Request) -> AsyncIterator[Chunk]:
+        async for turn in planner.conversation(request):
+            plans.append(await planner.plan(turn, case.params[stage], outputs))
+            yield Chunk()
+
+    run_stage(planning, case.inputs)
+    return plans[0] if plans else None
 
 
 REFERENCE = Reference(

@@ -18,7 +18,6 @@ _VERBS = {
     "speak": "read text aloud",
     "draw": "make images",
 }
-TASKS = tuple(_MAKES)
 
 
 @dataclass(frozen=True)

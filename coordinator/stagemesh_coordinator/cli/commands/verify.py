@@ -28,10 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
-        inputs, params = read_inputs(args), read_params(args.param)
-    except OSError as error:
-        raise UsageError(f"{error.filename}: {error.strerror}") from None
+    inputs, params = read_inputs(args), read_params(args.param)
     pipeline = args.load()
     plan = make_plan(pipeline, args.output or [], args.entry)
     request = {

@@ -15,6 +15,7 @@ import yaml
 
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.importing import code_of
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.placement.gpu_memory import gpu_indices
 from stagemesh.pipeline.spec import Pipeline, Stage
@@ -108,21 +109,16 @@ def extra(pipeline: Pipeline, stage: Stage) -> str:
     """Which of our images a stage needs."""
     if stage.engine == "vllm":
         return "vllm"
-    builtin = (builtins.builtin("stages").get(uses, "") for uses in _code(pipeline, stage))
-    heavy = any(target.startswith("stagemesh_services.models") for target in builtin)
+    builtin = builtins.builtin("stages")
+    targets = (builtin.get(each.uses, "") for each in code_of(pipeline, stage.name))
+    heavy = any(target.startswith("stagemesh_services.models") for target in targets)
     set_up = stage.model or stage.plugin or stage.engine != "auto" or gpu_indices(stage.devices[0])
     return "models" if heavy or set_up else "base"
 
 
-def _code(pipeline: Pipeline, stage: Stage) -> list[str]:
-    """Every `uses` that runs in the stage's process."""
-    transforms = [edge.receive for edge in pipeline.edges_into(stage.name)]
-    transforms += [edge.send for edge in pipeline.edges_from(stage.name)]
-    return [stage.uses, *(each.uses for each in (*transforms, stage.plugin) if each)]
-
-
 def own_code(pipeline: Pipeline, stage: Stage) -> list[str]:
-    return [uses for uses in _code(pipeline, stage) if uses not in builtins.builtin("stages")]
+    builtin = builtins.builtin("stages")
+    return [each.uses for each in code_of(pipeline, stage.name) if each.uses not in builtin]
 
 
 def lies_beside(pipeline: Pipeline, uses: str) -> bool:

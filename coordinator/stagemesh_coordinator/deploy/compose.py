@@ -15,7 +15,7 @@ from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan, tokens
 from stagemesh_coordinator.deploy.dashboard import dashboard_json
-from stagemesh_coordinator.deploy.folder import HEADER, STATIC
+from stagemesh_coordinator.deploy.folder import HEADER, STATIC, source_folder
 
 Service = dict[str, Any]
 
@@ -40,9 +40,9 @@ _IS_READY = (
 )
 
 
-def project(pipeline: Pipeline, options: plan.Options, out: Path, source: Path) -> dict[str, str]:
-    """Texts by their paths in `out`. Images are built from the folder `source`."""
-    context = _path(source, out)
+def project(pipeline: Pipeline, options: plan.Options, out: Path) -> dict[str, str]:
+    """Texts by their paths in `out`."""
+    context = _path(source_folder(out), out)
     stages = plan.placed_stages(pipeline)
     hosts = plan.host_names(stages)
     inside = plan.in_containers(pipeline, hosts)

@@ -72,9 +72,7 @@ def _compose(pipeline: Pipeline, options: plan.Options, args: argparse.Namespace
                 )
     out = Path(args.out)
     try:
-        folder.write_project(
-            out, compose.project(pipeline, options, out, folder.source_folder(out))
-        )
+        folder.write_project(out, compose.project(pipeline, options, out))
     except OSError as error:
         raise UsageError(f"cannot write the project in {out}: {error}") from None
     print(f"wrote {out / 'docker-compose.yml'}; start it there with `docker compose up --build`")

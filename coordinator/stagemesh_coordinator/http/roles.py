@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, MEDIA
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1.stage_pb2 import StatusResponse
 from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.mesh.routes import onward
 from stagemesh_coordinator.replicas.membership import Membership
 
 _MAKES = {"chat": "text", "transcribe": "text", "speak": "audio", "draw": "image"}
@@ -32,6 +34,7 @@ class TaskRole:
 class Roles:
     def __init__(self, pipeline: Pipeline, membership: Membership) -> None:
         self.pipeline = pipeline
+        self.onward = partial(onward, pipeline)
         self._membership = membership
         # Kept while a stage is down, since what a pipeline can do does not change.
         self._declared: dict[str, StatusResponse] = {}
@@ -83,14 +86,6 @@ class Roles:
         """The first stage with that type of output, from `stage` on."""
         stages = self.pipeline.stages
         return next((name for name in self.onward(stage) if stages[name].output == kind), None)
-
-    def onward(self, stage: str) -> list[str]:
-        """`stage` and all that it feeds, however indirectly, in order."""
-        reached = {stage}
-        for name in (INPUT, *self.pipeline.stages):
-            if name in reached:
-                reached.update(edge.target for edge in self.pipeline.edges_from(name))
-        return [name for name in self.pipeline.stages if name in reached]
 
     def params_between(self, first: str, last: str) -> dict[str, dict[str, str]]:
         return {

@@ -55,13 +55,19 @@ def write_route(plan: RoutePlan, replicas: tuple[tuple[str, str, int], ...]) -> 
     return route.SerializeToString()
 
 
+def onward(pipeline: Pipeline, stage: str) -> list[str]:
+    """`stage` and all that it feeds, however indirectly, in order."""
+    reached = {stage}
+    for name in (INPUT, *pipeline.stages):
+        if name in reached:
+            reached.update(edge.target for edge in pipeline.edges_from(name))
+    return [name for name in pipeline.stages if name in reached]
+
+
 def _edges_from(pipeline: Pipeline, entry: str) -> list[Edge]:
     if entry not in pipeline.stages:
         raise invalid(unknown_name("entry stage", entry, pipeline.stages))
-    reached = {entry}
-    for name in pipeline.stages:
-        if name in reached:
-            reached.update(edge.target for edge in pipeline.edges_from(name))
+    reached = set(onward(pipeline, entry))
     return [Edge(INPUT, entry), *(edge for edge in pipeline.edges if edge.source in reached)]
 
 

@@ -75,10 +75,12 @@ class Server:
         reflection.enable_server_reflection(names, self._grpc)
 
     def add_method(self, method: MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> None:
-        self._methods.by_path[f"/{method.containing_service.full_name}/{method.name}"] = (
-            _handler(method, function),
-            _accepted(method.name, self._tokens, self._peer_tokens),
-        )
+        tokens = self._tokens
+        # A worker that asks peers for no token has let them in by certificate, or lets anyone.
+        if self._peer_tokens is not None and (method.name == "Link" or not self._peer_tokens):
+            tokens = self._peer_tokens
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        self._methods.by_path[path] = (_handler(method, function), tokens)
 
     async def start(self, listen: str, http: str | None) -> None:
         await self.set_ready(False)
@@ -156,15 +158,6 @@ class _Methods(grpc.GenericRpcHandler):
             if not is_authorized(header, tokens):
                 return grpc.stream_stream_rpc_method_handler(_refuse)
         return handler
-
-
-def _accepted(
-    method: str, tokens: tuple[str, ...], peer_tokens: tuple[str, ...] | None
-) -> tuple[str, ...]:
-    # A worker that asks peers for no token has let them in by their certificate, or lets anyone.
-    if peer_tokens is not None and (method == "Link" or not peer_tokens):
-        return peer_tokens
-    return tokens
 
 
 async def _refuse(_: Any, context: grpc.aio.ServicerContext) -> None:

@@ -6,7 +6,8 @@ from grpc import StatusCode
 
 from stagemesh import Audio, MeshError
 from stagemesh_services.media import audio
-from stagemesh_services.media.audio import Windows, may_hold_speech
+from stagemesh_services.media.audio import Windows
+from stagemesh_services.models.whisper import may_hold_speech
 from voice_kit import RATE, encode
 
 TIME = np.arange(12 * RATE) / RATE

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from stagemesh_services.kit.text import text_chunks as text_chunks
     from stagemesh_services.kit.vocoder import Vocoder as Vocoder
     from stagemesh_services.media.audio import Windows as Windows
-    from stagemesh_services.media.audio import may_hold_speech as may_hold_speech
     from stagemesh_services.media.audio import quietest_point as quietest_point
     from stagemesh_services.media.images import decode_image as decode_image
     from stagemesh_services.media.images import encode_png as encode_png
@@ -48,7 +47,6 @@ _MODULES = {
     "render": "kit.template",
     "tokenize": "kit.template",
     "Windows": "media.audio",
-    "may_hold_speech": "media.audio",
     "quietest_point": "media.audio",
     "decode_image": "media.images",
     "encode_png": "media.images",

@@ -123,20 +123,11 @@ class Windows:
 
 def quietest_point(samples: Samples, rate: int, start: int, stop: int) -> int:
     """The middle of the quietest quarter second in a range: a pause, if there is one."""
-    levels = np.convolve(_levels(samples[start:stop], rate), np.ones(_PAUSE_FRAMES), "valid")
+    part, size = samples[start:stop], int(rate * _FRAME_SECONDS)
+    frames = part[: len(part) // size * size].reshape(-1, size)
+    levels = np.convolve(frames.std(axis=1), np.ones(_PAUSE_FRAMES), "valid")
     latest = len(levels) - 1 - int(levels[::-1].argmin())
-    return start + (latest + _PAUSE_FRAMES // 2) * int(rate * _FRAME_SECONDS)
-
-
-def may_hold_speech(samples: Samples, rate: int) -> bool:
-    """False for silence, hiss and hum, whose level is steady, and for less than a syllable."""
-    levels = _levels(samples, rate)
-    return len(levels) > 2 and bool(levels.max() > max(1e-4, 1.5 * levels.min()))
-
-
-def _levels(samples: Samples, rate: int) -> Samples:
-    size = int(rate * _FRAME_SECONDS)
-    return samples[: len(samples) // size * size].reshape(-1, size).std(axis=1)
+    return start + (latest + _PAUSE_FRAMES // 2) * size
 
 
 class _ForwardFile(soundfile.SoundFile):

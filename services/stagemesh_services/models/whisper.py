@@ -13,13 +13,7 @@ import torch
 from transformers import WhisperForConditionalGeneration
 
 from stagemesh import Batcher, Chunk, Param, Request, invalid, unknown_name
-from stagemesh_services.kit import (
-    Checkpoint,
-    Windows,
-    may_hold_speech,
-    prepack_linears,
-    quietest_point,
-)
+from stagemesh_services.kit import Checkpoint, Windows, prepack_linears, quietest_point
 
 DEFAULT_MODEL = "openai/whisper-base"
 # A window is not speech if the model says so and also doubts the words that it wrote.
@@ -28,6 +22,7 @@ DOUBTFUL_LOGPROB = -0.5
 # Above fast speech in the scripts that take the most tokens.
 MAX_TOKENS_PER_SECOND = 40
 MIN_SPLIT_SECONDS = 8
+_FRAME_SECONDS = 0.03
 
 
 @dataclass
@@ -214,6 +209,13 @@ class _Decoder:
         indices = torch.tensor(rows, device=self._encoded.device)
         self._encoded = self._encoded[indices]
         self._cache.batch_select_indices(indices)
+
+
+def may_hold_speech(samples: np.ndarray, rate: int) -> bool:
+    """False for silence, hiss and hum, whose level is steady, and for less than a syllable."""
+    size = int(rate * _FRAME_SECONDS)
+    levels = samples[: len(samples) // size * size].reshape(-1, size).std(axis=1)
+    return len(levels) > 2 and bool(levels.max() > max(1e-4, 1.5 * levels.min()))
 
 
 def _use_eager_attention(decoder: Any) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+from contextlib import suppress
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags
+from PIL import ExifTags, ImageOps
 
 from stagemesh.errors import invalid
 from stagemesh.media import Image
@@ -15,15 +16,7 @@ from stagemesh.media import Image
 MAX_PIXELS = 64_000_000
 # Only these decoders ever see a user's bytes.
 _FORMATS = ("PNG", "JPEG", "WEBP")
-_UPRIGHT = {
-    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
-    3: PIL.Image.Transpose.ROTATE_180,
-    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
-    5: PIL.Image.Transpose.TRANSPOSE,
-    6: PIL.Image.Transpose.ROTATE_270,
-    7: PIL.Image.Transpose.TRANSVERSE,
-    8: PIL.Image.Transpose.ROTATE_90,
-}
+_ORIENTATION = ExifTags.Base.Orientation
 
 
 def decode_image(image: Image) -> PIL.Image.Image:
@@ -40,9 +33,12 @@ def decode_image(image: Image) -> PIL.Image.Image:
         rgb = _as_rgb(picture)
     except Exception as error:  # the decoders raise many kinds
         raise invalid(f"the {picture.format} image is damaged: {error}") from error
-    turn = _turn(picture)
     rgb.info.clear()  # or a later reader would apply the rotation again
-    return rgb if turn is None else rgb.transpose(turn)
+    with suppress(Exception):  # viewers show a picture whose metadata is broken
+        # This tag alone, since Pillow would write the others back, and can fail at that.
+        rgb.getexif()[_ORIENTATION] = picture.getexif()[_ORIENTATION]
+    ImageOps.exif_transpose(rgb, in_place=True)
+    return rgb
 
 
 def encode_png(picture: PIL.Image.Image) -> Image:
@@ -81,10 +77,3 @@ def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     canvas = PIL.Image.new("RGB", picture.size, "white")
     canvas.paste(layer, mask=layer)
     return canvas
-
-
-def _turn(picture: PIL.Image.Image) -> PIL.Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a picture whose metadata is broken
-        return None

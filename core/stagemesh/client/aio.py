@@ -34,7 +34,7 @@ class AsyncStream(messages.Responses):
         super().__init__(request.request_id)
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
-            self._call: Any = share(request) or stub.Generate(request, **options)
+            self._call = share(request) or stub.Generate(request, **options)
         else:
             self._call = stub.Converse(**options)
             self._sender = _Sender(self._call, request, streamed)
@@ -70,11 +70,6 @@ class AsyncStream(messages.Responses):
             return StopAsyncIteration()
         return MeshError(grpc.StatusCode.CANCELLED, "the call was cancelled or its client closed")
 
-    def cancel(self) -> None:
-        """Stops the request in every stage. Iteration ends after the chunks already received."""
-        self._cancelled = True
-        self._call.cancel()
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -82,7 +77,7 @@ class AsyncStream(messages.Responses):
         self.cancel()
 
     def __del__(self) -> None:
-        if hasattr(self, "_call"):
+        if self._call is not None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._call.cancel()
 
@@ -154,7 +149,7 @@ class AsyncClient(messages.Connection):
         tls: bool | str | os.PathLike[str] = False,
         shared_stream: bool = True,
     ) -> None:
-        super().__init__(address, token=token, tls=tls)
+        super().__init__(address, token, tls)
         self._shares = shared_stream
         self._channel: grpc.aio.Channel | None = None
         self._shared: SharedStream | None = None

@@ -50,11 +50,6 @@ class Stream(messages.Responses):
                 raise from_rpc_error(error) from None
         return chunk
 
-    def cancel(self) -> None:
-        """Stops the request in every stage. Iteration ends after the chunks already received."""
-        self._cancelled = True
-        self._call.cancel()
-
     def __enter__(self) -> Self:
         return self
 
@@ -62,7 +57,7 @@ class Stream(messages.Responses):
         self.cancel()
 
     def __del__(self) -> None:
-        if hasattr(self, "_call"):
+        if self._call is not None:
             self._call.cancel()
 
 
@@ -138,7 +133,7 @@ class Client(messages.Connection):
         token: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
     ) -> None:
-        super().__init__(address, token=token, tls=tls)
+        super().__init__(address, token, tls)
         self._channel = self._open_channel(grpc)
         self._stub = MeshServiceStub(self._channel)
 

@@ -25,13 +25,7 @@ Params = Mapping[str, Mapping[str, Any]]
 class Connection:
     """How to reach a coordinator. `tls` is True for the system's authorities, or a CA's file."""
 
-    def __init__(
-        self,
-        address: str = "127.0.0.1:50051",
-        *,
-        token: str | None = None,
-        tls: bool | str | os.PathLike[str] = False,
-    ) -> None:
+    def __init__(self, address: str, token: str | None, tls: bool | str | os.PathLike[str]) -> None:
         self.address = address
         token = read_token(None, TOKEN_VARIABLE) if token is None else checked_token(token, "token")
         self._metadata = bearer(token)
@@ -152,9 +146,15 @@ class Responses:
         self.summary: Summary | None = None
         self._chunks: deque[Chunk] = deque()
         self._assembler = Assembler()
+        self._call: Any = None
         self._cancelled = False
         self._sender: Any = None
         self._first_wanted_turn = 0
+
+    def cancel(self) -> None:
+        """Stops the request in every stage. Iteration ends after the chunks already received."""
+        self._cancelled = True
+        self._call.cancel()
 
     def interrupt(self, heard: str = "") -> None:
         """Stops the answer to the last turn that was sent, and keeps the conversation.

@@ -9,9 +9,8 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -86,8 +85,7 @@ def unquoted(text: str) -> Any:
     return text
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     # A scalar, a list of nodes or a dict of nodes.
     value: Any
     line: int
@@ -102,10 +100,6 @@ def _unfold(node: _Node, keys: Keys, document: Document) -> Any:
     if isinstance(node.value, list):
         return [_unfold(each, (*keys, index), document) for index, each in enumerate(node.value)]
     return node.value
-
-
-def _on_line(node: _Node, line: int) -> _Node:
-    return _Node(node.value, line, node.size, node.depth)
 
 
 class _Reader:
@@ -169,7 +163,7 @@ class _Reader:
                 raise self.error(f"*{event.anchor} has no finished &{event.anchor} before it")
             node = self.anchors[event.anchor]
             self.count(node.size, depth + node.depth)
-            return _on_line(node, line)
+            return node._replace(line=line)
         self.count(1, depth)
         self.anchors.pop(event.anchor, None)
         if isinstance(event, yaml.ScalarEvent):
@@ -223,7 +217,7 @@ class _Reader:
                 raise self.error(f"duplicate key '{key}'; the first is on line {own[key].line}")
             node = self.node(self.next(), depth)
             if key != "<<" or event.style:
-                own[key] = _on_line(node, line)
+                own[key] = node._replace(line=line)
                 continue
             for each in node.value if isinstance(node.value, list) else [node]:
                 if not isinstance(each.value, dict):

@@ -23,9 +23,9 @@ _Encoded = tuple[bytes, list[Any]]
 class Pipe(Credit):
     """An edge inside the worker, between a stage and a transform."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane, on_stop: Callable[[], None]) -> None:
         super().__init__()
-        self.on_stop: Callable[[], None] = lambda: None
+        self.stop = on_stop
         self._lane = lane
         lane.attach(self)
 
@@ -40,9 +40,6 @@ class Pipe(Credit):
         size = sum(tensor.nbytes for tensor in detached)
         copies = await off_loop(size, lambda: [tensors.snapshot(each) for each in detached])
         self.put(payload, copies)
-
-    def stop(self) -> None:
-        self.on_stop()
 
     def end(self) -> None:
         self.close()

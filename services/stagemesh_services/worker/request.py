@@ -194,6 +194,5 @@ class WorkerRequest:
 
 
 def _pipe(writer: StageTask, name: str, lane: Lane) -> None:
-    pipe = Pipe(lane)
-    pipe.on_stop = partial(writer.drop_target, name)
+    pipe = Pipe(lane, partial(writer.drop_target, name))
     writer.outlet.targets[name] = Target(pipe, pipe.end)

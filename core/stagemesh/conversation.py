@@ -13,8 +13,8 @@ from stagemesh.limits import KIB, MAX_TOKEN_CHARACTERS, MAX_TURN_MEDIA_BYTES, MI
 from stagemesh.media import Audio, Image
 from stagemesh.request import Request
 
-# Chunks, and names of data, that a turn may have beyond one for each token of the context.
-_SPARE_ITEMS = 1024
+# The chunks that are kept of a turn, beyond one for each token of the context.
+_SPARE_CHUNKS = 1024
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Turn:
     messages: list[Message]
     # Token ids, and tables of embeddings, in the order sent.
     raw: list[Any]
-    # Those that brought `data`. In an `early` conversation, all of them.
+    # Those that brought data that the stage takes. In an `early` conversation, all of them.
     chunks: list[Chunk]
     # By turn, since the client last replaced the history. This turn's is the last.
     answers: dict[int, Answer]
@@ -60,6 +60,7 @@ class _History:
     answers: dict[int, Answer] = field(default_factory=dict)
     # Of a turn that is being read. An interruption drops the rest of it, but not these.
     coming: list[Message] = field(default_factory=list)
+    coming_turn: int = 0
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Conversation:
 
     The history lives with the request, so a stage that an interruption starts again has it still.
     Besides text and messages, a turn may have what `takes` names: "image", "audio", "token_ids",
-    "embeds", "data", or "data.NAME" for data that is a question in itself. With `early`, a turn is
+    "embeds", or "data.NAME" for a key of data that asks something. With `early`, a turn is
     given at its first chunk that holds a prompt, and the stage reads the rest of it. `inputs`
     takes the place of the request's, for a stage that checks or changes them first.
     """
@@ -99,24 +100,24 @@ class Conversation:
         self._context_length = context_length
         self._system = system
         self._takes = takes
-        self._keeps_data = any(name.startswith("data") for name in takes)
         self._early = early
 
     async def __aiter__(self) -> AsyncIterator[Turn]:
-        given, chunks, items = _Input(), [], 0
+        given, chunks = _Input(), []
         async for chunk in self._inputs:
             if self._early and chunk.turn in self._history.answers:
                 continue  # The stage did not read its turn to the end.
             self._add(given, chunk)
-            if self._early or (self._keeps_data and chunk.data):
+            asks = any(f"data.{name}" in self._takes for name in chunk.data)
+            given.asks |= asks
+            if self._early or asks:
                 chunks.append(chunk)
-                items += len(chunk.data) or 1
-                if items > (most := self._context_length + _SPARE_ITEMS):
-                    raise invalid(f"over {most} chunks or names of data came before the prompt")
+                if len(chunks) > (most := self._context_length + _SPARE_CHUNKS):
+                    raise invalid(f"over {most} chunks of data came before the prompt")
             if chunk.segment_end or (self._early and (given.tokens or given.characters)):
                 if turn := self._close(given, chunks):
                     yield turn
-                    chunks, items = [], 0
+                    chunks = []
                 given = _Input()
         if turn := self._close(given, chunks):
             yield turn
@@ -124,8 +125,11 @@ class Conversation:
     def _add(self, given: _Input, chunk: Chunk) -> None:
         """Refuses a turn that is far too long at once, without collecting the rest of it."""
         given.number = chunk.turn
-        given.asks |= any(f"data.{name}" in self._takes for name in chunk.data)
-        self._history.coming += chunk.messages
+        if chunk.messages:
+            history = self._history
+            if history.coming_turn != chunk.turn:
+                history.coming, history.coming_turn = [], chunk.turn
+            history.coming += chunk.messages
         given.characters += len(chunk.text) + _characters(chunk.messages)
         media = [each for each in (chunk.image, chunk.audio) if each is not None]
         given.media += media
@@ -147,17 +151,22 @@ class Conversation:
             given.tokens += len(chunk.token_ids)
 
         context = self._context_length
-        if given.tokens > context:
-            raise invalid(f"the prompt has {given.tokens} tokens, but the context holds {context}")
+        # Bare ids may yet turn out to be another model's reasoning, before its text.
+        if chunk.embeds is not None or given.tokens > context * MAX_TOKEN_CHARACTERS:
+            self._check_tokens(given.tokens)
         if given.characters > context * MAX_TOKEN_CHARACTERS:
             size = f"{given.characters} characters"
             raise invalid(f"the prompt has {size}, but the context holds {context} tokens")
         if given.media_bytes > MAX_TURN_MEDIA_BYTES:
             raise invalid(f"a turn takes at most {MAX_TURN_MEDIA_BYTES // MIB} MiB of media")
 
+    def _check_tokens(self, tokens: int) -> None:
+        if tokens > (context := self._context_length):
+            raise invalid(f"the prompt has {tokens} tokens, but the context holds {context}")
+
     def _require(self, kind: str) -> None:
         if kind not in self._takes:
-            taken = ", ".join(["text", "messages", *(n for n in self._takes if n != "data")])
+            taken = ", ".join(["text", "messages", *self._takes])
             raise invalid(f"this stage takes {taken}; got {kind}")
 
     def _close(self, given: _Input, chunks: list[Chunk]) -> Turn | None:
@@ -172,6 +181,7 @@ class Conversation:
         if has_embeds or (given.raw and not given.texts):
             kind = "embeds" if has_embeds else "token_ids"
             self._require(kind)
+            self._check_tokens(given.tokens)
             if coming or given.texts or given.media:
                 raise invalid(f"a turn takes either {kind} or text and messages, not both")
             history.answers[given.number] = Answer()

@@ -10,6 +10,7 @@ from meshes import cli, failure
 from stagemesh import MeshError
 from stagemesh_coordinator.cli import main
 from stagemesh_coordinator.cli.commands import check as command
+from vllm_on_cpu import needs_vllm
 
 CODE = """
 from stagemesh import Chunk, Param
@@ -149,7 +150,8 @@ def test_a_revision_reaches_the_stage(write, check):
 
 
 def test_params_that_only_an_instance_knows_are_not_refused(write, check):
-    assert check(write("params: {voice: low}", uses="checked:Grown"))["valid"]
+    [warning] = check(write("params: {voice: low}", uses="checked:Grown"))["warnings"]
+    assert "not checked: the class sets `params`" in warning
 
 
 @pytest.mark.parametrize(
@@ -157,9 +159,14 @@ def test_params_that_only_an_instance_knows_are_not_refused(write, check):
     [("engine: vllm", 0), ("devices: '0,1'", 1), ("devices: auto", 1), ("address: far:1", 1)],
 )
 def test_arguments_of_vllm_pass_and_typos_do_not(write, check, keys, warnings):
-    assert len(check(write(keys, "args: {swap_space: 2}"))["warnings"]) == warnings
+    assert len(check(write(keys, "args: {max_num_seqs: 2}"))["warnings"]) == warnings
     assert "did you mean 'label'" in check(write(keys, "args: {labell: x}"))["error"]
     assert "must be int" in check(write(keys, "args: {size: x}"))["error"]
+
+
+@needs_vllm
+def test_an_argument_that_neither_engine_has_is_refused(write, check):
+    assert "unknown vLLM argument 'bogus'" in check(write("args: {bogus: 2}"))["error"]
 
 
 @pytest.mark.parametrize("keys", ["engine: torch", "devices: cpu"])

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+from functools import partial
 
 import pytest
 
+from http_kit import openai_client, user
 from meshes import background, eventually, is_alive, replicas, serving, texts, write_pipeline
 from stagemesh import MeshError
 from stagemesh.pipeline.load import load_pipeline
@@ -95,3 +97,19 @@ def test_a_file_belongs_to_the_stages_that_import_it(tmp_path, monkeypatch, file
     watched = {name: Sources(pipeline, name) for name in stages}
     os.utime(tmp_path / file, (1, 1))
     assert "".join(name for name in stages if watched[name].changed()) == FILES[file][1]
+
+
+def test_http_takes_a_parameter_that_a_save_has_added(tmp_path):
+    code = tmp_path / "mine.py"
+    code.write_text(source := STAGE.format("word = request.params.get('word', 'none')"))
+    path = write_pipeline(tmp_path, {"a": {"uses": "mine:say", "output": "text"}})
+    with serving(path, "--reload") as (_, client):
+        ask = partial(
+            openai_client(client).chat.completions.create, model="test", messages=[user("x")]
+        )
+        assert ask().choices[0].message.content == "none"
+        code.write_text(
+            source + "from stagemesh import Param\nsay.params = {'word': Param(str, 'a')}"
+        )
+        eventually(lambda: says(client, "a"))
+        assert ask(extra_body={"word": "b"}).choices[0].message.content == "b"

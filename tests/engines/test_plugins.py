@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 import tiny
 import vllm_on_cpu
+from plugins import Probe
 from stage_calls import Call, loaded
 from stagemesh import Chunk, MeshError
 from stagemesh.pipeline.spec import CodeSpec
@@ -80,6 +81,19 @@ def test_a_turn_that_a_stop_string_ends_is_not_answered_twice(checkpoint):
     with loaded(Chat, checkpoint, plugin=CodeSpec("plugins:Says", {"token": token})) as stage:
         first, rest = asyncio.run(main(stage))
     assert (len(first), first[0].finish_reason, rest) == (1, "stop", [])
+
+
+def test_a_plugin_gets_the_data_that_came_before_an_interruption(checkpoint, tmp_path):
+    async def main(stage):
+        answer = start(stage, Chunk(data={"tag": "kept"}, segment_end=True), Chunk(text="a"))
+        await answer.interrupt(1)
+        answer.send(Chunk(text="b"), None)
+        return {chunk.data["tag"] async for chunk in answer if chunk.token_ids}
+
+    plugin = CodeSpec("plugins:Probe", {"log": str(tmp_path / "log")})
+    with loaded(Chat, checkpoint, plugin=plugin) as stage:
+        stage.params = Chat.params | Probe.params
+        assert asyncio.run(main(stage)) == {"kept"}
 
 
 def test_waiting_for_input_that_has_ended_is_an_error(checkpoint):

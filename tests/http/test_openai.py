@@ -106,10 +106,7 @@ def test_the_stage_gets_history_pictures_and_parameters(api):
 
 def test_a_stage_that_reads_no_parts_gets_only_the_questions_pictures(api):
     history = [user("a", picture(b"1")), {"role": "assistant", "content": "b"}]
-    with pytest.raises(openai.BadRequestError, match="reads no image from earlier turns") as caught:
-        seen(api, *history, "report")
-    assert caught.value.param == "messages[0].content[1]"
-    history[0] = user("a")
+    assert seen(api, *history, "report")["images"] == []
     asking = [*history, user(picture(b"22")), user("c", picture(b"333"))]
     called = chat(api, "a", tools=TOOLS).choices[0].message
     result = {"role": "tool", "tool_call_id": "call_1", "content": "sun"}

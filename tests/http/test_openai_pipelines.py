@@ -130,7 +130,7 @@ def test_vision(tmp_path):
     with stagemesh.launch("vision", model=vision_kit.checkpoint(tmp_path), cpu=True) as mesh:
         api = openai_client(mesh)
         expected = mesh.generate(Chunk(text="Why?", image=Image(png)), params={"answer": params})
-        answer = chat(api, user("Why?", picture(png)), **params)
+        answer = chat(api, user(picture(png), "Why?"), **params)
         assert answer.choices[0].message.content == text_of(expected)
         assert answer.usage.prompt_tokens > chat(api, user("Why?"), **params).usage.prompt_tokens
 

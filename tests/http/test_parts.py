@@ -57,3 +57,14 @@ def test_a_transcriber_on_the_way_still_gets_the_recordings(tmp_path):
 def test_the_stage_that_gets_the_messages_decides_and_not_the_one_that_answers(tmp_path):
     with asking(tmp_path, "sees", ["first answer"], first={}) as ask:
         assert ask(user("a", picture(b"1"))) == ["<image 1>", "a"]
+
+
+def test_a_transform_before_the_stage_still_gets_the_pictures_as_chunks(tmp_path):
+    edge = {"from": "input", "to": "answer", "receive": "stages:gate"}
+    with asking(tmp_path, "sees", [edge]) as ask:
+        assert ask(user("a", picture(b"1"))) == ["<image 1>", "a"]
+
+
+def test_a_stage_that_reads_only_text_does_not_answer_about_an_earlier_picture(tmp_path):
+    with asking(tmp_path, "reads") as ask, pytest.raises(openai.BadRequestError, match="no image"):
+        ask(user("a", picture(b"1")), ANSWERED, user("And its colour?"))

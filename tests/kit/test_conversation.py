@@ -60,21 +60,43 @@ def test_an_interruption_cuts_an_answer_that_is_running_or_long_finished():
     assert seen[-1] == cut
 
 
+@pytest.mark.parametrize("was_read", [True, False])
+@pytest.mark.parametrize("resent", [True, False])
+def test_an_interrupted_turns_messages_count_unless_the_next_has_its_own(was_read, resent):
+    def opening(text):
+        return Chunk(messages=[{"role": "system", "content": text}])
+
+    async def main(seen):
+        talk = Call(recorder(seen), *[opening("old")] * was_read)
+        await asyncio.sleep(0.01)
+        talk.task.interrupt(0, "")
+        talk.send(*[opening("old")] * (not was_read), Chunk(segment_end=True))
+        talk.send(*[opening("new")] * resent, Chunk(text="a"), None)
+        return [chunk async for chunk in talk]
+
+    asyncio.run(main(seen := []))
+    assert seen == [[("system", "new" if resent else "old"), ("user", "a")]]
+
+
+def test_another_models_reasoning_does_not_count_against_the_context():
+    assert turns(*[Chunk(token_ids=[1])] * 150, Chunk(text="a")) == [[("user", "a")]]
+
+
 @pytest.mark.parametrize(
     ("chunks", "cause"),
     [
-        ([Chunk(audio=FILE)], "takes text, messages, image, token_ids; got audio"),
+        ([Chunk(audio=FILE)], "takes text, messages, image, token_ids, data.x; got audio"),
         ([Chunk(messages=[{"role": "user", "content": [FILE]}])], "got audio"),
         ([Chunk(token_ids=[1]), Chunk(image=PICTURE)], "not both"),
         ([Chunk(token_ids=[1] * 60)] * 2, "120 tokens, but the context holds 100"),
         ([Chunk(messages=[{"role": "user", "x": [["y" * 30_000]]}])], "characters"),
         ([Chunk(messages=[{"role": ""}] * 3000)], "characters"),
-        ([Chunk(data=dict.fromkeys(map(str, range(2000))))], "names of data"),
+        ([Chunk(data={"x": 1})] * 2000, "chunks of data"),
     ],
 )
 def test_what_a_stage_cannot_take_is_refused(chunks, cause):
     with pytest.raises(MeshError, match=cause):
-        turns(*chunks, takes=("image", "token_ids", "data"))
+        turns(*chunks, takes=("image", "token_ids", "data.x"))
 
 
 def test_what_is_kept_outlasts_an_interruption_and_is_closed_once():

@@ -277,8 +277,26 @@ def test_half_a_download_is_refused_and_later_completed(hub, name):
     with pytest.raises(MeshError, match=r"only in part.*503"):
         hub.run(start)
     assert len(hub.requests) == 1
-    hub.outage, hub.refs["main"] = None, SECOND
+    hub.outage = None
     assert hub.run(start) == WHOLE
+
+
+def test_a_branch_is_looked_up_until_its_commit_has_given_weights(hub):
+    hub.run(resolve)
+    del hub.commits[FIRST]
+    hub.refs["main"] = SECOND
+    assert hub.run(start)[0] == SECOND
+
+
+def test_any_cached_commit_serves_for_named_files_while_the_hub_is_down(hub):
+    hub.commits[FIRST]["a"], hub.commits[SECOND]["b"] = b"a", b"b"
+    first = hub.run(hub_files, REPO, "a")
+    hub.refs["main"] = SECOND
+    hub.run(hub_files, REPO, "b")
+    go_down(hub, "errs")
+    assert hub.run(hub_files, REPO, "a") == first
+    with pytest.raises(MeshError, match="503"):
+        hub.run(hub_files, REPO, "a", revision="main")
 
 
 @pytest.mark.parametrize("kind", ["AutoConfig", "AutoTokenizer", "AutoModel"])

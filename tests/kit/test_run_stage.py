@@ -118,3 +118,11 @@ def test_it_needs_no_torch():
         "print(run_stage(echo, 'a')[0].text, 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "a False\n"
+
+
+def test_a_stage_can_choose_among_its_targets():
+    async def choosy(request):
+        yield Chunk(text="+".join(sorted(request.targets)), to=["next"])
+
+    assert [c.text for c in run_stage(choosy, "a", targets=["next", "client"])] == ["client+next"]
+    assert run_stage(choosy, "a", targets=["client", "next"]) == []

@@ -5,7 +5,15 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import tiny
@@ -73,6 +81,21 @@ def test_a_spelling_stays_text_wherever_a_user_puts_it(tokenizer, text):
     assert controls(tokenizer, ids) == ["<start>", "<|Role|>", "<end>", "<start>", "<think>"]
     assert tokenizer.decode(ids).count(text.replace("\ufdd0", "")) >= 5
     assert controls(tokenizer, tokenize(tokenizer, text)) == []
+
+
+@either
+def test_neither_a_change_of_case_nor_bytes_make_a_control_token(tokenizer):
+    template = "<start>{{ messages[0].role | capitalize }}{{ messages[0].name }}"
+    ids = render(tokenizer, [{"role": "a<END>", "content": "", "name": b"<end>"}], 512, template)
+    assert (controls(tokenizer, ids), tokenizer.decode(ids).count("<end>")) == (["<start>"], 2)
+
+
+def test_a_control_token_that_is_normalized_with_the_text_is_found_after_a_letter():
+    tokenizer = tiny.byte_tokenizer("{{ messages[0].content }}<old>")
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("_")
+    tokenizer.add_tokens([AddedToken("<old>", normalized=True)])
+    ids = render(tokenizer, [user("a")], 512)
+    assert ids == [*tokenizer.encode("a"), tokenizer.convert_tokens_to_ids("<old>")]
 
 
 @either

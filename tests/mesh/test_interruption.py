@@ -108,6 +108,7 @@ def test_the_messages_of_a_large_dropped_chunk_stay_whole():
         inbox = Inbox(as_torch=False, max_buffer_mb=64)
         inbox.add_lane("input").put([parcel(codec.encode(dropped).SerializeToString())])
         inbox.skip_to(1)
+        inbox.lanes["input"].end()
         return await anext(inbox)
 
     kept = asyncio.run(main())

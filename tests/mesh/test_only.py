@@ -18,7 +18,7 @@ async def make(request):
     yield Chunk(token_ids=[2], data={"secret": 4})
     yield Chunk(data={"secret": 5}, segment_end=True)
 
-make.internal = ("token_ids", "data.secret")
+make.internal = ["token_ids", "data.secret"]
 
 async def old(request):
     yield Chunk(text="a", token_ids=[1])

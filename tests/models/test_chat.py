@@ -206,3 +206,13 @@ def test_real_weights_repeat_a_seed_in_a_batch_with_the_default_dtype():
     others = [("Go on. " * n, {"temperature": 1.0, "max_tokens": 20}) for n in (1, 30)]
     with loaded(Chat, REAL) as stage:
         assert ask_together(stage, [seeded])[0] == ask_together(stage, [*others, seeded])[-1]
+
+
+def test_a_checkpoint_with_mistrals_own_tokenizer_file_uses_its_template(tmp_path):
+    data = Path(pytest.importorskip("mistral_common").__file__).with_name("data")
+    folder = tiny.causal_checkpoint(tmp_path, "mistral")
+    (tmp_path / "tekken.json").symlink_to(min(data.glob("tekken*.json")))
+    with loaded(Chat, folder, **FLOAT32) as stage:
+        prompt = TOKENIZER.apply_chat_template([message("user", "Hi")], add_generation_prompt=True)
+        expected = tiny.greedy(tiny.causal_model("mistral"), prompt["input_ids"], 12)
+        assert ids_of(ask(stage, Chunk(text="Hi"))) == expected

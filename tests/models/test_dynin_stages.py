@@ -102,7 +102,7 @@ def test_inputs_and_outputs_choose_the_task(images, speech, outputs, task):
         ([said("system", "a" * 2**21), *HELLO], {}, "characters, but the context holds"),
         ([said("a" * 2**19, "hi"), *HELLO], {}, "characters, but the context holds"),
         ([said("system", "a" * 2**19), *HELLO], {}, "characters, but the context holds"),
-        ([said("user", kit.png(), "a"), *HELLO], {"task": "t2t"}, "but got one image"),
+        ([said("user", kit.png(), "a")], {"task": "t2t"}, "but got one image"),
         ([Chunk(data={"speech_units": [4096]})], {}, "from 0 to 4095, got 4096"),
         ([Chunk(data={"speech_units": np.ones(3)})], {}, "integers"),
         ([Chunk(data={"speech_units": np.ones((2, 3), int)})], {}, "one-row"),
@@ -184,6 +184,12 @@ def test_a_follow_up_sees_the_latest_pictures(stage, passes):
     assert first == again == resent != second == later
     assert (first[0], second[0], heard[0]) == (126089, 126089, 126096)
     assert words(passes[5]) == "user\nwhat?assistant\nA fox.user\nwhy?assistant\n"
+
+
+def test_a_question_can_be_asked_without_the_earlier_picture(stage):
+    rest = [said("assistant", "A fox."), said("user", "hello")]
+    with_it, without = ([said("user", *media, "what?"), *rest] for media in ([kit.png()], []))
+    assert run(stage, with_it, task="t2t", **SHORT) == run(stage, without, **SHORT)
 
 
 @pytest.mark.parametrize("output", ["image", "audio"])

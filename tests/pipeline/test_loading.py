@@ -262,7 +262,8 @@ def test_check_draws_the_graph_whatever_gpus_there_are(capsys):
 
 
 def test_check_as_json(capsys):
-    code, out, _ = run_check(capsys, V1 / "voice.yaml", "stages.speak.args.x=.inf", as_json=True)
+    overrides = "stages.speak.uses=stages:Doubler", "stages.speak.args.x=.inf"
+    code, out, _ = run_check(capsys, V1 / "voice.yaml", *overrides, as_json=True)
     result = json.loads(out, parse_constant=pytest.fail)
     assert (code, list(result["stages"])) == (0, ["listen", "think", "speak"])
     assert result["edges"][3]["send"] == {"uses": "sentences", "args": {}}

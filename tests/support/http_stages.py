@@ -100,7 +100,7 @@ def reading(*kinds):
     return stage
 
 
-sees, sees_and_hears = reading("image"), reading("image", "audio")
+reads, sees, sees_and_hears = reading("text"), reading("image"), reading("image", "audio")
 
 
 @declares("speak", speed=Param(float, 1.0), voice=Param(str, "plain", choices=("plain", "high")))

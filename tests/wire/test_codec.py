@@ -306,3 +306,8 @@ def test_parts_that_cannot_be_sent(sent, said):
 def test_parts_from_outside_are_checked(message, said):
     with pytest.raises(MeshError, match=said):
         codec.check(pb.Chunk(messages=[message]))
+
+
+def test_a_message_whose_media_were_taken_out_keeps_its_text():
+    sent = Chunk(messages=[{"role": "user", "parts": ["What is ", "[a cat]?"]}])
+    assert codec.decode(codec.encode(sent)).messages[0]["content"] == "What is [a cat]?"

@@ -23,7 +23,7 @@ class Exchange:
         self.answerer = self.role.output
         self._kinds = roles.message_parts(self.answerer)
         # An answerer that reads recordings, or also transcribes, hears for itself.
-        hearing = None if "audio" in self._kinds else roles.find("transcribe")
+        hearing = None if "audio" in (self._kinds or ()) else roles.find("transcribe")
         self.hearing = hearing if hearing and roles.only_transcribes(hearing.entry) else None
         self._hears_on_the_way = bool(
             self.hearing and self.answerer in roles.onward(self.hearing.entry)
@@ -111,8 +111,11 @@ async def _words(caller: Caller, role: TaskRole, audio: Audio, params: Params) -
     return "".join(heard)
 
 
-def as_inputs(messages: list[Message], kinds: Collection[str] = ()) -> list[Chunk]:
-    """Media of these `kinds` stay in their messages. The others go as chunks of their own."""
+def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> list[Chunk]:
+    """Media of these `kinds` stay in their messages. The others go as chunks of their own.
+
+    Those of earlier turns cannot. They are refused, or left out if no stage names any `kinds`.
+    """
     answers = [
         at
         for at, each in enumerate(messages)
@@ -121,16 +124,18 @@ def as_inputs(messages: list[Message], kinds: Collection[str] = ()) -> list[Chun
     media = []
     for at, message in enumerate(messages):
         for index, part in enumerate(message.parts):
-            if isinstance(part, str) or (kind := kind_of(part)) in kinds:
+            if isinstance(part, str) or (kind := kind_of(part)) in (kinds or ()):
                 continue
             if answers and at < answers[-1]:  # A stage would take the chunk as the question's.
+                if kinds is None:
+                    continue
                 raise unsupported(
                     f"messages[{at}].content[{index}]",
                     f"this pipeline reads no {kind} from earlier turns; leave it out, or have the "
                     f"stages that get `messages` declare '{kind}' in their message_parts",
                 )
             media.append(Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part))
-    sent, last = [each.sent(kinds) for each in messages], messages[-1]
+    sent, last = [each.sent(kinds or ()) for each in messages], messages[-1]
     # The question goes as text where it can, which the plainest stage understands.
     if last.role != "user" or last.extra or not any(last.parts) or has_media(sent[-1]["content"]):
         return [Chunk(messages=sent), *media]

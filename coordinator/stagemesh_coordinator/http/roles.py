@@ -36,7 +36,7 @@ class Roles:
         self.pipeline = pipeline
         self.onward = partial(onward, pipeline)
         self._membership = membership
-        # Kept while a stage is down, since what a pipeline can do does not change.
+        # Kept while a stage is down.
         self._declared: dict[str, StatusResponse] = {}
 
     def require(self, task: str) -> TaskRole:
@@ -68,19 +68,25 @@ class Roles:
     def does(self, stage: str, task: str) -> bool:
         return stage in self._declared and task in self._declared[stage].tasks
 
-    def message_parts(self, answerer: str) -> set[str]:
-        """The kinds of media that go inside messages, since all who would get them read them so."""
+    def message_parts(self, answerer: str) -> set[str] | None:
+        """The kinds of media that go inside messages, since all who would get them read them so.
+
+        None if none of those says what it reads. They then see only the question's media.
+        """
         edges = [e for e in self.pipeline.edges_from(INPUT) if answerer in self.onward(e.target)]
-        takes = {edge.target: edge.only or CONTENT_FIELDS for edge in edges}
-        self._require_known(takes)
-        readers = [name for name in takes if "messages" in takes[name]]
-        kinds = set(MEDIA if readers else ())
-        for name, fields in takes.items():
-            if name in readers:
-                kinds &= set(self._declared[name].message_parts)
-            else:  # Such as a transcriber, which would never see what is in a message.
-                kinds -= set(fields)
-        return kinds
+        self._require_known(edge.target for edge in edges)
+        kinds, is_declared = set(MEDIA), False
+        for edge in edges:
+            fields, declared = (
+                edge.only or CONTENT_FIELDS,
+                self._declared[edge.target].message_parts,
+            )
+            is_declared |= "messages" in fields and bool(declared)
+            if "messages" in fields and not edge.receive:
+                kinds &= set(declared)
+            else:  # A transcriber or a transform would never see what is in a message.
+                kinds -= set(MEDIA if "messages" in fields else fields)
+        return kinds if is_declared else None
 
     def output_after(self, stage: str, kind: str) -> str | None:
         """The first stage with that type of output, from `stage` on."""
@@ -110,8 +116,7 @@ class Roles:
             raise ApiError(message, status=503, code="unavailable")
 
     def _learn(self) -> None:
-        for name in self.pipeline.stages.keys() - self._declared.keys():
-            for replica in self._membership.replicas[name]:
-                if replica.state == "ready":
-                    self._declared[name] = StatusResponse()
-                    self._declared[name].CopyFrom(replica.status)
+        for name, replicas in self._membership.replicas.items():
+            # Anew each time, since `--reload` changes what a stage declares.
+            if ready := next((each for each in replicas if each.state == "ready"), None):
+                self._declared[name] = ready.status

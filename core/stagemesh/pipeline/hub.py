@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import uuid
@@ -24,21 +25,35 @@ _GLANCE_SECONDS = 2
 class Snapshot:
     """A commit's folder in the cache that the Hub's client keeps, with all of `required` in it.
 
-    A branch stays at the commit where the cache has it, as long as that one has `required`.
+    A branch stays at the commit where the cache has it, once that one has `required`, or else
+    any weights. If the Hub gives no other, any cached commit that has `required` serves.
     """
 
     def __init__(self, repo: str, revision: str | None, required: Sequence[str] = ()) -> None:
-        self._repo, revision = repo, revision or "main"
+        self._repo, branch = repo, revision or "main"
         self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
-        ref = self._cache / "refs" / revision
-        self.commit = ref.read_text() if ref.is_file() else revision
-        if re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required):
+        self._failure: MeshError | None = None
+        ref = self._cache / "refs" / branch
+        self.commit = ref.read_text() if ref.is_file() else branch
+        is_cached = re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required)
+        if is_cached and (
+            required or self.commit == branch or any(self.folder.glob("*.safetensors"))
+        ):
             return
-        self._ask(revision, _TIMEOUT_SECONDS)
+        try:
+            self._ask(branch, _TIMEOUT_SECONDS)
+        except MeshError as error:
+            self._failure, others = error, self._cache.glob("snapshots/*")
+            whole = [each for each in others if all((each / name).is_file() for name in required)]
+            if required and whole and not revision:
+                self.commit = max(whole, key=os.path.getmtime).name
+            elif not is_cached:
+                raise
+            return
         if absent := [name for name in required if name not in self.names]:
-            raise invalid(f"{repo} has no {absent[0]} at the revision {revision}")
+            raise invalid(f"{repo} has no {absent[0]} at the revision {branch}")
         self.fetch(required)
-        if revision != self.commit:
+        if branch != self.commit:
             _write(ref, self.commit)
 
     @property
@@ -86,6 +101,8 @@ class Snapshot:
         return self._cache / ".no_exist" / self.commit / name
 
     def _ask(self, revision: str, timeout: float) -> list[str]:
+        if self._failure:  # Asking again would only wait as long again.
+            raise self._failure
         with self._explained():
             info = model_info(self._repo, revision=revision, timeout=timeout)
             self.commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]

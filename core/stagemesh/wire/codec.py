@@ -85,8 +85,10 @@ def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
         raise TypeError("a message is a dict with a 'role' and a 'content'")
     extra = dict(value)
     message.role = extra.pop("role")
-    content = extra.pop("content", None)
-    if has_media(extra.get("parts")):  # As a receiver got it.
+    content, parts = extra.pop("content", None), extra.get("parts")
+    if content is None and type(parts) is list and all(type(part) is str for part in parts):
+        content = "".join(parts)  # A receiver has taken the media out.
+    if has_media(parts):  # As a receiver got it.
         _encode_parts(extra.pop("parts"), message)
         if content is not None and content != message.content:
             raise ValueError(_DISAGREES)

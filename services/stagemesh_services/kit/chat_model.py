@@ -19,6 +19,8 @@ from stagemesh_services.kit.prompt import Prompt
 from stagemesh_services.kit.template import render, tokenize
 from stagemesh_services.kit.text import text_chunks
 
+_MAX_DATA_NAMES = 1024
+
 Parser = Callable[[Chunk], None]
 # What a raw prompt is appended to: by turn, its ids and rows, and its answer.
 Earlier = dict[int, tuple[list[Any], Answer]]
@@ -50,15 +52,19 @@ class ChatModel:
         _, self._tokenizer = checkpoint.config, checkpoint.tokenizer  # the config for its errors
         self._end_id = self._tokenizer.convert_tokens_to_ids(answer_end) if answer_end else None
         self._takes_data = bool(args["plugin"] or answer_end)
+        tokenize(self._tokenizer, "")  # The first call is slow.
         self.model = LanguageModel(checkpoint, args, load, **options)
         self.watch, self.close = self.model.watch, self.model.close
 
     def turns(self, request: Request, *takes: str) -> Conversation:
-        """The request's turns, with any data that a plugin needs."""
-        model, system = self.model, request.params["system"]
-        takes = (*takes, "data") if self._takes_data else takes
+        """The request's turns, which may have what `takes` names, as in a `Conversation`."""
         return Conversation(
-            request, model.context_length, system=system, takes=takes, early=model.is_fed
+            request,
+            self.model.context_length,
+            system=request.params["system"],
+            takes=takes,
+            early=self.model.is_fed,
+            inputs=_noting_data(request) if self._takes_data else None,
         )
 
     async def converse(
@@ -110,9 +116,9 @@ class ChatModel:
         before: Sequence[int] = (),
     ) -> AsyncGenerator[Chunk, None]:
         """One turn's answer as text, which joins the history."""
-        data = {name: value for chunk in turn.chunks for name, value in chunk.data.items()}
+        data = _data(request) | prompt.data
         inputs = _whole_turn(turn, request) if self.model.is_fed else None
-        ids = self.model.generate(request, replace(prompt, data=data | prompt.data), inputs)
+        ids = self.model.generate(request, replace(prompt, data=data), inputs)
         stop = request.params["stop"]
         chunks = text_chunks(self._tokenizer, ids, stop=stop, parser=parser, before=before)
         async with aclosing(chunks):
@@ -122,7 +128,7 @@ class ChatModel:
                 yield turn.said(chunk)
 
     async def _replace_earlier(self, earlier: Earlier, turn: Turn, request: Request) -> None:
-        for given in [each.data.pop("earlier") for each in turn.chunks if "earlier" in each.data]:
+        if (given := _data(request).pop("earlier", None)) is not None:
             if type(given) is not list or not all(map(_is_numbered, given)):
                 raise invalid("data['earlier'] must be a list of [turn, embeds]")
             tables = await asyncio.to_thread(_checked, [rows for _, rows in given])
@@ -146,6 +152,20 @@ class ChatModel:
     def _text_of(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return self._tokenizer.decode(ids, **options)
+
+
+def _data(request: Request) -> dict[str, Any]:
+    """That of all the request's chunks so far, for plugins."""
+    return request.kept(_data, dict)
+
+
+async def _noting_data(request: Request) -> AsyncIterator[Chunk]:
+    data = _data(request)
+    async for chunk in request.inputs:
+        data |= chunk.data
+        if len(data) > _MAX_DATA_NAMES:
+            raise invalid(f"a request's data has over {_MAX_DATA_NAMES} names")
+        yield chunk
 
 
 async def _whole_turn(turn: Turn, request: Request) -> AsyncIterator[Chunk]:

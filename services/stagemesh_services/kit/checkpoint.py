@@ -90,8 +90,10 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         self._need(*_TOKENIZER_FILES)
+        # Mistral's own class, which comes with vLLM, reads no chat template.
+        options = {"trust_remote_code": False, "mistral_format": False}
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, **options)
         except ValueError as error:
             raise invalid(f"cannot load the tokenizer of {self.name}: {error}") from error
         # Without its files, a tokenizer may load all the same, with an empty vocabulary.

@@ -82,7 +82,9 @@ class LanguageModel:
         self._defaults = _sampling_defaults(checkpoint.generation_config)
         self.stop_ids = frozenset(_end_ids(checkpoint) if stop_ids is None else stop_ids)
         self._engine: Engine
-        fits_vllm = vllm_model or not (load or self._own)
+        fits_vllm = not self._own and (vllm_model or not load)
+        if args["engine"] == "vllm" and not fits_vllm:
+            raise invalid("this model runs on `engine: torch` only")
         if fits_vllm and wants_vllm(args["engine"], checkpoint.device):
             self._engine = _on_vllm(checkpoint, args, vllm_model, hooks)
         else:

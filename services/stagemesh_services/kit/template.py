@@ -101,8 +101,7 @@ class _Words:
         secret = secrets.token_hex(12)
         self._names = {token.content: f"<{secret}{at}>" for at, token in controls.items()}
         self._control_ids = controls.keys() - {tokenizer.unk_token_id}
-        longest_first = sorted(self._names, key=len, reverse=True)
-        self._spellings = re.compile(f"(?:{_any_of(longest_first)})(?!{_BREAK})")
+        self._spellings = re.compile(f"{_any_of(self._names)}(?!{_BREAK})")
         self._starts = _starts_of(self._names)
         # A model writes tags such as </think> in its answers, and its template looks for them.
         tags = {t.content for t in controls.values() if not t.special and _is_tag(t.content)}
@@ -122,6 +121,8 @@ class _Words:
             self._ids = {twin.token_to_id(token.content): at for at, token in renamed.items()}
 
     def escape(self, value: Any, is_answer: bool = False) -> Any:
+        if isinstance(value, bytes):
+            value = str(value)  # as a template would print them
         if isinstance(value, str):
             starts = self._starts_in_answers if is_answer else self._starts
             return starts.sub(rf"\g<0>{_BREAK}", value.replace(_BREAK, ""))
@@ -174,20 +175,30 @@ def _is_tag(spelling: str) -> bool:
 
 
 def _renamed(token: Any, names: Mapping[str, str]) -> AddedToken:
-    kept = {
-        name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")
-    }
-    return AddedToken(names.get(token.content, token.content), **kept)
+    strips = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+    if token.content in names:  # It must match wherever it stands, or its name would be text.
+        return AddedToken(names[token.content], **strips, normalized=False)
+    kept = {"single_word": token.single_word, "normalized": token.normalized}
+    return AddedToken(token.content, **strips, **kept)
 
 
 def _any_of(texts: Collection[str]) -> str:
-    return "|".join(map(re.escape, texts)) if texts else "(?!)"
+    """A pattern for the longest of them. As a tree, so that hundreds cost no more than one."""
+    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first(texts).items()]
+    if "" in texts:
+        branches.append("")
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"
 
 
 def _starts_of(spellings: Collection[str]) -> re.Pattern[str]:
     """Matches the first character of each, so that overlapping ones are all found."""
+    groups = _by_first(spellings).items()
+    branches = [f"{re.escape(first)}(?=(?i:{_any_of(rests)}))" for first, rests in groups]
+    return re.compile("|".join(branches) or "(?!)")  # in any case, which a template may change
+
+
+def _by_first(texts: Collection[str]) -> dict[str, list[str]]:
     rests: dict[str, list[str]] = {}
-    for spelling in spellings:
-        rests.setdefault(spelling[0], []).append(spelling[1:])
-    branches = [f"{re.escape(first)}(?={_any_of(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(branches) or "(?!)")
+    for text in filter(None, texts):
+        rests.setdefault(text[0], []).append(text[1:])
+    return rests

@@ -20,6 +20,7 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.process.children import Parent
+from stagemesh_services.engines.choice import has_vllm
 from stagemesh_services.worker import loading
 
 # Where a setting is written, and a call that raises if it is wrong, or returns a warning.
@@ -73,11 +74,14 @@ def _try_part(uses: str, target: Any, args: dict[str, Any]) -> None:
         loading.as_code(uses, target, args)
 
 
-def _try_params(uses: str, target: Any, params: dict[str, Any], plugin: Any) -> None:
+def _try_params(uses: str, target: Any, params: dict[str, Any], plugin: Any) -> str | None:
     if not isinstance(target, type):
         loading.as_code(uses, target, params, plugin)
-    elif loading.declared_by(target, "params") and not _sets_params_when_made(target):
+    elif _sets_params_when_made(target):
+        return "not checked: the class sets `params` when it is made" if params else None
+    elif loading.declared_by(target, "params"):
         loading.checked_params(uses, target, params, plugin)
+    return None
 
 
 def _sets_params_when_made(stage: type) -> bool:
@@ -89,16 +93,22 @@ def _sets_params_when_made(stage: type) -> bool:
 
 def _try_args(stage: Stage, target: Any, plugin: Any) -> str | None:
     args, declared = loading.stage_args(stage, target, plugin), loading.declared_by(target, "args")
+    can_use_vllm = "engine" in declared and "vllm" in declared["engine"].choices
+    may_get_vllm = can_use_vllm and stage.engine == "auto" and set(stage.devices) != {"cpu"}
     for name in stage.args.keys() - declared.keys():
         # vLLM would be given this name, but has none so like one of the stage's own.
         if difflib.get_close_matches(name, declared, cutoff=0.8):
             raise invalid(unknown_name("argument", name, declared))
+        if (may_get_vllm or (can_use_vllm and stage.engine == "vllm")) and has_vllm():
+            from stagemesh_services.engines.hooks import HookSettings
+            from stagemesh_services.engines.vllm.start import engine_arguments
+
+            engine_arguments(stage.args, {}, HookSettings(), gpus=1)
     try:
         loading.checked_args(target, args)
     except MeshError as error:
         # The machine that serves it may have what this one lacks.
-        has_vllm = "engine" in declared and "vllm" in declared["engine"].choices
-        if not has_vllm or stage.engine != "auto" or set(stage.devices) == {"cpu"}:
+        if not may_get_vllm:
             raise
         loading.checked_args(target, {**args, "engine": "vllm"})
         return f"it needs a GPU and vLLM, since the torch engine refuses it: {error.message}"

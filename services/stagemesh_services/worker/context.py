@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from stagemesh.pipeline.spec import Edge, Pipeline
 from stagemesh.v1.stage_pb2 import Route
 from stagemesh_services.worker.loading import Code, LoadedStage
 from stagemesh_services.worker.task import StageTask
+
+log = logging.getLogger(__name__)
 
 
 class Consumer(NamedTuple):
@@ -38,7 +41,11 @@ def internal_fields(stage: Any) -> tuple[str, ...]:
 def _names(stage: Any, attribute: str, is_known: Callable[[Any], bool]) -> tuple[str, ...]:
     """A stage may have an attribute of that name for a purpose of its own."""
     names = getattr(stage, attribute, ())
-    return names if isinstance(names, tuple) and all(map(is_known, names)) else ()
+    if not isinstance(names, tuple | list):
+        return ()
+    if unknown := [name for name in names if not is_known(name)]:
+        log.warning("the stage's `%s` is ignored, since it names %.200r", attribute, unknown[0])
+    return () if unknown else tuple(names)
 
 
 class StageContext:
@@ -49,7 +56,9 @@ class StageContext:
         self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
         self.to_client = Edge(name, CLIENT, pipeline.stages[name].output_only)
         self.internal = internal_fields(stage.main.function)
-        self.message_parts = _names(stage.main.function, "message_parts", MEDIA.__contains__)
+        self.message_parts = _names(
+            stage.main.function, "message_parts", ("text", *MEDIA).__contains__
+        )
         # Most requests take a route that another has taken.
         self.role = lru_cache(1024)(self._read_role)
         self._consumers = (*self.edges_out, CLIENT)

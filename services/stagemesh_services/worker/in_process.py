@@ -71,6 +71,7 @@ def run_stage(
     *,
     params: Mapping[str, Any] | None = None,
     outputs: Iterable[str] = (),
+    targets: Sequence[str] = (CLIENT,),
     model: Any = None,
     device: str = "cpu",
     args: Mapping[str, Any] | None = None,
@@ -78,7 +79,8 @@ def run_stage(
     """The chunks that one stage sends. A failure raises the MeshError that a client would see.
 
     A class is made from `model`, `device` and `args`, warmed up, and closed at the end. A function
-    or an instance is used as it is. `outputs` becomes `request.outputs`.
+    or an instance is used as it is. `outputs` and `targets` become the request's, and the
+    result is what the first target gets.
     """
     name, is_class = getattr(stage, "__name__", type(stage).__name__), isinstance(stage, type)
     if not is_class and (model or args):
@@ -99,13 +101,13 @@ def run_stage(
     except Exception as error:
         message = f"it failed to load: {explain(error)}"
         raise MeshError(StatusCode.FAILED_PRECONDITION, message, name) from error
-    task = StageTask(name, loaded.main, [INPUT], [CLIENT], Limits.max_buffer_mb)
+    task = StageTask(name, loaded.main, [INPUT], [*targets, CLIENT], Limits.max_buffer_mb)
     try:
-        tapes = _wait(play(task, ticket, given, {INPUT: tape}, {CLIENT: None}))
+        tapes = _wait(play(task, ticket, given, {INPUT: tape}, dict.fromkeys(targets)))
     finally:
         if is_class:
             _wait(loaded.call_hook("close"))
-    return [codec.load(each) for each in tapes[CLIENT]]
+    return [codec.load(each) for each in tapes[targets[0]]]
 
 
 def _wait(work: Any) -> Any:

@@ -38,7 +38,9 @@ class Lane:
         # Bytes queued whose credit has been returned early, and whose has not.
         self.buffered = 0
         self._unpaid = 0
-        self._context = chunk_pb2.Chunk()
+        # The messages of an interrupted turn, and which turn that was.
+        self._context: chunk_pb2.Chunk | None = None
+        self._context_turn = 0
         self._inbox = inbox
         self._feeder: Feeder | None = None
 
@@ -52,25 +54,34 @@ class Lane:
             self.queue.extend(parcels)
             self._unpaid += sum([parcel[2] for parcel in parcels])
             self.arrivals.extend([self._inbox.announce()] * len(parcels))
-            if self.turn < self._inbox.first_wanted_turn:
+            if self.turn < self._inbox.first_wanted_turn or self._context is not None:
                 self.skip()
 
     def skip(self) -> None:
-        """Drops the chunks of interrupted turns. Their `messages` move on to the next turn."""
+        """Drops the chunks of interrupted turns.
+
+        Their `messages` move on to the next turn, unless that opens with its own.
+        """
         while self.queue and self.turn < self._inbox.first_wanted_turn:
             payload = self.queue[0][0]
             message = codec.outline(payload)
             self._remove_first()
-            self.turn += message.segment_end
             if message.messages:
+                if self._context is None or self._context_turn != self.turn:
+                    self._context, self._context_turn = chunk_pb2.Chunk(), self.turn
                 self._context.messages.extend(codec.parse(payload).messages)
-        if self._context.messages and self.turn >= self._inbox.first_wanted_turn:
-            self.queue.appendleft((self._context.SerializeToString(), (), 0))
-            self.arrivals.appendleft(0)
-            self._context.Clear()
+            self.turn += message.segment_end
+        is_due = self.turn >= self._inbox.first_wanted_turn and (self.queue or self.ended)
+        if self._context is not None and is_due:
+            if not (self.queue and codec.outline(self.queue[0][0]).messages):
+                self.queue.appendleft((self._context.SerializeToString(), (), 0))
+                self.arrivals.appendleft(0)
+            self._context = None
 
     def end(self) -> None:
         self.ended = True
+        if self._context is not None and not self.stopped:
+            self.skip()
         self._inbox.announce()
 
     def stop(self) -> None:

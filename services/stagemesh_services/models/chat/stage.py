@@ -13,6 +13,7 @@ from stagemesh_services.models.chat.reference import REFERENCE
 class Chat:
     tensors = "torch"
     openai_tasks = ("chat",)
+    message_parts = ("text",)
     reference = REFERENCE
     args, params = LanguageModel.args, ChatModel.params
 

@@ -46,7 +46,8 @@ class Planner:
         question, context = turn.messages[-1], self.config.context
         makes = made_by(params["task"], outputs)
         # The model has one place for media. A question in words may be about an earlier picture.
-        seen = turn.messages if makes == "text" and not codes else [question]
+        looks_back = makes == "text" and not codes and params["task"] != "t2t"
+        seen = turn.messages if looks_back else [question]
         pictures = ([p for p in parts_of(each) if isinstance(p, Image)] for each in reversed(seen))
         images: list[Image] = next(filter(None, pictures), [])
         task = choose_task(params["task"], len(images), bool(codes), makes)

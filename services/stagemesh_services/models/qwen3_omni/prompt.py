@@ -16,6 +16,8 @@ from stagemesh.plugin import Batch, PluginRequest
 from stagemesh_services.kit import Checkpoint, Windows, decode_image
 
 _AUDIO_ROWS_A_SECOND = 13
+# A name that is unlikely in the data which a client sends to its own plugin.
+PICTURES = "qwen3_omni.pictures"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +49,13 @@ def length(piece: int | Media) -> int:
 
 
 class Deepstack(ModelPlugin):
-    """Adds to the rows of `data["pictures"]`, by their starts, after each of the first layers."""
+    """Adds to the rows of `data[PICTURES]`, by their starts, after each of the first layers."""
 
     def __init__(self) -> None:
         self._pictures: dict[int, dict[int, Media]] = {}
 
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
-        self._pictures[slot] = request.data["pictures"]
+        self._pictures[slot] = request.data.get(PICTURES, {})
 
     def on_remove_request(self, slot: int) -> None:
         del self._pictures[slot]

@@ -13,7 +13,14 @@ import torch
 from stagemesh import Audio, Batcher, Chunk, Image, Request, Turn
 from stagemesh_services.kit import CausalModel, ChatModel, Checkpoint, LanguageModel, Prompt, render
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
-from stagemesh_services.models.qwen3_omni.prompt import Deepstack, Encoder, Media, length, positions
+from stagemesh_services.models.qwen3_omni.prompt import (
+    PICTURES,
+    Deepstack,
+    Encoder,
+    Media,
+    length,
+    positions,
+)
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 
 _CONTEXT = ("user_text", "user_media", "is_media", "positions", "header", "marks")
@@ -56,8 +63,10 @@ class Thinker:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._chat.turns(request, *self.message_parts):
-            pieces = await self._pieces(turn, request.kept(self, dict))
-            prompt = await asyncio.to_thread(_prompt, pieces)
+            encoded: dict[Audio | Image, Media] = request.kept(self, dict)
+            pieces: Any = await self._pieces(turn, encoded)
+            # Text alone needs no positions, nor a wait for a thread.
+            prompt = await asyncio.to_thread(_prompt, pieces) if encoded else Prompt(pieces)
             hidden: list[torch.Tensor] | None = []
             async with aclosing(self._chat.answer(request, turn, prompt)) as chunks:
                 async for chunk in chunks:
@@ -118,4 +127,4 @@ def _prompt(pieces: Pieces) -> Prompt:
     starts = zip(accumulate(map(length, pieces), initial=0), pieces, strict=False)
     pictures = {at: each for at, each in starts if isinstance(each, Media) and each.deepstack}
     rows = (each if isinstance(each, int) else each.rows for each in pieces)
-    return Prompt.of(rows, positions=positions(pieces), data={"pictures": pictures})
+    return Prompt.of(rows, positions=positions(pieces), data={PICTURES: pictures})

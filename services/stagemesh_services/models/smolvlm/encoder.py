@@ -49,6 +49,7 @@ class Encoder:
         self._batcher = Batcher(self._encode_tiles, args["max_batch_size"])
 
     async def warmup(self) -> None:
+        await self._embed([{"role": "user", "content": "Hi"}], True, None)
         size = self._model.config.vision_config.image_size
         await self._batcher(torch.zeros(3, size, size))
 

@@ -18,6 +18,7 @@ from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
 class Spark:
     tensors = "torch"
     openai_tasks = ("chat",)
+    message_parts = ("text",)
     reference = REFERENCE
     args = LanguageModel.args
     params = ChatModel.params | {

@@ -88,14 +88,14 @@ class _Sender:
     def __init__(self, call: Any, request: mesh_pb2.GenerateRequest, inputs: Any) -> None:
         self.error: Exception | None = None
         self._call = call
-        self._conversation = messages.Conversation()
+        self._outgoing = messages.Outgoing()
         self._outbox: asyncio.Queue[mesh_pb2.ConverseRequest | None] = asyncio.Queue()
         self._outbox.put_nowait(messages.converse_opening(request))
         self._tasks = [asyncio.create_task(each) for each in (self._feed(inputs), self._write())]
         call.add_done_callback(self._stop)
 
     def interrupt(self, heard: str) -> int | None:
-        if (message := self._conversation.interruption(heard)) is None:
+        if (message := self._outgoing.interruption(heard)) is None:
             return None
         self._outbox.put_nowait(message)
         return message.interrupt.turn
@@ -103,7 +103,7 @@ class _Sender:
     async def _feed(self, inputs: Any) -> None:
         try:
             async for item in inputs if isinstance(inputs, AsyncIterable) else _each(inputs):
-                for message in self._conversation.messages(item):
+                for message in self._outgoing.messages(item):
                     self._outbox.put_nowait(message)
                     await self._outbox.join()
             self._outbox.put_nowait(None)
@@ -115,7 +115,7 @@ class _Sender:
             self._call.cancel()
             raise
         finally:
-            self._conversation.is_open = False
+            self._outgoing.is_open = False
 
     async def _write(self) -> None:
         # When the call is over, its reader learns why.

@@ -72,7 +72,7 @@ class _Sender:
         options: dict[str, Any],
     ) -> None:
         self.error: BaseException | None = None
-        self._conversation = messages.Conversation()
+        self._outgoing = messages.Outgoing()
         self._outbox = deque([messages.converse_opening(request)])
         self._changed = threading.Condition()
         self.call = stub.Converse(self._messages(), **options)
@@ -82,7 +82,7 @@ class _Sender:
 
     def interrupt(self, heard: str) -> int | None:
         with self._changed:
-            if (message := self._conversation.interruption(heard)) is None:
+            if (message := self._outgoing.interruption(heard)) is None:
                 return None
             self._outbox.append(message)
             self._changed.notify_all()
@@ -92,12 +92,12 @@ class _Sender:
         try:
             for item in inputs:
                 with self._changed:
-                    for message in self._conversation.messages(item):
+                    for message in self._outgoing.messages(item):
                         self._outbox.append(message)
                         self._changed.notify_all()
-                        while self._outbox and self._conversation.is_open:
+                        while self._outbox and self._outgoing.is_open:
                             self._changed.wait()
-                    if not self._conversation.is_open:
+                    if not self._outgoing.is_open:
                         return
         except BaseException as error:
             # Cancelled, not closed: half an input must not pass for a whole one.
@@ -108,13 +108,13 @@ class _Sender:
 
     def _close(self) -> None:
         with self._changed:
-            self._conversation.is_open = False
+            self._outgoing.is_open = False
             self._changed.notify_all()
 
     def _messages(self) -> Iterator[mesh_pb2.ConverseRequest]:
         while True:
             with self._changed:
-                while not self._outbox and self._conversation.is_open:
+                while not self._outbox and self._outgoing.is_open:
                     self._changed.wait()
                 if not self._outbox:
                     return

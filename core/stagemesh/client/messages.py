@@ -103,7 +103,7 @@ def converse_opening(request: GenerateRequest) -> ConverseRequest:
     return ConverseRequest.FromString(request.SerializeToString())
 
 
-class Conversation:
+class Outgoing:
     """The sending side of a Converse call, as far as the two clients share it."""
 
     def __init__(self) -> None:

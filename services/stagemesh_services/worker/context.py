@@ -60,14 +60,14 @@ class StageContext:
             stage.main.function, "message_parts", ("text", *MEDIA).__contains__
         )
         # Most requests take a route that another has taken.
-        self.role = lru_cache(1024)(self._read_role)
+        self.part_in = lru_cache(1024)(self._read_part)
         self._consumers = (*self.edges_out, CLIENT)
         self._max_buffer_mb = pipeline.limits.max_buffer_mb
 
-    def step(self, code: Code) -> StageTask:
+    def new_task(self, code: Code) -> StageTask:
         return StageTask(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
 
-    def _read_role(self, route: bytes) -> RoutePart | None:
+    def _read_part(self, route: bytes) -> RoutePart | None:
         hops = Route.FromString(route).hops
         own = next((hop for hop in hops if hop.stage == self.name), None)
         if own is None:

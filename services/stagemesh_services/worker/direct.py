@@ -40,27 +40,29 @@ class _ToCaller(Credit):
 
 
 async def call_stage(
-    host: StageContext, step: StageTask, request: CallRequest, context: grpc.aio.ServicerContext
+    context: StageContext, task: StageTask, request: CallRequest, call: grpc.aio.ServicerContext
 ) -> None:
     admitted_at, request_id = time.monotonic(), uuid.uuid4().hex
     check_values(request.params.values())
-    params = host.stage.main.params(Decoder().fields(request.params))
-    lane = step.inbox.add_lane(INPUT)
+    params = context.stage.main.params(Decoder().fields(request.params))
+    lane = task.inbox.add_lane(INPUT)
     for chunk in request.inputs:
         codec.check(chunk)
         lane.put([parcel(chunk.SerializeToString())])
     lane.end()
     caller = _ToCaller(request_id)
-    step.outlet.targets[CLIENT] = Target(caller, caller.close, host.to_client.only, host.internal)
+    task.outlet.targets[CLIENT] = Target(
+        caller, caller.close, context.to_client.only, context.internal
+    )
 
     def finish(error: MeshError | None) -> None:
         summary = Summary(duration_seconds=time.monotonic() - admitted_at)
-        step.summarize(summary.stages.add(), admitted_at)
+        task.summarize(summary.stages.add(), admitted_at)
         caller.replies.finish(error or summary)
 
-    step.start(Ticket(request_id), params, finish)
+    task.start(Ticket(request_id), params, finish)
     try:
-        await caller.replies.deliver(context.write)
+        await caller.replies.deliver(call.write)
     finally:
-        step.cancel()
+        task.cancel()
         caller.replies.discard()

@@ -1,4 +1,4 @@
-"""One request in one worker: its steps, its edges, and how it ends."""
+"""One request in one worker: its tasks, its edges, and how it ends."""
 
 from __future__ import annotations
 
@@ -27,70 +27,72 @@ from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error
 
 
 class WorkerRequest:
-    """It is over when its steps have finished and every inbound edge has ended.
+    """It is over when its tasks have finished and every inbound edge has ended.
 
     Only then does the last outbound edge end, carrying this stage's report and those from
     upstream. So when a client's outputs have all ended, no stage holds anything of the request.
     """
 
     def __init__(
-        self, host: StageContext, frame: Frame, coordinator: Link, on_over: Callable[[], None]
+        self, context: StageContext, frame: Frame, coordinator: Link, on_over: Callable[[], None]
     ):
         self.coordinator = coordinator
         self.aborted = False
-        self.main = host.step(host.stage.main)
-        self._host = host
+        self.main = context.new_task(context.stage.main)
+        self._context = context
         self._key = frame.key
         self._opening = frame.open
         self._admitted_at = time.monotonic() - frame.elapsed_seconds
         self._on_over: Callable[[], None] | None = on_over
-        self._steps: list[StageTask] = []
+        self._tasks: list[StageTask] = []
         self._lanes: dict[str, Lane] = {}
         self._inbound: dict[Link, Inbound] = {}
         self._outbound: dict[Link, tuple[str, Outbound, StageTask]] = {}
         self._open_edges: list[Outbound] = []
         self._reports: list[bytes] = []
 
-    def start(self, opening: Open, role: RoutePart, dial: Callable[[Consumer], Link]) -> None:
-        given = opening.params.get(self._host.name)
+    def start(self, opening: Open, part: RoutePart, dial: Callable[[Consumer], Link]) -> None:
+        given = opening.params.get(self._context.name)
         try:
-            params = self._host.stage.main.params(Decoder().fields(given.fields) if given else {})
+            params = self._context.stage.main.params(
+                Decoder().fields(given.fields) if given else {}
+            )
         except MeshError as error:
-            return self.abort(as_mesh_error(error, self._host.name))
-        self._ticket = Ticket(opening.request_id, opening.traceparent, role.outputs)
+            return self.abort(as_mesh_error(error, self._context.name))
+        self._ticket = Ticket(opening.request_id, opening.traceparent, part.outputs)
         # The stage's task is queued before any link's, so the route leaves with the first chunk.
-        self._start_step(self.main, params)
-        for edge in role.edges_in:
+        self._start_task(self.main, params)
+        for edge in part.edges_in:
             self._add_source(edge)
-        for consumer in role.consumers:
+        for consumer in part.consumers:
             self._add_target(consumer.edge, dial(consumer)).open(self._opening, self._admitted_at)
-        if role.to_client is not None:
-            self._add_target(role.to_client, self.coordinator)
+        if part.to_client is not None:
+            self._add_target(part.to_client, self.coordinator)
 
-    def _start_step(self, step: StageTask, params: dict[str, Any]) -> None:
-        self._steps.append(step)
-        step.start(self._ticket, params, self._step_done)
+    def _start_task(self, task: StageTask, params: dict[str, Any]) -> None:
+        self._tasks.append(task)
+        task.start(self._ticket, params, self._task_done)
 
     def _transform(self, code: Code) -> StageTask:
-        step = self._host.step(code)
-        self._start_step(step, code.params({}))
-        return step
+        task = self._context.new_task(code)
+        self._start_task(task, code.params({}))
+        return task
 
     def _add_source(self, edge: Edge) -> None:
         reader = self.main
-        if code := self._host.stage.receive.get(edge.source):
+        if code := self._context.stage.receive.get(edge.source):
             reader = self._transform(code)
             _pipe(reader, edge.target, self.main.inbox.add_lane(edge.source))
         self._lanes[edge.source] = reader.inbox.add_lane(edge.source, held=not edge.stream)
 
     def _add_target(self, edge: Edge, link: Link) -> Outbound:
         writer = self.main
-        if code := self._host.stage.send.get(edge.target):
+        if code := self._context.stage.send.get(edge.target):
             writer = self._transform(code)
             _pipe(self.main, edge.target, writer.inbox.add_lane(edge.source))
         outbound = Outbound(link, self._key)
         end = partial(self._end_edge, outbound)
-        without = self._host.internal if edge.target == CLIENT else ()
+        without = self._context.internal if edge.target == CLIENT else ()
         writer.outlet.targets[edge.target] = Target(outbound, end, edge.only, without)
         self._outbound[link] = (edge.target, outbound, writer)
         self._open_edges.append(outbound)
@@ -125,17 +127,17 @@ class WorkerRequest:
             for name, outbound, _ in self._outbound.values():
                 if name != CLIENT and not outbound.closed:
                     outbound.interrupt(interrupt)
-            for step in self._steps:
-                step.interrupt(interrupt.turn, interrupt.heard)
+            for task in self._tasks:
+                task.interrupt(interrupt.turn, interrupt.heard)
 
     def seconds_stalled(self, now: float) -> float:
-        return max([step.seconds_stalled(now) for step in self._steps], default=0)
+        return max([task.seconds_stalled(now) for task in self._tasks], default=0)
 
     def link_lost(self, link: Link) -> None:
         if link is self.coordinator:
             self.abort()
         elif link in self._inbound and not self._lanes[link.peer].ended:
-            message = f"its link to stage '{self._host.name}' broke"
+            message = f"its link to stage '{self._context.name}' broke"
             self.abort(MeshError(StatusCode.UNAVAILABLE, message, link.peer))
 
     def abort(self, error: MeshError | None = None) -> None:
@@ -154,11 +156,11 @@ class WorkerRequest:
         for name, outbound, _ in self._outbound.values():
             if name != CLIENT or error is None:
                 outbound.discard()
-        for step in self._steps:
-            step.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._settle()
 
-    def _step_done(self, error: MeshError | None) -> None:
+    def _task_done(self, error: MeshError | None) -> None:
         if error is not None:
             self.abort(error)
         self._settle()
@@ -170,14 +172,14 @@ class WorkerRequest:
             outbound.finish()
 
     def _settle(self) -> None:
-        if self._on_over is None or not all(step.finished for step in self._steps):
+        if self._on_over is None or not all(task.finished for task in self._tasks):
             return
         if not self.aborted:
             if not all(lane.ended for lane in self._lanes.values()):
                 return
             self._open_edges[0].finish(self._all_reports())
-        for step in self._steps:
-            for lane in step.inbox.lanes.values():
+        for task in self._tasks:
+            for lane in task.inbox.lanes.values():
                 lane.release()
         self._inbound.clear()
         on_over, self._on_over = self._on_over, None

@@ -40,8 +40,8 @@ class Worker:
         self._name = name
         self._fingerprint = fingerprint(pipeline, name)
         self._state = "loading"
-        self._host: StageContext | None = None
-        self._runs: dict[int, WorkerRequest] = {}
+        self._context: StageContext | None = None
+        self._requests: dict[int, WorkerRequest] = {}
         self._calls: set[StageTask] = set()
         self._cancelled: OrderedDict[int, None] = OrderedDict()
         self._coordinators: dict[int, Link] = {}
@@ -49,7 +49,7 @@ class Worker:
         self._dialling: set[asyncio.Task[None]] = set()
 
     def serve(self, stage: LoadedStage) -> None:
-        self._host = StageContext(self._pipeline, self._name, stage)
+        self._context = StageContext(self._pipeline, self._name, stage)
         self._set_state("ready")
 
     async def drain(self) -> None:
@@ -67,23 +67,23 @@ class Worker:
         while True:
             await asyncio.sleep(min(1, limit / 4))
             now = time.monotonic()
-            for run in tuple(self._runs.values()):
-                if run.seconds_stalled(now) > limit:
-                    run.abort(stalled(self._name, limit))
-            for step in tuple(self._calls):
-                if step.seconds_stalled(now) > limit:
-                    step.cancel(stalled(self._name, limit))
+            for request in tuple(self._requests.values()):
+                if request.seconds_stalled(now) > limit:
+                    request.abort(stalled(self._name, limit))
+            for task in tuple(self._calls):
+                if task.seconds_stalled(now) > limit:
+                    task.cancel(stalled(self._name, limit))
 
     def fail_requests(self, error: MeshError) -> None:
         self._set_state("draining")
-        for run in tuple(self._runs.values()):
-            run.abort(error)
-        for step in tuple(self._calls):
-            step.cancel(error)
+        for request in tuple(self._requests.values()):
+            request.abort(error)
+        for task in tuple(self._calls):
+            task.cancel(error)
 
     @property
     def active_requests(self) -> int:
-        return len(self._runs) + len(self._calls)
+        return len(self._requests) + len(self._calls)
 
     @property
     def waiting_requests(self) -> int:
@@ -99,16 +99,16 @@ class Worker:
 
     def _status(self) -> StatusResponse:
         status = StatusResponse(stage=self._name, fingerprint=self._fingerprint)
-        steps = (*(run.main for run in self._runs.values()), *self._calls)
+        tasks = (*(request.main for request in self._requests.values()), *self._calls)
         status.replica.pid = os.getpid()
         status.replica.state = self._state
-        status.replica.active_requests = len(steps)
-        status.replica.waiting_requests = sum(bool(step.meter.waiting) for step in steps)
+        status.replica.active_requests = len(tasks)
+        status.replica.waiting_requests = sum(bool(task.meter.waiting) for task in tasks)
         status.replica.http_address = self.http_address
-        if self._host is not None:
-            code = self._host.stage.main
+        if self._context is not None:
+            code = self._context.stage.main
             status.tasks.extend(code.tasks)
-            status.message_parts.extend(self._host.message_parts)
+            status.message_parts.extend(self._context.message_parts)
             defaults = code.params({})
             for name, param in (code.declared or {}).items():
                 described = status.params.add(
@@ -121,17 +121,17 @@ class Worker:
         return self._status()
 
     async def call(self, request: CallRequest, context: grpc.aio.ServicerContext) -> None:
-        if self._host is None or self._state != "ready":
+        if self._context is None or self._state != "ready":
             raise MeshError(StatusCode.UNAVAILABLE, f"the replica is {self._state}", self._name)
         if len(self._calls) >= self._pipeline.limits.max_requests:
             message = f"{len(self._calls)} calls are in flight (limits.max_requests)"
             raise MeshError(StatusCode.RESOURCE_EXHAUSTED, message, self._name)
-        step = self._host.step(self._host.stage.main)
-        self._calls.add(step)
+        task = self._context.new_task(self._context.stage.main)
+        self._calls.add(task)
         try:
-            await call_stage(self._host, step, request, context)
+            await call_stage(self._context, task, request, context)
         finally:
-            self._calls.discard(step)
+            self._calls.discard(task)
 
     async def link(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
         first = await context.read()
@@ -147,13 +147,13 @@ class Worker:
         finally:
             if self._coordinators.get(hello.session) is link:
                 del self._coordinators[hello.session]
-            for run in tuple(self._runs.values()):
-                run.link_lost(link)
+            for request in tuple(self._requests.values()):
+                request.link_lost(link)
 
     def _wants_cuda(self, source: str) -> bool:
-        if self._host is None or self._host.stage.device != "cuda":
+        if self._context is None or self._context.stage.device != "cuda":
             return False
-        return self._host.stage.receive.get(source, self._host.stage.main).as_torch
+        return self._context.stage.receive.get(source, self._context.stage.main).as_torch
 
     def _link_to(self, consumer: Consumer) -> Link:
         edge, address, server_name = consumer
@@ -176,36 +176,36 @@ class Worker:
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
         key = frame.key
-        run = self._runs.get(key)
+        request = self._requests.get(key)
         if frame.HasField("failure"):  # From a consumer that cannot reach the coordinator itself.
             return self._tell_coordinators(Frame(key=key, failure=frame.failure))
         if frame.cancel:
             self._remember(key)
-            if run is not None:
-                run.abort()
+            if request is not None:
+                request.abort()
             return
-        if run is None and frame.open and key not in self._cancelled:
-            run = self._open(link, frame)
-        if run is not None:
-            run.receive(link, frame, blocks)
+        if request is None and frame.open and key not in self._cancelled:
+            request = self._open(link, frame)
+        if request is not None:
+            request.receive(link, frame, blocks)
 
     def _open(self, link: Link, frame: Frame) -> WorkerRequest | None:
         key, opening = frame.key, Open.FromString(frame.open)
-        role = self._host.role(opening.route) if self._host else None
-        coordinator = self._coordinators.get(role.session) if role else None
-        if role is None or coordinator is None or self._host is None:
+        part = self._context.part_in(opening.route) if self._context else None
+        coordinator = self._coordinators.get(part.session) if part else None
+        if part is None or coordinator is None or self._context is None:
             message = "the replica that a producer reached has no link to the request's coordinator"
             error = MeshError(StatusCode.UNAVAILABLE, message, self._name)
             link.send(Frame(key=key, failure=to_failure(error)))
             return None
 
         def forget() -> None:
-            if self._runs.pop(key).aborted:
+            if self._requests.pop(key).aborted:
                 self._remember(key)  # Another producer of a join may open it yet.
 
-        run = self._runs[key] = WorkerRequest(self._host, frame, coordinator, forget)
-        run.start(opening, role, self._link_to)
-        return run
+        request = self._requests[key] = WorkerRequest(self._context, frame, coordinator, forget)
+        request.start(opening, part, self._link_to)
+        return request
 
     def _remember(self, key: int) -> None:
         self._cancelled[key] = None

@@ -84,7 +84,7 @@ class StageTask:
             self.cancel()
 
     def cancel(self, error: MeshError | None = None) -> None:
-        """Stops the work. The step then ends with `error`, and not with one of its own."""
+        """Stops the work. The task then ends with `error`, and not with one of its own."""
         self._verdict = self._verdict or error
         if self._task is not None and self._running and not self._cancelled:
             self._task.cancel()
@@ -136,7 +136,7 @@ class StageTask:
 
     def _finish(self, error: MeshError | None) -> None:
         self._ended_at = time.monotonic()
-        # These refer back to the step, and a cycle would keep its tensors until the next GC.
+        # These refer back to the task, and a cycle would keep its tensors until the next GC.
         on_done = self._on_done
         self._task = self._on_done = self.inbox.after_turn = None
         if error is None:
@@ -207,17 +207,17 @@ class StageTask:
 class StageRequest:
     """A `stagemesh.Request`."""
 
-    def __init__(self, step: StageTask, ticket: Ticket, params: dict[str, Any]) -> None:
+    def __init__(self, task: StageTask, ticket: Ticket, params: dict[str, Any]) -> None:
         self.id, self.traceparent, self.outputs = ticket
         self.params = params
-        self.heard = step.heard
-        self.inputs: AsyncIterator[Chunk] = step.inbox
-        self._step = step
+        self.heard = task.heard
+        self.inputs: AsyncIterator[Chunk] = task.inbox
+        self._task = task
         self._kept: dict[Hashable, Any] = {}
 
     @property
     def targets(self) -> frozenset[str]:
-        return frozenset(self._step.outlet.targets)
+        return frozenset(self._task.outlet.targets)
 
     def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
         if key not in self._kept:
@@ -234,26 +234,26 @@ class StageRequest:
                 log.exception("closing a request's state failed")  # The request is over.
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
-        if stage not in self._step.sources and stage not in self._step.inbox.lanes:
-            raise ValueError(unknown_name("source", stage, self._step.sources))
-        return self._step.inbox.read(stage)
+        if stage not in self._task.sources and stage not in self._task.inbox.lanes:
+            raise ValueError(unknown_name("source", stage, self._task.sources))
+        return self._task.inbox.read(stage)
 
     async def gather(self) -> dict[str, list[Chunk]]:
-        return await self._step.inbox.gather()
+        return await self._task.inbox.gather()
 
     def interruptible(self) -> _Interruptible:
-        return _Interruptible(self._step)
+        return _Interruptible(self._task)
 
 
 class _Interruptible:
-    def __init__(self, step: StageTask) -> None:
-        self._step = step
+    def __init__(self, task: StageTask) -> None:
+        self._task = task
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        return isinstance(error, asyncio.CancelledError) and self._step.absorb_interruption()
+        return isinstance(error, asyncio.CancelledError) and self._task.absorb_interruption()
 
 
 def as_mesh_error(error: BaseException, stage: str) -> MeshError:

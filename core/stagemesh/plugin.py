@@ -35,7 +35,7 @@ class Batch:
 
 
 class ModelPlugin:
-    """Named by a stage's `plugin` key. Hooks run one at a time, beside the model.
+    """Hooks in an engine's step, named by a stage's `plugin` key. They run one at a time.
 
     A slot is a number that stands for one request. A hook that raises fails that request alone.
     Every hook is optional. It may declare `args`, and `params` that join its stage's.

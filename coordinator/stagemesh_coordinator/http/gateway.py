@@ -50,7 +50,7 @@ class Gateway:
 
 @dataclass
 class Caller:
-    """Its requests to the mesh run one after another, all under one id."""
+    """One HTTP request, whose requests to the mesh run one after another under one id."""
 
     gateway: Gateway
     id: str

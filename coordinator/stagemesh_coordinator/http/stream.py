@@ -20,7 +20,7 @@ _LAST_WORDS_SECONDS = 1
 
 
 class Stream:
-    """Its headers wait for the first output, so that an early failure still has its status."""
+    """A response whose headers wait for its first output, so an early failure has its status."""
 
     def __init__(self, request: web.Request, content_type: str, headers: Mapping[str, str]) -> None:
         self._request = request

@@ -23,7 +23,7 @@ def valid_traceparent(header: str) -> str:
 
 
 class Tracer:
-    """Spans are written when a request is over, so workers need no exporter and pay nothing."""
+    """Writes a request's spans when it is over, so workers need no exporter and pay nothing."""
 
     def __init__(self, pipeline: str) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter

@@ -31,7 +31,7 @@ def as_number(value: Any) -> Any:
 
 
 class Fields:
-    """A key that is null counts as absent."""
+    """One map of a document. A key that is null counts as absent."""
 
     def __init__(self, document: Document, keys: Keys, what: str, known: Sequence[str]) -> None:
         self.document, self.keys, self.what = document, keys, what

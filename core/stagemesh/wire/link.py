@@ -43,7 +43,7 @@ class Writer(Protocol):
 
 
 class Link:
-    """`peer` is the stage at the other end, or "input" for a coordinator."""
+    """One end of a link. `peer` is the stage at the other, or "input" for a coordinator."""
 
     def __init__(self, peer: str, on_frame: Callable[[Link, Frame, list[Bytes]], None]) -> None:
         self.peer = peer

@@ -17,7 +17,7 @@ from stagemesh.wire.fragments import Packer
 
 
 class Replies:
-    """`on_drained` is called whenever all that was put is on its way to the client."""
+    """A request's responses. `on_drained` is called whenever all are on their way."""
 
     def __init__(self, request_id: str, on_drained: Callable[[], None]) -> None:
         self._request_id = request_id

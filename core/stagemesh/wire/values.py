@@ -19,7 +19,7 @@ _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 
 
 class Encoder:
-    """With a `detached` list, large tensors go there untouched and the message refers to them."""
+    """Writes values. Given `detached`, large tensors go there, and the message refers to them."""
 
     def __init__(self, detached: list[Any] | None = None) -> None:
         self._detached = detached
@@ -73,7 +73,7 @@ class Encoder:
 
 
 class Decoder:
-    """`attached` holds the bytes of the tensors that an Encoder detached."""
+    """Reads values. `attached` holds the bytes of the tensors that an Encoder detached."""
 
     def __init__(self, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False) -> None:
         self._attached = attached

@@ -49,7 +49,7 @@ class HookSettings:
 
 
 class Hooks:
-    """Lives where the model does. A step is `before`, the layers, `after`, the head, `logits`."""
+    """Runs plugins beside the model. A step is `before`, layers, `after`, head, `logits`."""
 
     def __init__(self, settings: HookSettings, model: Any, layers: int, step_tokens: int) -> None:
         self._plugins = list(settings.own)

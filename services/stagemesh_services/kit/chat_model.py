@@ -27,7 +27,7 @@ Earlier = dict[int, tuple[list[Any], Answer]]
 
 
 class ChatModel:
-    """Its `args`, `load` and `options` are a `LanguageModel`'s.
+    """A `LanguageModel`, made of `args`, `load` and `options`, that answers turns in text.
 
     Where another stage makes the prompts, as embeds, `answer_end` is the template's token after
     each answer. That stage may send `data["earlier"]`, a list of `[turn, embeds]`, which replaces

@@ -25,7 +25,7 @@ from stagemesh_services.kit.prompt import Positions, Prompt
 
 
 class LanguageModel:
-    """A stage declares its `args` and `params`, and hands on `watch` and `close`.
+    """A model on an engine. Its stage takes over its `args`, `params`, `watch` and `close`.
 
     `load` gives the causal model for the torch engine, where `AutoModelForCausalLM` cannot. Such a
     model runs on vLLM only with `vllm_model`, the "module:Class" that implements it there.

@@ -15,7 +15,7 @@ _MAX_GRAPH_BATCH = 8
 
 
 class Vocoder:
-    """A stage declares its `args`, and hands it each request.
+    """Streams the sound of a talker's codes. Its stage declares its `args`, and calls it.
 
     `decode` takes codes `[batch, groups, frames]` and gives samples `[batch, samples]` in [-1, 1].
     It must be causal, since padding follows the frames. N frames settle `N * frame_samples -

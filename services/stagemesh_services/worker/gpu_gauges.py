@@ -21,7 +21,7 @@ class _Memory(ctypes.Structure):
 
 
 def watch_gpu_memory() -> None:
-    """Every function of the library returns 0 when it succeeds."""
+    """Sets up the gauges of each visible GPU. The library's functions return 0 on success."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError as error:

@@ -59,7 +59,7 @@ class Target:
 
 
 class Outlet:
-    """`consumers` are all the names that `Chunk.to` may use, on this request's route or not."""
+    """A task's output. `consumers` are the names that `Chunk.to` may use, on the route or not."""
 
     def __init__(self, stage: str, consumers: Collection[str]) -> None:
         self.targets: dict[str, Target] = {}

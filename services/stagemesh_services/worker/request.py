@@ -27,7 +27,7 @@ from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error
 
 
 class WorkerRequest:
-    """It is over when its tasks have finished and every inbound edge has ended.
+    """A request here, which is over when its tasks have finished and every inbound edge ended.
 
     Only then does the last outbound edge end, carrying this stage's report and those from
     upstream. So when a client's outputs have all ended, no stage holds anything of the request.

@@ -37,7 +37,7 @@ class Ticket(NamedTuple):
 
 
 class StageTask:
-    """`sources` and `consumers` are its neighbours in the pipeline, on this route or not."""
+    """One run of `code`. `sources` and `consumers` are its neighbours, on this route or not."""
 
     def __init__(
         self,

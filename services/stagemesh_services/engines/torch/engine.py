@@ -53,7 +53,7 @@ Outcome = tuple[int, StepOutput | None] | Exception
 
 
 class TorchEngine:
-    """Only its thread touches the scheduler and the model. Others post commands to it."""
+    """An engine whose thread alone touches the scheduler and the model. Others post commands."""
 
     def __init__(
         self,

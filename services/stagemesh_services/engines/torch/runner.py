@@ -29,7 +29,7 @@ _PROBE_TOKENS = 12
 
 
 class Runner:
-    """Takes `model` over: afterwards it runs only through `forward`."""
+    """Runs `model` on packed batches. From then on, that works only through `forward`."""
 
     def __init__(self, model: Any) -> None:
         self._model = model.eval().requires_grad_(False)

@@ -56,7 +56,7 @@ class Job:
 
 
 class Scheduler:
-    """A job is running, waiting for room, or paused for its reader or input. Engine thread only."""
+    """The jobs that run, wait for room, or pause for a reader or input. Engine thread only."""
 
     def __init__(self, blocks: int, max_batch_size: int, prefill_tokens: int) -> None:
         self.running: list[Job] = []

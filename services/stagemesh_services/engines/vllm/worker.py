@@ -199,7 +199,7 @@ def _only(batch: Batch, slots: list[int]) -> Batch:
 
 
 class _KeepCause(logging.Handler):
-    """vLLM only logs why it could not start. The folder is gone once it has."""
+    """Saves why vLLM could not start, which it only logs. The folder is gone once it has."""
 
     def __init__(self, file: Path) -> None:
         super().__init__(logging.ERROR)

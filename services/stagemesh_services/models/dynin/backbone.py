@@ -48,7 +48,7 @@ class _Block(NamedTuple):
 
 
 class Backbone:
-    """Empties `weights` as it fuses them, so that the model is never in memory twice."""
+    """The network. It empties `weights` as it fuses them, so they are never in memory twice."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         check_shapes("the backbone", weights, config.shapes())

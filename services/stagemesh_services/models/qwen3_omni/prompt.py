@@ -80,7 +80,7 @@ class Deepstack(ModelPlugin):
 
 
 class Encoder:
-    """Its methods block. `room` is how many rows the context has left."""
+    """Turns sounds and pictures into rows. It blocks. `room` is what the context has left."""
 
     def __init__(self, checkpoint: Checkpoint, thinker: Any) -> None:
         self._features = AutoFeatureExtractor.from_pretrained(

@@ -26,7 +26,7 @@ class _Reply:
 
 
 class TalkerPlugin(FramePlugin):
-    """`talker` is transformers' module, and `model` its layers and head."""
+    """Adds the reply to each frame. `talker` is transformers' module, `model` its layers."""
 
     def __init__(self, model: Any, talker: Any) -> None:
         config = talker.config

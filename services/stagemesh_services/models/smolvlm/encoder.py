@@ -25,7 +25,7 @@ class _WithoutDecoder(Idefics3Model):
 
 
 class Encoder:
-    """The answers are the language stage's. Here they only mark where a turn's prompt ends."""
+    """Makes each turn's embeddings. The language stage has the answers, which only end a turn."""
 
     message_parts = ("image",)
     internal = ("data.earlier",)

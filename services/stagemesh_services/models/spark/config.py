@@ -20,7 +20,7 @@ _ROPE_KEYS = {"rope_theta", "partial_rotary_factor", "rope_type"}
 
 
 class SparkConfig(PreTrainedConfig):
-    """The defaults are the vendor's, which describe the 1.7B model."""
+    """Spark's settings. The defaults are the vendor's, which describe the 1.7B model."""
 
     model_type = "spark2_5"
 

@@ -23,7 +23,7 @@ class Parsed:
 
 
 class AnswerParser:
-    """`thinking` says that the prompt opened the reasoning. A call that fails to parse is text."""
+    """Parses one answer, which starts in reasoning if `thinking`. A broken call stays text."""
 
     def __init__(self, thinking: bool, schemas: dict[str, dict[str, Any]]) -> None:
         self._schemas = schemas

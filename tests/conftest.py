@@ -24,12 +24,23 @@ SLOW_IDS = (
     "engines/test_engines.py",
     "mesh/test_edges.py",
     "cli/test_verify.py",
-    "cli/test_check.py::(test_arguments_of_vllm|test_a_built_in$)",
+    "cli/test_check.py::test_(arguments_of_vllm|a_built_in$|a_file_may_quote|check_and_launch)",
+    r"pipeline/test_loading.py::test_(check_draws|check_as_json|builtin_pipelines_load.*\[spark)",
+    r"test_release.py::.*\[(files|builtins)\]",
+    "kit/test_hub.py",
     "http/test_openai_pipelines.py::test_(spark|vision|dynin)",
     "kit/test_csm_example.py::test_it_streams",
     r"docs/test_tutorial.py::.*\[voice\]",
+    # They run a whole tiny checkpoint beside its reference.
+    "models/test_(qwen3_omni|dynin_codecs).py",
+    "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",
+    "cli/test_(bench|breakpoint).py",
+    "cli/test_check.py::.*took over",
+    "pipeline/test_placement.py::test_stages_on_one_gpu_load",
+    # A mesh of many processes for each seed.
+    "mesh/test_random_graphs.py",
 )
 
 

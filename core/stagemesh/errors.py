@@ -33,6 +33,10 @@ def exhausted(message: str) -> MeshError:
     return MeshError(StatusCode.RESOURCE_EXHAUSTED, message)
 
 
+def stopped_error() -> MeshError:
+    return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     """Says that `name` is not a known `kind`, and what the writer may have meant."""
     # A client chooses the name, and the search takes time in its length.

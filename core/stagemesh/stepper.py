@@ -11,9 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from grpc import StatusCode
-
-from stagemesh.errors import MeshError
+from stagemesh.errors import stopped_error
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import Meter, current_meter
 
@@ -89,16 +87,13 @@ class Stepper(Generic[Job, Output]):
         """Fails every job, and waits for the step in progress."""
         with self._lock:
             self._closed = True
-            self._deliver({entry: self._stopped() for entry in self._running | self._waiting})
+            self._deliver({entry: stopped_error() for entry in self._running | self._waiting})
         self._thread.shutdown()
-
-    def _stopped(self) -> MeshError:
-        return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")
 
     def _enqueue(self, entry: _Entry) -> None:
         with self._lock:
             if self._closed:
-                raise self._stopped()
+                raise stopped_error()
             entry.paused = False
             entry.meter.enter_queue()
             self._waiting[entry] = None

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, invalid
+from stagemesh.errors import invalid
 from stagemesh.plugin import PluginRequest
 
 # In a prompt, stands for the next row of the `embeds` that come with it.
@@ -73,10 +72,6 @@ class Engine(Protocol):
         """Raises when the engine has died."""
 
     def close(self) -> None: ...
-
-
-def stopped_error() -> MeshError:
-    return MeshError(StatusCode.UNAVAILABLE, "the engine has stopped")
 
 
 def shared_start(first: list[int], second: list[int]) -> int:

@@ -16,7 +16,7 @@ import torch
 from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError
+from stagemesh.errors import MeshError, stopped_error
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry import metrics
@@ -29,7 +29,6 @@ from stagemesh_services.engines.interface import (
     StepOutput,
     Token,
     check_prompt,
-    stopped_error,
 )
 from stagemesh_services.engines.torch.attention import Piece
 from stagemesh_services.engines.torch.runner import Runner

@@ -9,12 +9,12 @@ from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.errors import MeshError, exhausted
+from stagemesh.errors import MeshError, exhausted, stopped_error
 from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Limits
 from stagemesh.v1.chunk_pb2 import Value
 from stagemesh.wire.values import Decoder, Encoder
-from stagemesh_services.engines.interface import StepOutput, stopped_error
+from stagemesh_services.engines.interface import StepOutput
 
 # Names the folder in which the stage listens while vLLM starts.
 FOLDER_VARIABLE = "_STAGEMESH_VLLM_FOLDER"

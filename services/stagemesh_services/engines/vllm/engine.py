@@ -17,7 +17,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, invalid
+from stagemesh.errors import MeshError, invalid, stopped_error
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.hooks import HookSettings
@@ -28,7 +28,6 @@ from stagemesh_services.engines.interface import (
     Session,
     Token,
     check_prompt,
-    stopped_error,
 )
 from stagemesh_services.engines.vllm.channel import Mailbox, deliver, pack, unpack
 from stagemesh_services.engines.vllm.lifeline import Lifelines

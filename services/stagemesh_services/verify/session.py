@@ -123,9 +123,8 @@ def _reports(
 
 
 def _for_client(case: Case, name: str, chunks: list[Chunk]) -> list[Chunk]:
-    stage = case.pipeline.stages[name]
-    internal = internal_fields(import_target(stage.uses, case.pipeline.folder))
-    return [narrowed(chunk, stage.output_only, internal) for chunk in chunks]
+    only, internal = case.pipeline.stages[name].output_only, internal_fields(case.code(name))
+    return [narrowed(chunk, only, internal) for chunk in chunks]
 
 
 def _report(reference: str, independent: bool, rows: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from stagemesh_services.models.dynin.image_codec import ImageDecoder
 from stagemesh_services.models.dynin.plan import VOICE, defaults
 from stagemesh_services.models.dynin.prompts import IMAGE_CODES, SPEECH_UNITS, checked_codes
 from stagemesh_services.models.dynin.reference import REFERENCE
+from stagemesh_services.models.dynin.speech_codec import SpeechDecoder
 from stagemesh_services.models.dynin.transforms import ANSWER, check_wanted, receive_payload
 
 _ARGS = {
@@ -100,9 +101,6 @@ class Token2Audio(_Decoder):
     }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        # Late, to spare token2image the import of transformers.
-        from stagemesh_services.models.dynin.speech_codec import SpeechDecoder
-
         super().__init__(args["max_batch_size"])
         self._decoder = SpeechDecoder(codec("speech_codec", model, device, args, args["dtype"]))
 

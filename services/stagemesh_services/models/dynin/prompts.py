@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from stagemesh import invalid
 from stagemesh_services.kit import render, tokenize
 from stagemesh_services.models.dynin.config import Config
@@ -51,9 +53,7 @@ class Vocabulary:
     def __init__(self, folder: Path, config: Config) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise invalid(f"{folder} has no tokenizer.json")
-        # Late, to spare token2image the import. AutoTokenizer would want the checkpoint's code.
-        from transformers import PreTrainedTokenizerFast
-
+        # AutoTokenizer would want the checkpoint's code.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=False)
         self.tokenizer = tokenizer
         self.bos, self.eos = tokenizer.bos_token_id, tokenizer.eos_token_id

@@ -115,6 +115,7 @@ def test_inputs_and_outputs_choose_the_task(images, speech, outputs, task):
         ([Chunk(image=kit.png())], {"outputs": ["image"]}, "i2i needs text"),
         ([Chunk(image=kit.png())], {"outputs": ["audio"]}, "no task makes audio from one image"),
         ([Chunk(text="a" * 5000)], {}, "the context holds 4096"),
+        ([Chunk(messages=[{"role": "x" * 3_000_000}])], {}, "characters, but the context holds"),
         (HELLO, {"task": "i2t"}, "takes one image, but got text alone"),
         (HELLO, {"outputs": ["image", "audio"]}, "ask for one"),
         (HELLO, {"task": "t2s", "outputs": ["text"]}, "not a requested output"),

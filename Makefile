@@ -61,10 +61,10 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[models]' --group dev
+	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[models,otel]' --group dev
 	touch $@
 
 # Several gigabytes, so only the tests ask for it.
 $(WITH_VLLM): $(INSTALLED)
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm,otel]'
+	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm]'
 	touch $@

@@ -9,24 +9,28 @@ from grpc import StatusCode
 
 
 class MeshError(Exception):
-    """A failed request. A stage raises it to choose the status; the mesh fills in `stage`."""
+    """A failed request. A stage raises it to choose the status; the mesh fills in `stage`.
 
-    def __init__(self, code: StatusCode, message: str, stage: str = "") -> None:
+    `param` names the parameter at fault, or the field of the input, such as "audio" or "messages".
+    """
+
+    def __init__(self, code: StatusCode, message: str, stage: str = "", param: str = "") -> None:
         if not isinstance(code, StatusCode) or code is StatusCode.OK:
             raise TypeError(f"MeshError takes a failing grpc.StatusCode first, not {code!r}")
         super().__init__(code, message, stage)
         self.code = code
         self.message = message
         self.stage = stage
+        self.param = param
 
     def __str__(self) -> str:
         where = f" in stage '{self.stage}'" if self.stage else ""
         return f"{self.code.name}{where}: {self.message}"
 
 
-def invalid(message: str) -> MeshError:
+def invalid(message: str, param: str = "") -> MeshError:
     """The error for bad input: INVALID_ARGUMENT."""
-    return MeshError(StatusCode.INVALID_ARGUMENT, message)
+    return MeshError(StatusCode.INVALID_ARGUMENT, message, param=param)
 
 
 def exhausted(message: str) -> MeshError:

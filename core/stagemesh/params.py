@@ -37,32 +37,35 @@ def resolve(
     """Every declared name with its given or default value. `kind` words the errors."""
     for name in given:
         if name not in declared:
-            raise invalid(unknown_name(kind, name, declared))
+            raise invalid(unknown_name(kind, name, declared), name)
     return {
-        name: _checked(f"{kind} '{name}'", param, given[name])
+        name: _checked(kind, name, param, given[name])
         if name in given
         else copy.deepcopy(param.default)
         for name, param in declared.items()
     }
 
 
-def _checked(what: str, param: Param, value: Any) -> Any:
+def _checked(kind: str, name: str, param: Param, value: Any) -> Any:
+    what = f"{kind} '{name}'"
     if value is None and param.default is None:
         return None
     if param.type is float and type(value) is int:
         value = float(value)
+    elif param.type is int and type(value) is float and value.is_integer():
+        value = int(value)  # Many JSON writers have only one kind of number.
     elif param.type is list and type(value) is str:
         value = [value]
     if type(value) is not param.type:
-        raise invalid(f"{what} must be {param.type.__name__}, got {value!r:.80}")
+        raise invalid(f"{what} must be {param.type.__name__}, got {value!r:.80}", name)
     if isinstance(value, float) and not math.isfinite(value):
-        raise invalid(f"{what} must be finite, got {value}")
+        raise invalid(f"{what} must be finite, got {value}", name)
     number: Any = value
     if param.minimum is not None and number < param.minimum:
-        raise invalid(f"{what} must be at least {param.minimum}, got {value}")
+        raise invalid(f"{what} must be at least {param.minimum}, got {value}", name)
     if param.maximum is not None and number > param.maximum:
-        raise invalid(f"{what} must be at most {param.maximum}, got {value}")
+        raise invalid(f"{what} must be at most {param.maximum}, got {value}", name)
     if param.choices and value not in param.choices:
         choices = ", ".join(map(str, param.choices))
-        raise invalid(f"{what} must be one of {choices}; got {value!r:.80}")
+        raise invalid(f"{what} must be one of {choices}; got {value!r:.80}", name)
     return value

@@ -7,10 +7,9 @@ from functools import partial
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.server import Server
 from stagemesh.wire.security import Security, is_loopback
-from stagemesh_coordinator.http import guard
+from stagemesh_coordinator.http import guard, openai
 from stagemesh_coordinator.http.console import routes as console
 from stagemesh_coordinator.http.gateway import Gateway
-from stagemesh_coordinator.http.openai import audio, chat, images, models
 from stagemesh_coordinator.http.roles import Roles
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.replicas.membership import Membership
@@ -28,12 +27,7 @@ def add_routes(
     # First, so that it also words the refusals of the server's own check of the token.
     server.app.middlewares.insert(0, guard.middleware(bool(security.token), is_loopback(address)))
     for method, path, handler in (
-        ("GET", "/v1/models", models.listing),
-        ("GET", "/v1/models/{name:.+}", models.one),
-        ("POST", "/v1/chat/completions", chat.completions),
-        ("POST", "/v1/audio/transcriptions", audio.transcriptions),
-        ("POST", "/v1/audio/speech", audio.speech),
-        ("POST", "/v1/images/generations", images.generations),
+        *openai.ROUTES,
         ("GET", "/console/state", console.state),
         ("POST", "/console/run", console.run),
     ):

@@ -40,7 +40,7 @@ class ApiError(Exception):
     def of(cls, error: MeshError) -> ApiError:
         where = f"stage '{error.stage}': " if error.stage else ""
         status = _STATUS.get(error.code, 500)
-        return cls(where + error.message, None, status, error.code.name.lower())
+        return cls(where + error.message, error.param or None, status, error.code.name.lower())
 
     def body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"

@@ -43,9 +43,13 @@ class Gateway:
             message = f"the model {name!r:.80} does not exist; this server has '{pipeline.name}'"
             raise ApiError(message, "model", 404, "model_not_found")
 
-    def caller(self, request: web.Request, fields: BodyFields, prefix: str) -> Caller:
+    def caller(
+        self, request: web.Request, fields: BodyFields, prefix: str, task: str = ""
+    ) -> Caller:
+        """Takes `model`, and gives the way into the pipeline that it chooses for `task`."""
         self.check_model(fields.take("model", str, self.roles.pipeline.name))
-        return Caller(self, f"{prefix}-{uuid.uuid4().hex}", request.headers.get("traceparent", ""))
+        traceparent = request.headers.get("traceparent", "")
+        return Caller(self, self.roles, f"{prefix}-{uuid.uuid4().hex}", traceparent)
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Caller:
     """One HTTP request, whose requests to the mesh run one after another under one id."""
 
     gateway: Gateway
+    roles: Roles
     id: str
     traceparent: str
     # What may still be collected for a response that is sent whole.
@@ -76,7 +81,7 @@ class Caller:
         try:
             messages = [codec.encode(chunk) for chunk in inputs]
             for stage, values in params.items():
-                Encoder().fields(values, request.params[stage].fields)
+                Encoder(ordered=True).fields(values, request.params[stage].fields)
         except (TypeError, ValueError) as error:
             raise ApiError(f"the request cannot be sent to a stage: {error}") from None
         assembler, summary = Assembler(), Summary()

@@ -13,9 +13,18 @@ from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.mesh.routes import onward
 from stagemesh_coordinator.replicas.membership import Membership
 
-_MAKES = {"chat": "text", "transcribe": "text", "speak": "audio", "draw": "image"}
+_MAKES = {
+    "chat": "text",
+    "complete": "text",
+    "embed": "text",
+    "transcribe": "text",
+    "speak": "audio",
+    "draw": "image",
+}
 _VERBS = {
     "chat": "answer",
+    "complete": "continue a prompt",
+    "embed": "make embeddings",
     "transcribe": "transcribe",
     "speak": "read text aloud",
     "draw": "make images",

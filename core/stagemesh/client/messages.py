@@ -57,7 +57,7 @@ def opening(
         if not isinstance(values, Mapping):
             raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}")
         try:
-            Encoder().fields(values, request.params[stage].fields)
+            Encoder(ordered=True).fields(values, request.params[stage].fields)
         except (TypeError, ValueError) as error:
             raise invalid(f"params of '{stage}': {error}") from error
     return request

@@ -7,6 +7,7 @@ a message with another request's.
 from __future__ import annotations
 
 import asyncio
+import copy
 import itertools
 import time
 from collections import deque
@@ -105,7 +106,7 @@ class SharedCall:
     async def read(self) -> Any:
         while not self._responses:
             if self._error is not None:
-                raise MeshError(self._error.code, self._error.message, self._error.stage)
+                raise copy.copy(self._error)
             if self._key not in self._calls:
                 return grpc.aio.EOF
             try:

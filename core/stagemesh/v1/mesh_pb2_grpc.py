@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class MeshServiceStub:
     """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
-    whose domain is "stagemesh" and whose metadata names the "stage" at fault, if one is.
+    whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 
     def __init__(self, channel):
@@ -60,7 +60,7 @@ class MeshServiceStub:
 
 class MeshServiceServicer:
     """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
-    whose domain is "stagemesh" and whose metadata names the "stage" at fault, if one is.
+    whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 
     def Generate(self, request, context):
@@ -124,7 +124,7 @@ def add_MeshServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class MeshService:
     """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
-    whose domain is "stagemesh" and whose metadata names the "stage" at fault, if one is.
+    whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 
     @staticmethod

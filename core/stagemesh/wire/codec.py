@@ -100,7 +100,7 @@ def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
         message.content = content or ""
     if message.parts and "parts" in extra:
         raise ValueError(_PARTS_TWICE)
-    Encoder().fields(extra, message.extra)
+    Encoder(ordered=True).fields(extra, message.extra)
 
 
 def _encode_parts(given: Sequence[Any], message: chunk_pb2.Message) -> None:

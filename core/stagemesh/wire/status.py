@@ -16,22 +16,24 @@ _DOMAIN = "stagemesh"
 _CODES = {code.value[0]: code for code in grpc.StatusCode if code is not grpc.StatusCode.OK}
 # Clients drop trailers over 8 KiB. The message is in them twice, once percent-encoded.
 _MAX_MESSAGE_BYTES = 1200
+_MAX_PARAM_BYTES = 200
 
 
-def _clipped(message: object) -> str:
+def _clipped(message: object, most: int = _MAX_MESSAGE_BYTES) -> str:
     data = str(message).encode(errors="backslashreplace")
-    if len(data) <= _MAX_MESSAGE_BYTES:
+    if len(data) <= most:
         return data.decode()
-    return data[: _MAX_MESSAGE_BYTES - 3].decode(errors="ignore") + "..."
+    return data[: most - 3].decode(errors="ignore") + "..."
 
 
 def to_failure(error: MeshError) -> Failure:
-    return Failure(code=error.code.value[0], message=_clipped(error.message), stage=error.stage)
+    message, param = _clipped(error.message), _clipped(error.param, _MAX_PARAM_BYTES)
+    return Failure(code=error.code.value[0], message=message, stage=error.stage, param=param)
 
 
 def from_failure(failure: Failure) -> MeshError:
     code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
-    return MeshError(code, failure.message, failure.stage)
+    return MeshError(code, failure.message, failure.stage, failure.param)
 
 
 def _prefix(stage: str) -> str:
@@ -41,27 +43,30 @@ def _prefix(stage: str) -> str:
 async def abort(context: grpc.aio.ServicerContext, error: MeshError) -> NoReturn:
     message = _prefix(error.stage) + _clipped(error.message)
     status = status_pb2.Status(code=error.code.value[0], message=message)
-    metadata = {"stage": error.stage} if error.stage else {}
+    at_fault = {"stage": error.stage, "param": _clipped(error.param, _MAX_PARAM_BYTES)}
+    metadata = {name: value for name, value in at_fault.items() if value}
     info = error_details_pb2.ErrorInfo(reason=error.code.name, domain=_DOMAIN, metadata=metadata)
     status.details.add().Pack(info)
     await context.abort(error.code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def from_rpc_error(error: grpc.RpcError) -> MeshError:
-    stage = ""
+    at_fault: dict[str, str] = {}
     trailers: Any = error.trailing_metadata() or ()
     for key, value in trailers:
         if key == _DETAILS_KEY:
-            stage = _stage_in(value)
-    return MeshError(error.code(), (error.details() or "").removeprefix(_prefix(stage)), stage)
+            at_fault = _metadata_in(value)
+    stage, param = at_fault.get("stage", ""), at_fault.get("param", "")
+    message = (error.details() or "").removeprefix(_prefix(stage))
+    return MeshError(error.code(), message, stage, param)
 
 
-def _stage_in(details: bytes) -> str:
+def _metadata_in(details: bytes) -> dict[str, str]:
     info = error_details_pb2.ErrorInfo()
     try:
         for detail in status_pb2.Status.FromString(details).details:
             if detail.Unpack(info) and info.domain == _DOMAIN:
-                return info.metadata.get("stage", "")
+                return dict(info.metadata)
     except DecodeError:
         pass  # A proxy's details are its own business.
-    return ""
+    return {}

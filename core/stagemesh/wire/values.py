@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,10 +20,14 @@ _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 
 
 class Encoder:
-    """Writes values. Given `detached`, large tensors go there, and the message refers to them."""
+    """Writes values. Given `detached`, large tensors go there, and the message refers to them.
 
-    def __init__(self, detached: list[Any] | None = None) -> None:
+    A map's keys arrive sorted, unless it is an `OrderedDict` or the encoder is `ordered`.
+    """
+
+    def __init__(self, detached: list[Any] | None = None, ordered: bool = False) -> None:
         self._detached = detached
+        self._ordered = ordered
 
     def tensor(self, tensor: Any, message: Tensor) -> None:
         tensors.write_header(tensor, message)
@@ -66,6 +71,8 @@ class Encoder:
         elif isinstance(value, Mapping):
             message.map_value.SetInParent()
             self.fields(value, message.map_value.fields, depth + 1)
+            if self._ordered or isinstance(value, OrderedDict):
+                message.map_value.order.extend(value)
         elif tensors.is_tensor(value):
             self.tensor(value, message.tensor_value)
         else:
@@ -96,7 +103,8 @@ class Decoder:
         if kind == "list_value":
             return [self.value(item) for item in message.list_value.values]
         if kind == "map_value":
-            return self.fields(message.map_value.fields)
+            values = self.fields(message.map_value.fields)
+            return {key: None for key in message.map_value.order if key in values} | values
         return getattr(message, kind) if kind else None
 
 

@@ -20,7 +20,7 @@ from stagemesh.pipeline.yaml_reader import unquoted
 from stagemesh.request import Request
 from stagemesh_services.engines.choice import wants_vllm
 
-_TASKS = ("chat", "transcribe", "speak", "draw")
+_TASKS = ("chat", "transcribe", "speak", "draw", "complete", "embed")
 
 
 @dataclass(frozen=True)

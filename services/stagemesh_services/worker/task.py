@@ -261,7 +261,7 @@ def as_mesh_error(error: BaseException, stage: str) -> MeshError:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error, MeshError):
-        return MeshError(error.code, error.message, stage)
+        return MeshError(error.code, error.message, stage, error.param)
     log.error("the stage raised", exc_info=error)
     return MeshError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}", stage)
 

@@ -45,16 +45,16 @@ _AUDIO_ID_SECONDS = 3600
 
 async def completions(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     fields = await read_json(request)
-    caller = gateway.caller(request, fields, "chatcmpl")
+    caller = gateway.caller(request, fields, "chatcmpl", "chat")
     streamed = fields.take("stream", bool, False)
     wants_usage = fields.child("stream_options", {}).take("include_usage", bool, False)
     sound = _sound(fields, streamed)
-    exchange = Exchange(gateway.roles, spoken=sound is not None)
+    exchange = Exchange(caller.roles, spoken=sound is not None)
     messages = read_messages(fields, gateway.memory)
     _rename(fields, exchange.role)
     params = stage_params(fields, exchange.role, _NEUTRAL)
     answer = _Answer(exchange, sound, f"audio_{uuid.uuid4().hex}")
-    head = {"id": caller.id, "created": int(time.time()), "model": gateway.roles.pipeline.name}
+    head = {"id": caller.id, "created": int(time.time()), "model": caller.roles.pipeline.name}
 
     def event(delta: Json, finish_reason: str | None = None) -> Json:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
@@ -220,3 +220,6 @@ def _usage(summary: Summary, role: TaskRole) -> Json:
         "completion_tokens": stage.output_tokens,
         "total_tokens": stage.input_tokens + stage.output_tokens,
     }
+
+
+ROUTES = [("POST", "/v1/chat/completions", completions)]

@@ -22,8 +22,8 @@ _NEUTRAL = {"quality": "auto", "background": "auto", "moderation": "auto", "stre
 
 async def generations(gateway: Gateway, request: web.Request) -> web.Response:
     fields = await read_json(request)
-    caller = gateway.caller(request, fields, "image")
-    role = gateway.roles.require("draw")
+    caller = gateway.caller(request, fields, "image", "draw")
+    role = caller.roles.require("draw")
     if not (prompt := fields.take("prompt", str)).strip():
         raise ApiError("'prompt' is empty", "prompt")
     if not 1 <= (count := fields.take("n", int, 1)) <= _MAX_IMAGES:
@@ -65,3 +65,6 @@ def _translate_size(fields: BodyFields, role: TaskRole) -> None:
         raise unsupported("size", f"this pipeline makes only squares, not {size}")
     else:
         fields.rest["resolution"] = width
+
+
+ROUTES = [("POST", "/v1/images/generations", generations)]

@@ -21,3 +21,6 @@ async def one(gateway: Gateway, request: web.Request) -> web.Response:
 def _model(gateway: Gateway) -> dict[str, Any]:
     name = gateway.roles.pipeline.name
     return {"id": name, "object": "model", "created": gateway.started, "owned_by": "stagemesh"}
+
+
+ROUTES = [("GET", "/v1/models", listing), ("GET", "/v1/models/{name:.+}", one)]

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, MEDIA
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.v1.stage_pb2 import StatusResponse
+from stagemesh.wire.values import Decoder
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.mesh.routes import onward
 from stagemesh_coordinator.replicas.membership import Membership
@@ -76,6 +78,13 @@ class Roles:
 
     def does(self, stage: str, task: str) -> bool:
         return stage in self._declared and task in self._declared[stage].tasks
+
+    def choices(self, stage: str, param: str) -> list[Any]:
+        """The values that a stage allows for a parameter. Empty if it names none."""
+        self._learn()
+        self._require_known([stage])
+        declared = (each for each in self._declared[stage].params if each.name == param)
+        return [Decoder().value(value) for each in declared for value in each.choices]
 
     def message_parts(self, answerer: str) -> set[str] | None:
         """The kinds of media that go inside messages, since all who would get them read them so.

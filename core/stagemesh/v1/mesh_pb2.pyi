@@ -160,16 +160,18 @@ class StageDescription(_message.Message):
     def __init__(self, name: _Optional[str] = ..., output: _Optional[str] = ..., params: _Optional[_Iterable[_Union[ParamDescription, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[ReplicaDescription, _Mapping]]] = ...) -> None: ...
 
 class ParamDescription(_message.Message):
-    __slots__ = ("name", "type", "default_value", "description")
+    __slots__ = ("name", "type", "default_value", "description", "choices")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_VALUE_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     default_value: _chunk_pb2.Value
     description: str
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., default_value: _Optional[_Union[_chunk_pb2.Value, _Mapping]] = ..., description: _Optional[str] = ...) -> None: ...
+    choices: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Value]
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., default_value: _Optional[_Union[_chunk_pb2.Value, _Mapping]] = ..., description: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[_chunk_pb2.Value, _Mapping]]] = ...) -> None: ...
 
 class ReplicaDescription(_message.Message):
     __slots__ = ("address", "pid", "state", "active_requests", "waiting_requests", "detail", "http_address")

@@ -115,6 +115,8 @@ class Worker:
                     name=name, type=param.type.__name__, description=param.description
                 )
                 Encoder().value(defaults[name], described.default_value)
+                for choice in param.choices:
+                    Encoder().value(choice, described.choices.add())
         return status
 
     async def status(self, request: Any, context: grpc.aio.ServicerContext) -> StatusResponse:

@@ -78,6 +78,9 @@ class _Input:
 class Conversation:
     """`async for turn in Conversation(request, context_length)` gives each turn to answer.
 
+    Messages are answered if the last is from the user or a tool, or is an empty one from the
+    assistant with `"pending": True`, whose place the answer takes.
+
     The history lives with the request, so a stage that an interruption starts again has it still.
     Besides text and messages, a turn may have what `takes` names: "image", "audio", "token_ids",
     "embeds", or "data.NAME" for a key of data that asks something. With `early`, a turn is
@@ -187,22 +190,33 @@ class Conversation:
             history.answers[given.number] = Answer()
             return Turn(given.number, [], given.raw, chunks, history.answers)
 
+        is_asked_for = bool(coming) and _is_pending(coming[-1])
         if coming:
             history.messages, history.answers = coming, {}
+        if is_asked_for:
+            coming.pop()
         messages, media = history.messages, _recordings(given.media)
         last_role = coming[-1]["role"] if coming else None
         if given.texts or ((media or given.asks) and last_role != "user"):
             messages.append(_with(media, {"role": "user", "content": "".join(given.texts)}))
         elif last_role in ("user", "tool"):
             messages[-1] = _with(media, messages[-1])
-        else:
+        elif not is_asked_for:
             return None
         asked = list(messages)
         if self._system and not any(each["role"] == "system" for each in asked):
             asked.insert(0, {"role": "system", "content": self._system})
+        if not asked:
+            raise invalid("there is no message before the pending one", "messages")
         history.answers[given.number] = answer = Answer()
         messages.append(answer.message)
         return Turn(given.number, asked, [], chunks, history.answers)
+
+
+def _is_pending(message: Message) -> bool:
+    """Whether it stands for the answer that is yet to be written."""
+    is_marked = message["role"] == "assistant" and message.get("pending") is True
+    return is_marked and not parts_of(message)
 
 
 def _with(media: list[Image | Audio], message: Message) -> Message:

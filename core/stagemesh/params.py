@@ -52,7 +52,7 @@ def _checked(kind: str, name: str, param: Param, value: Any) -> Any:
         return None
     if param.type is float and type(value) is int:
         value = float(value)
-    elif param.type is int and type(value) is float and value.is_integer():
+    elif param.type is int and type(value) is float and value.is_integer() and abs(value) < 2**63:
         value = int(value)  # Many JSON writers have only one kind of number.
     elif param.type is list and type(value) is str:
         value = [value]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Collection
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import Any
 
 from aiohttp import BodyPartReader, web
@@ -11,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from stagemesh.limits import KIB, MIB
 from stagemesh_coordinator.http.errors import ApiError, unsupported
+from stagemesh_coordinator.http.spelling import as_kind, parse_json
 
 MAX_BODY_MIB = 64
 _MAX_FORM_FIELDS = 64
@@ -19,6 +21,7 @@ _NAMES = {
     str: "a string",
     bool: "true or false",
     int: "an integer",
+    float: "a number",
     list: "an array",
     dict: "an object",
     bytes: "a file",
@@ -44,10 +47,13 @@ class BodyFields:
                 raise ApiError(f"'{path}' is required", path, code="missing_required_parameter")
             return default
         value = self.rest.pop(name)
-        if type(value) not in kinds:
-            wanted = " or ".join(_NAMES[each] for each in kinds)
-            raise ApiError(f"'{path}' must be {wanted}, got {value!r:.80}", path)
-        return value
+        if type(value) in kinds:
+            return value
+        for each in kinds:
+            if type(read := as_kind(value, each)) in ((int, float) if each is float else (each,)):
+                return read
+        wanted = " or ".join(_NAMES[each] for each in kinds)
+        raise ApiError(f"'{path}' must be {wanted}, got {value!r:.80}", path)
 
     def choice(self, name: str, choices: Collection[str], default: Any = _REQUIRED) -> str:
         value = self.take(name, str, default)
@@ -58,22 +64,30 @@ class BodyFields:
     def child(self, name: str, default: Any = _REQUIRED) -> BodyFields:
         return BodyFields(self.take(name, dict, default), self.path(name))
 
-    def refuse_rest(self) -> None:
-        for name in self.rest:
-            raise unsupported(self.path(name), "nothing here would read it")
+    def children(self, name: str, default: Any = _REQUIRED) -> Iterator[BodyFields]:
+        for at, each in enumerate(self.take(name, list, default)):
+            yield BodyFields(each, f"{self.path(name)}[{at}]")
 
 
 async def read_json(request: web.Request) -> BodyFields:
     _check_head(request, "application/json")
     data = await _read(request.content.read, MAX_BODY_MIB * MIB)
     try:
-        return BodyFields(json.loads(data))
-    except (ValueError, RecursionError) as error:
-        raise ApiError(f"the body is not JSON: {error}") from None
+        return BodyFields(parse_json(data.decode(json.detect_encoding(data))))
+    except json.JSONDecodeError as error:
+        why = f"see line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError as error:
+        why = f"it is not UTF-8 at byte {error.start}"
+    except (ValueError, RecursionError):
+        why = "it is nested too deeply, or has too long a number"
+    raise ApiError(f"the body cannot be read as JSON: {why}")
 
 
 async def read_form(request: web.Request) -> dict[str, Any]:
-    """Text fields, and `file` as bytes. Not `request.post()`, which writes uploads to disk."""
+    """Text fields, and `file` as bytes. A field that is repeated, or named `a[]`, is a list.
+
+    This is not `request.post()`, which writes uploads to disk.
+    """
     _check_head(request, "multipart/form-data")
     form: dict[str, Any] = {}
     room = MAX_BODY_MIB * MIB
@@ -83,13 +97,27 @@ async def read_form(request: web.Request) -> dict[str, Any]:
             if (part := await parts.next()) is None:
                 return form
             if not isinstance(part, BodyPartReader) or not part.name:
-                raise ValueError("a part has no name")
+                raise ApiError("a part of the form has no name")
             data = await _read(part.read_chunk, room)
             room -= len(data)
-            form[part.name] = bytes(data) if part.name == "file" else data.decode()
-    except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:
-        raise ApiError(f"the form is malformed: {error}") from None
+            _add_field(form, part.name, data)
+    except (ValueError, AssertionError, RuntimeError, HttpProcessingError):
+        raise ApiError("the body is not a whole multipart form with its boundary") from None
     raise ApiError(f"the form has more than {_MAX_FORM_FIELDS} fields")
+
+
+def _add_field(form: dict[str, Any], given: str, data: bytearray) -> None:
+    name = re.sub(r"\[[0-9]*\]$", "", given)
+    if name == "file":
+        if name in form:
+            raise ApiError("the form has more than one 'file'", name)
+        form[name] = bytes(data)
+    elif name == given and name not in form:
+        form[name] = data.decode(errors="replace")
+    else:
+        earlier = form.get(name, [])
+        form[name] = [earlier] if isinstance(earlier, str) else earlier
+        form[name].append(data.decode(errors="replace"))
 
 
 def _check_head(request: web.Request, content_type: str) -> None:
@@ -106,8 +134,8 @@ async def _read(read: Callable[[int], Awaitable[bytes]], room: int) -> bytearray
             data += piece
             if len(data) > room:
                 raise _too_large()
-    except web.RequestPayloadError as error:
-        raise ApiError(f"the body cannot be read: {error}") from None
+    except web.RequestPayloadError:
+        raise ApiError("the body is cut short, or not in its Content-Encoding") from None
     return data
 
 

@@ -1,36 +1,55 @@
-"""Gives each of a request's remaining fields to the stage that declares it, or refuses it."""
+"""The one rule for a request's other fields: each is honoured, harmless, or refused by name."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import unsupported
+from stagemesh_coordinator.http.errors import ApiError, unsupported
 from stagemesh_coordinator.http.roles import TaskRole
+from stagemesh_coordinator.http.spelling import as_kind, sendable
 
 Params = dict[str, dict[str, Any]]
 
-# They say who calls or how OpenAI should bill and cache, and never change an answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+_MAX_FIELDS = 256
+_KINDS = {kind.__name__: kind for kind in (bool, int, float, list, dict)}
+# How alike two names are when one is the other, misspelt.
+_TYPO = 0.9
 # Programs written for OpenAI must name one of these, so each stands for the pipeline's own voice.
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 
 def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any]) -> Params:
-    """`neutral` has the values that ask for nothing, and so need no stage to honour them."""
+    """`neutral` has the fields that would change the result, each with the value that would not.
+
+    A field that is neither there nor declared is a label or another server's own, and is dropped.
+    """
     by_stage = fields.child("params", {})
-    params = {stage: by_stage.take(stage, dict) for stage in list(by_stage.rest)}
+    params = {
+        stage: {
+            name: sendable(value, f"params.{stage}.{name}"[:200])
+            for name, value in by_stage.take(stage, dict).items()
+        }
+        for stage in list(by_stage.rest)
+    }
+    if len(fields.rest) > _MAX_FIELDS:
+        raise ApiError(f"the body has more than {_MAX_FIELDS} fields")
     for name, value in fields.rest.items():
-        is_neutral = name in neutral and value == neutral[name]
-        stage = declarer(role, name)
-        # A stage may mean something else by the name, such as a speed of "fast".
-        if is_neutral and stage and role.params[stage][name] == "str" and type(value) is not str:
-            continue
-        if stage:
-            params.setdefault(stage, {}).setdefault(name, value)
-        elif not is_neutral and name not in _LABELS:
-            raise unsupported(name, f"no stage declares it ({_declared(role)})")
+        is_neutral = name in neutral and as_kind(value, type(neutral[name])) == neutral[name]
+        if stage := declarer(role, name):
+            kind = role.params[stage][name]
+            # A stage may mean something else by the name, such as a speed of "fast".
+            if not (is_neutral and kind == "str" and type(value) is not str):
+                value = as_kind(value, _KINDS.get(kind, type(value)))
+                params.setdefault(stage, {}).setdefault(name, sendable(value, name))
+        elif name in neutral:
+            if not is_neutral:
+                raise unsupported(name, f"no stage declares it ({_declared(role)})")
+        elif meant := get_close_matches(name[:200], chain(*role.params.values()), 1, _TYPO):
+            raise unsupported(name, f"did you mean '{meant[0]}'?")
     return params
 
 

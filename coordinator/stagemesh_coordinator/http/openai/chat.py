@@ -95,7 +95,6 @@ def _sound(fields: BodyFields, streamed: bool) -> Sound | None:
         return None
     fields.rest |= own_voice(audio)
     format = audio.take("format", str, "pcm16" if streamed else "wav")
-    audio.refuse_rest()
     return Sound(format, "audio.format", streamed)
 
 

@@ -17,7 +17,23 @@ from stagemesh_coordinator.http.options import declarer, stage_params
 from stagemesh_coordinator.http.roles import TaskRole
 
 _MAX_IMAGES = 10
-_NEUTRAL = {"quality": "auto", "background": "auto", "moderation": "auto", "stream": False}
+_NEUTRAL = {
+    "background": "auto",
+    "complexity": None,
+    "frame_count": 1,
+    "moderation": "auto",
+    "output_compression": 100,
+    "partial_images": 0,
+    "quality": "auto",
+    "stream": False,
+    "style": "vivid",
+    "svg": None,
+    # Other servers'.
+    "guidance_scale": None,
+    "negative_prompt": "",
+    "num_inference_steps": None,
+    "seed": None,
+}
 
 
 async def generations(gateway: Gateway, request: web.Request) -> web.Response:
@@ -31,6 +47,8 @@ async def generations(gateway: Gateway, request: web.Request) -> web.Response:
     fields.choice("response_format", ("b64_json",), "b64_json")
     format = "" if declarer(role, "output_format") else fields.take("output_format", str, "")
     _translate_size(fields, role)
+    if fields.rest.get("quality") == "standard" and not declarer(role, "quality"):
+        del fields.rest["quality"]  # the default of the older models
     params = stage_params(fields, role, _NEUTRAL)
     images: list[Image] = []
 

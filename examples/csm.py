@@ -52,7 +52,7 @@ class Talker:
     tensors = "torch"
     openai_tasks = ("speak",)
     args = LanguageModel.torch_args
-    params = LanguageModel.params | {"speaker": Param(int, 0, "Who speaks.", minimum=0)}
+    params = LanguageModel.code_params | {"speaker": Param(int, 0, "Who speaks.", minimum=0)}
 
     def __init__(self, model, device, args):
         checkpoint = Checkpoint(model, device, args, model_type="csm")

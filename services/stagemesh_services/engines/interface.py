@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+import math
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,10 +16,14 @@ from stagemesh.plugin import PluginRequest
 # In a prompt, stands for the next row of the `embeds` that come with it.
 EMBEDDED = -1
 WATCH_SECONDS = 0.2
+# A bias that no temperature undoes. It is finite, so a grammar that leaves nothing else still wins.
+BANNED = -1e9
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """Logits go through plugins, the grammar, `logit_bias`, the penalties and the temperature."""
+
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -26,6 +31,27 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int | None = None
     stop_ids: frozenset[int] = frozenset()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # How many of the likeliest tokens come with each token's `Logprobs`. None gives no `Logprobs`.
+    logprobs: int | None = None
+    # In llguidance's Lark. It ends in one of `stop_ids`.
+    grammar: str = ""
+
+
+class Logprobs(NamedTuple):
+    """Log probabilities after plugins and the grammar, and before all the rest of `Sampling`."""
+
+    chosen: float
+    # Ids with theirs, the likeliest first.
+    top: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, chosen: float, others: Iterable[tuple[int, float]], count: int) -> Logprobs:
+        """Keeps the likeliest `count` of `others`, and no token that was ruled out."""
+        possible = [each for each in others if math.isfinite(each[1])]
+        return cls(chosen, sorted(possible, key=lambda each: (-each[1], each[0]))[:count])
 
 
 class StepOutput(NamedTuple):
@@ -41,6 +67,7 @@ class Token(NamedTuple):
     id: int | None  # None for the output of a step in the middle of a prompt
     finish_reason: str = ""  # "stop" or "length" on the last one
     output: StepOutput | None = None
+    logprobs: Logprobs | None = None
 
 
 class Session(Protocol):
@@ -64,6 +91,8 @@ class Session(Protocol):
 class Engine(Protocol):
     context_length: int
     vocab_size: int
+    # How many ids it can write. Some models read more.
+    output_size: int
     hidden_size: int
 
     def session(self, request: PluginRequest | None = None) -> Session: ...
@@ -82,19 +111,22 @@ def shared_start(first: list[int], second: list[int]) -> int:
 
 def check_prompt(engine: Engine, prompt: list[int], embeds: torch.Tensor | None) -> None:
     if not prompt:
-        raise invalid("the prompt has no tokens")
+        raise invalid("the prompt has no tokens", "messages")
     if len(prompt) >= engine.context_length:
         raise invalid(
             f"the prompt has {len(prompt)} tokens, but the context holds {engine.context_length}, "
-            "including at least one for the answer"
+            "including at least one for the answer",
+            "messages",
         )
     if embeds is not None:
         if embeds.shape[1] != engine.hidden_size:
             raise invalid(
-                f"embeds are {embeds.shape[1]} wide, but the model's are {engine.hidden_size}"
+                f"embeds are {embeds.shape[1]} wide, but the model's are {engine.hidden_size}",
+                "embeds",
             )
         if prompt.count(EMBEDDED) == len(embeds):
             prompt = [token for token in prompt if token != EMBEDDED] or [0]
     for token in (min(prompt), max(prompt)):
         if not 0 <= token < engine.vocab_size:
-            raise invalid(f"token id {token} is outside the vocabulary of {engine.vocab_size}")
+            message = f"token id {token} is outside the vocabulary of {engine.vocab_size}"
+            raise invalid(message, "token_ids")

@@ -6,7 +6,7 @@ import asyncio
 import copy
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,11 +17,19 @@ from stagemesh import Chunk, ModelPlugin, Param, Request, invalid
 from stagemesh.pipeline.spec import ENGINES
 from stagemesh.plugin import PluginRequest
 from stagemesh_services.engines.choice import has_vllm, wants_vllm
+from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings, Progress
 from stagemesh_services.engines.interface import EMBEDDED, Engine, Sampling, Session, shared_start
 from stagemesh_services.engines.torch.engine import ARGS, TorchEngine
 from stagemesh_services.kit.checkpoint import Checkpoint
 from stagemesh_services.kit.prompt import Positions, Prompt
+from stagemesh_services.kit.sampling import (
+    CODE_PARAMS,
+    TEXT_PARAMS,
+    checkpoint_defaults,
+    logprobs_entry,
+    read_sampling,
+)
 
 
 class LanguageModel:
@@ -45,21 +53,9 @@ class LanguageModel:
     }
     # For a model that vLLM cannot run.
     torch_args: ClassVar = args | {"engine": Param(str, "auto", choices=("auto", "torch"))}
-    params: ClassVar[dict[str, Param]] = {
-        "max_tokens": Param(int, 1024, "The most tokens in one answer.", minimum=1),
-        "temperature": Param(
-            float, None, "0 is greedy. Default: the checkpoint's.", minimum=0, maximum=100
-        ),
-        "top_p": Param(
-            float, None, "1 keeps every token. Default: the checkpoint's.", minimum=0, maximum=1
-        ),
-        "top_k": Param(int, None, "0 keeps every token. Default: the checkpoint's.", minimum=0),
-        "repetition_penalty": Param(
-            float, None, "1 is none. Default: the checkpoint's.", minimum=0.01, maximum=100
-        ),
-        "seed": Param(int, None, "Makes sampling repeatable."),
-        "ignore_eos": Param(bool, False, "Carries on past the end-of-sequence token."),
-    }
+    params: ClassVar[dict[str, Param]] = CODE_PARAMS | TEXT_PARAMS
+    # For a model that writes codes and not text.
+    code_params: ClassVar[dict[str, Param]] = CODE_PARAMS
 
     def __init__(
         self,
@@ -79,8 +75,9 @@ class LanguageModel:
         hooks = HookSettings(args["plugin"], args["hidden_states"], args["hidden_layer"], self._own)
         # Whether a plugin takes a turn's chunks as they come.
         self.is_fed = hooks.defines("on_input")
-        self._defaults = _sampling_defaults(checkpoint.generation_config)
+        self._defaults = checkpoint_defaults(checkpoint.generation_config)
         self.stop_ids = frozenset(_end_ids(checkpoint) if stop_ids is None else stop_ids)
+        self._grammars = Grammars(lambda: checkpoint.tokenizer, self.stop_ids)
         self._engine: Engine
         fits_vllm = not self._own and (vllm_model or not load)
         if args["engine"] == "vllm" and not fits_vllm:
@@ -89,19 +86,38 @@ class LanguageModel:
             self._engine = _on_vllm(checkpoint, args, vllm_model, hooks)
         else:
             network = (load or checkpoint.load)().to(checkpoint.device)
-            self._engine = TorchEngine(network, **{name: args[name] for name in ARGS}, hooks=hooks)
+            sizes = {name: args[name] for name in ARGS}
+            self._engine = TorchEngine(network, **sizes, hooks=hooks, grammars=self._grammars)
         self.context_length = self._engine.context_length
         self.watch, self.close = self._engine.watch, self._engine.close
 
+    def check_grammar(self, grammar: str, param: str) -> None:
+        """Refuses, as a fault of `param`, a grammar that would not be wholly enforced. Blocks."""
+        self._grammars.check(grammar, param)
+
     async def generate(
-        self, request: Request, prompt: Prompt, inputs: AsyncIterator[Chunk] | None = None
+        self,
+        request: Request,
+        prompt: Prompt,
+        inputs: AsyncIterator[Chunk] | None = None,
+        *,
+        grammar: str = "",
+        index: int = 0,
     ) -> AsyncGenerator[Chunk, None]:
         """One chunk for each token, sampled by the request's `params`. The last closes the turn.
 
         The request's next answer reuses the work on what its prompt shares with this one. `inputs`
         go to the plugins' `on_input`, up to the end of the turn.
+
+        With `grammar`, in llguidance's Lark, an answer that finishes with "stop" matches it.
+        `index` numbers the answers to one prompt, which may run at once, and is added to the seed.
         """
-        sampling, idle = self._sampling(request.params), request.kept(self, _Idle)
+        size = self._engine.output_size
+        sampling = read_sampling(
+            request.params, self._defaults, size, self.stop_ids, grammar, index
+        )
+        # The conversation carries on from the first choice, so only that one's slot is kept.
+        idle = _Idle(is_closed=True) if index else request.kept(self, _Idle)
         slot, idle.slot = idle.slot, None
         if slot is not None and not slot.has_same_rows(prompt):
             slot.session.close()
@@ -116,8 +132,10 @@ class LanguageModel:
             if feeding:
                 await asyncio.sleep(0)  # It feeds what has come already, before the first step.
             async with aclosing(slot.session.generate(prompt.ids, sampling, prompt.rows)) as tokens:
-                async for token, reason, output in tokens:
+                async for token, reason, output, logprobs in tokens:
                     data = slot.progress.take(token, output)
+                    if token is not None and logprobs:
+                        data = data | {"logprobs": [logprobs_entry(token, logprobs)]}
                     if reason:
                         data = data | {"prompt_tokens": len(prompt.ids)}
                     if token is not None or data:
@@ -139,13 +157,9 @@ class LanguageModel:
     def _for_plugins(self, request: Request, prompt: Prompt, sampling: Sampling) -> PluginRequest:
         if not self._own:
             return PluginRequest(request.id, request.params, prompt.data)
-        params = request.params | asdict(sampling)
+        settled = (*self._defaults, "stop_ids")
+        params = request.params | {name: getattr(sampling, name) for name in settled}
         return PluginRequest(request.id, params, prompt.data | {"prompt": prompt})
-
-    def _sampling(self, params: dict[str, Any]) -> Sampling:
-        given = {name: params[name] for name in self._defaults if params.get(name) is not None}
-        stop_ids = frozenset() if params.get("ignore_eos") else self.stop_ids
-        return Sampling(**self._defaults | given, stop_ids=stop_ids)
 
 
 @dataclass
@@ -208,18 +222,6 @@ def _on_vllm(
     else:  # Only vLLM knows which files its other formats read.
         source, needed["revision"] = checkpoint.name, checkpoint.commit
     return VllmEngine(source, checkpoint.device, given, needed, models, hooks)
-
-
-def _sampling_defaults(config: Any) -> dict[str, Any]:
-    temperature = 1.0 if config.temperature is None else config.temperature
-    return {
-        "max_tokens": LanguageModel.params["max_tokens"].default,
-        "temperature": temperature if config.do_sample else 0.0,
-        "top_p": config.top_p or 1.0,
-        "top_k": max(config.top_k or 0, 0),
-        "repetition_penalty": config.repetition_penalty or 1.0,
-        "seed": None,
-    }
 
 
 def _end_ids(checkpoint: Checkpoint) -> list[int]:

@@ -20,6 +20,7 @@ from stagemesh.errors import MeshError, stopped_error
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry import metrics
+from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
 from stagemesh_services.engines.interface import (
     EMBEDDED,
@@ -31,8 +32,8 @@ from stagemesh_services.engines.interface import (
     check_prompt,
 )
 from stagemesh_services.engines.torch.attention import Piece
+from stagemesh_services.engines.torch.picking import Pick, pick
 from stagemesh_services.engines.torch.runner import Runner
-from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
 
 ARGS = {
@@ -47,8 +48,8 @@ ARGS = {
 }
 
 Result = tuple[Job, Token | Exception]
-# The token that follows a piece, and what the hooks gave; or what went wrong.
-Outcome = tuple[int, StepOutput | None] | Exception
+# The token that follows a piece or what went wrong, and what the hooks gave.
+Outcome = tuple[Pick, StepOutput | None]
 
 
 class TorchEngine:
@@ -64,9 +65,11 @@ class TorchEngine:
         gpu_memory_utilization: float | None = None,
         enforce_eager: bool = False,
         hooks: HookSettings | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
         self._runner = runner = Runner(model)
-        self.vocab_size = runner.vocab_size
+        self._grammars = grammars
+        self.vocab_size, self.output_size = runner.vocab_size, runner.output_size
         self.hidden_size = runner.hidden_size
         max_batch_size = max_batch_size or 32
         prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 512)
@@ -111,6 +114,9 @@ class TorchEngine:
     ) -> AsyncGenerator[Token, None]:
         check_prompt(self, prompt, embeds)
         job = Job(sequence, list(prompt), sampling, embeds)
+        if sampling.grammar:
+            assert self._grammars
+            job.matcher = await asyncio.to_thread(self._grammars.matcher, sampling.grammar)
         job.meter.input_tokens += len(prompt)
         with self._stop_lock:
             if self._stopped:
@@ -129,6 +135,8 @@ class TorchEngine:
                     return
         finally:
             self._commands.put(partial(self._scheduler.remove, job))
+            if job.matcher:
+                self._commands.put(job.matcher.close)
 
     def _wake(self) -> None:
         self._commands.put(lambda: None)
@@ -204,37 +212,36 @@ class TorchEngine:
                 logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
             else:
                 logits = self._runner.forward(pieces)
-            draws = [Draw(job.sampling, job.sequence.tokens, job.seed) for job, _ in step]
-            tokens = self._runner.sample(logits, draws)  # the step's one wait for the GPU
+            picks = pick(self._runner, self._grammars, logits, step)
             if self._hooks and logits.is_cuda:
                 outputs = [finish_download(output) for output in outputs]
-            return list(zip(tokens, outputs, strict=True))
+            return list(zip(picks, outputs, strict=True))
         except Exception as error:
             if len(step) == 1:
-                return [as_failure(error)]
+                return [(as_failure(error), None)]
         # Running changes nothing until postprocess, so each can try again alone.
         return [outcome for each in step for outcome in self._run([each])]
 
     def _postprocess(self, step: list[tuple[Job, int]], outcomes: list[Outcome]) -> list[Result]:
         results: list[Result] = []
-        for (job, count), outcome in zip(step, outcomes, strict=True):
-            if isinstance(outcome, tuple) and outcome[0] == NOT_FINITE:
-                outcome = MeshError(StatusCode.INTERNAL, "the model's logits are not finite")
-            if isinstance(outcome, Exception):
+        for (job, count), (picked, output) in zip(step, outcomes, strict=True):
+            if isinstance(picked, Exception):
                 self._scheduler.release(job.sequence)
-                results.append((job, outcome))
+                results.append((job, picked))
                 continue
-            token, output = outcome
+            token, logprobs = picked
             job.sequence.cached += count
             if job.sequence.uncached:  # more of the prompt is to come
                 if output:
                     results.append((job, Token(None, output=output)))
                 continue
             job.sequence.tokens.append(token)
+            if job.matcher:
+                job.matcher.tokens.append(token)
             job.written += 1
             if finish_reason := self._finish_reason(job):
                 self._scheduler.remove(job)
-            results.append((job, Token(token, finish_reason, output)))
+            results.append((job, Token(token, finish_reason, output, logprobs)))
         return results
 
     def _finish_reason(self, job: Job) -> str:

@@ -19,6 +19,7 @@ from stagemesh_services.engines.interface import EMBEDDED, Sampling, StepOutput
 from stagemesh_services.engines.torch import sampler
 from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece, upload
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.logits import Scores, restrict
 from stagemesh_services.engines.torch.memory import cache_bytes
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Runner:
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         config = model.config.get_text_config()
         self.cache = KVCache(blocks=2)
-        self.sample = sampler.sample
+        self.sample, self.restrict = sampler.sample, restrict
         self.graphs: Any = None
         self._batch_class: Callable[..., Any] = PackedBatch
         try:
@@ -142,10 +143,14 @@ class Runner:
         rows = torch.cat([each.to(embeds) for each in given])
         return embeds.masked_scatter_((batch.token_ids == EMBEDDED)[:, None], rows)
 
+    @torch.inference_mode()
     def _sample_every_way(self, logits: torch.Tensor) -> None:
+        self.restrict(logits.clone(), [0], torch.ones(1, 2, dtype=torch.int32))
+        scores = Scores(logits, dict.fromkeys(range(len(logits)), 20))
         for top_k in (0, 50):
-            sampling = Sampling(1, 1.0, top_p=0.9, top_k=top_k, repetition_penalty=2)
-            self.sample(logits.clone(), [sampler.Draw(sampling, [0], 0)] * len(logits))
+            sampling = Sampling(1, 1.0, 0.9, top_k, repetition_penalty=2, presence_penalty=1)
+            draws = [sampler.Draw(sampling, [0], 0, written=1)] * len(logits)
+            scores.of(self.sample(logits.clone(), draws))
 
     def _logits(self, batch: PackedBatch, inputs: dict[str, Any]) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):
@@ -169,6 +174,7 @@ class Runner:
         model.set_attn_implementation("eager")
         with torch.inference_mode():
             expected = model(input_ids=tokens.to(self.device), use_cache=False).logits.float()
+        self.output_size: int = expected.shape[-1]
         model.set_attn_implementation(IMPLEMENTATION)
         if self.device.type == "cpu" and not _wants_kernels(self.device):
             prepack_linears(model, model.dtype)
@@ -190,12 +196,12 @@ class Runner:
         """Triton may be missing, or lack a C compiler, or not know this GPU."""
         try:
             from stagemesh_services.engines.torch.gpu import fusion, paged_attention
-            from stagemesh_services.engines.torch.gpu.sampler import sample
+            from stagemesh_services.engines.torch.gpu import sampler as gpu_sampler
 
             self._batch_class = paged_attention.PagedBatch
             with fusion.fused_unless_raising(self._model.base_model):
                 check()
-            self.sample = sample
+            self.sample, self.restrict = gpu_sampler.sample, gpu_sampler.restrict
         except Exception as error:
             self._batch_class = PackedBatch
             reason = str(error).strip().rpartition("\n")[2]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.torch.logits import Offsets, shift
 
 NOT_FINITE = -1
 GREEDY_BELOW = 1e-5
@@ -18,6 +20,8 @@ class Draw(NamedTuple):
     sampling: Sampling
     tokens: list[int]
     request_seed: int
+    # How many of `tokens`, at their end, are the answer.
+    written: int = 0
 
     @property
     def seed(self) -> int:
@@ -28,14 +32,30 @@ class Draw(NamedTuple):
         # Some models read more ids than they can write, and an embedded position has none.
         return [token for token in set(self.tokens) if 0 <= token < width]
 
+    def biases(self) -> Offsets | None:
+        if not (bias := self.sampling.logit_bias):
+            return None
+        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+
+    def penalties(self) -> Offsets | None:
+        presence, frequency = self.sampling.presence_penalty, self.sampling.frequency_penalty
+        if not (self.written and (presence or frequency)):
+            return None
+        ids, counts = np.unique(self.tokens[-self.written :], return_counts=True)
+        return ids, -presence - frequency * counts
+
 
 @torch.inference_mode()
 def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
     """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
+    logits = logits.contiguous()
     finite = logits.amax(dim=1).isfinite()
+    shift(logits, [draw.biases() for draw in draws])
     for row, draw in zip(logits, draws, strict=True):
         if draw.sampling.repetition_penalty != 1:
             _penalise(row, draw.seen_ids(len(row)), draw.sampling.repetition_penalty)
+    shift(logits, [draw.penalties() for draw in draws])
+    for row, draw in zip(logits, draws, strict=True):
         if draw.sampling.temperature >= GREEDY_BELOW:
             generator = torch.Generator(row.device).manual_seed(draw.seed)
             # The largest weight over exponential noise is a fair draw. Unlike a walk along the

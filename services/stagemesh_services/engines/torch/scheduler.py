@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stagemesh.telemetry.meter import Meter, current_meter
+from stagemesh_services.engines.grammar import Matcher
 from stagemesh_services.engines.interface import Sampling, Token, shared_start
 from stagemesh_services.engines.torch.kv_cache import blocks_for
 
@@ -46,6 +47,7 @@ class Job:
         self.embeds = embeds
         self.sampling = sampling
         self.seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
+        self.matcher: Matcher | None = None
         self.meter: Meter = current_meter()
         self.loop = asyncio.get_running_loop()
         self.results: asyncio.Queue[Token | Exception] = asyncio.Queue()

@@ -51,6 +51,7 @@ class VllmEngine:
         config = self.llm.vllm_config
         self.context_length: int = config.model_config.max_model_len
         self.vocab_size: int = config.model_config.get_vocab_size()
+        self.output_size = self.vocab_size
         self.hidden_size: int = config.model_config.get_inputs_embeds_size()
         self._hooked = bool(hooks)
         self._max_batch_size: int = config.scheduler_config.max_num_seqs

@@ -25,7 +25,7 @@ class Talker:
     tensors = "torch"
     reference = REFERENCE
     args = LanguageModel.torch_args
-    params = LanguageModel.params | {
+    params = LanguageModel.code_params | {
         "voice": Param(str, "ethan", "One of the checkpoint's speakers."),
         "max_tokens": Param(int, 4096, "The most steps, of 80 ms of speech each.", minimum=1),
         "temperature": Param(float, 0.9, "0 is greedy, for every code.", minimum=0, maximum=100),

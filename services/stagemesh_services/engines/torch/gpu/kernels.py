@@ -12,6 +12,7 @@ import triton.language as tl
 # Each expert in use multiplies every row, which is free only while reading it takes longer.
 MOST_EXPERT_ROWS = 64
 _SAMPLED_COLUMNS = 1024
+_MASKED_COLUMNS = 4096
 
 
 def rms_norm(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -83,6 +84,14 @@ def perturb(
     rows, width = logits.shape
     _perturb[triton.cdiv(width, _SAMPLED_COLUMNS), rows](
         logits, temperatures, cutoffs, seeds, width, _SAMPLED_COLUMNS
+    )
+
+
+def restrict(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
+    """In each of `rows`, rules out the columns whose bit in its int32 mask is clear or missing."""
+    width = logits.shape[1]
+    _restrict[triton.cdiv(width, _MASKED_COLUMNS), len(rows)](
+        logits, rows, masks, masks.shape[1], width, _MASKED_COLUMNS
     )
 
 
@@ -194,4 +203,12 @@ def _perturb(logits, temperatures, cutoffs, seeds, WIDTH: tl.constexpr, COLUMNS:
         kept = scores >= tl.load(cutoffs + row)
         scores = tl.where(kept, scores + temperature * noise, float("-inf"))
         tl.store(logits + row * WIDTH + at, scores, at < WIDTH)
+
+
+@triton.jit(do_not_specialize=["words"])
+def _restrict(logits, rows, masks, words, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    index, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    word = tl.load(masks + index * words + at // 32, at // 32 < words, 0)
+    ruled_out = ((word >> (at % 32)) & 1) == 0
+    tl.store(logits + tl.load(rows + index) * WIDTH + at, float("-inf"), ruled_out & (at < WIDTH))
 # fmt: on

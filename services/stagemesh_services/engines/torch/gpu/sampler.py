@@ -8,6 +8,7 @@ import torch
 
 from stagemesh_services.engines.torch.attention import upload
 from stagemesh_services.engines.torch.gpu import kernels
+from stagemesh_services.engines.torch.logits import shift
 from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, NOT_FINITE, Draw
 
 
@@ -18,13 +19,22 @@ def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
     best, tokens = logits.max(dim=1)
     penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
     drawn = any(draw.sampling.temperature >= GREEDY_BELOW for draw in draws)
+    biases, penalties = [draw.biases() for draw in draws], [draw.penalties() for draw in draws]
+    shift(logits, biases)
     if penalised:
         _penalise(logits, draws)
+    shift(logits, penalties)
     if drawn:
         _perturb(logits, draws)
-    if penalised or drawn:
+    if penalised or drawn or any(biases) or any(penalties):
         tokens = logits.argmax(dim=1)
     return tokens.masked_fill_(best - best != 0, NOT_FINITE).tolist()
+
+
+def restrict(logits: torch.Tensor, rows: list[int], masks: torch.Tensor) -> None:
+    """Leaves each of `rows` only the tokens of its mask, and none that lie beyond the mask."""
+    device = logits.device
+    kernels.restrict(logits, upload(torch.tensor(rows), device), upload(masks, device))
 
 
 def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grpc import StatusCode
@@ -24,6 +27,7 @@ _STATUS = {
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_INPUT = ("", "text", "token_ids", "messages", "audio", "image")
 
 
 class ApiError(Exception):
@@ -53,3 +57,18 @@ class ApiError(Exception):
 def unsupported(param: str, why: str) -> ApiError:
     param = param[:200]
     return ApiError(f"'{param}' is not supported: {why}", param, code="unsupported_parameter")
+
+
+@contextlib.contextmanager
+def in_clients_words(names: Mapping[str, str], input: str) -> Iterator[None]:
+    """Gives a refusal the client's name for its field: one of `names`, or the `input` field."""
+    try:
+        yield
+    except ApiError as error:
+        name = re.split(r"[.\[]", error.param or "")[0]
+        if name in names:
+            error.message = error.message.replace(f"'{name}'", f"'{names[name]}'", 1)
+            error.param = names[name]
+        elif error.status == 400 and name in _INPUT and name != input:
+            error.param = input
+        raise

@@ -136,6 +136,8 @@ def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> 
                 )
             media.append(Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part))
     sent, last = [each.sent(kinds or ()) for each in messages], messages[-1]
+    if last.role in ("system", "assistant"):  # Alone, these would only set the context.
+        sent.append({"role": "assistant", "content": "", "pending": True})
     # The question goes as text where it can, which the plainest stage understands.
     if last.role != "user" or last.extra or not any(last.parts) or has_media(sent[-1]["content"]):
         return [Chunk(messages=sent), *media]

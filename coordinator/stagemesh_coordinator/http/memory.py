@@ -1,4 +1,4 @@
-"""What was lately said aloud, so that a conversation's history need not be heard again."""
+"""What was lately said, so that a conversation's history need not be sent or heard again."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ _MAX_CHARACTERS = 4_000_000
 
 
 class Memory:
-    """Transcripts by key. The one that has gone unused for longest is forgotten first."""
+    """Texts by key. The one that has gone unused for longest is forgotten first."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_characters: int = _MAX_CHARACTERS) -> None:
+        self._max_characters = max_characters
         self._texts: OrderedDict[str, str] = OrderedDict()
         self._characters = 0
 
@@ -21,7 +22,11 @@ class Memory:
         return self._texts.get(key)
 
     def put(self, key: str, text: str) -> None:
-        self._characters += len(text) - len(self._texts.pop(key, ""))
+        self.forget(key)
+        self._characters += len(text)
         self._texts[key] = text
-        while len(self._texts) > _MAX_ENTRIES or self._characters > _MAX_CHARACTERS:
+        while len(self._texts) > _MAX_ENTRIES or self._characters > self._max_characters:
             self._characters -= len(self._texts.popitem(last=False)[1])
+
+    def forget(self, key: str) -> None:
+        self._characters -= len(self._texts.pop(key, ""))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
@@ -17,6 +18,11 @@ from stagemesh_coordinator.http.sound import RATE
 
 MAX_PARTS = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+_SOUNDS = ("input_audio", "audio_url")
+_PICTURES = ("image_url", "input_image")
+# A browser's has the codecs after the type, with commas between them.
+_DATA_URL = re.compile(r"\Adata:([^;,]{0,200})(?:;.{0,200}?)??;base64,", re.IGNORECASE)
 
 
 @dataclass
@@ -45,30 +51,34 @@ def kind_of(part: Part) -> str:
 
 
 def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:
-    given = fields.take("messages", list)
-    contents = (each.get("content") if isinstance(each, dict) else None for each in given)
+    if not (given := fields.take("messages", list)):
+        raise ApiError("'messages' is empty", "messages")
+    check_count(given, "messages")
+    return [_message(BodyFields(each, f"messages[{at}]"), memory) for at, each in enumerate(given)]
+
+
+def check_count(messages: list[Any], param: str) -> None:
+    contents = (m.get("content", m.get("output")) if isinstance(m, dict) else m for m in messages)
     if sum(max(len(each), 1) if isinstance(each, list) else 1 for each in contents) > MAX_PARTS:
-        raise ApiError(f"'messages' holds more than {MAX_PARTS} messages and parts", "messages")
-    messages = [
-        _message(BodyFields(each, f"messages[{at}]"), memory) for at, each in enumerate(given)
+        raise ApiError(f"'{param}' holds more than {MAX_PARTS} messages and parts", param)
+
+
+def read_content(fields: BodyFields, name: str, role: str) -> list[Part]:
+    """The parts of a chat's message, or of a response's item."""
+    if role in ("assistant", "tool"):
+        fields.rest.setdefault(name, fields.take("refusal", str, ""))
+    if isinstance(content := fields.take(name, (str, list)), str):
+        return [content]
+    kinds, path = (*_TEXTS, *_SOUNDS, *_PICTURES) if role == "user" else _TEXTS, fields.path(name)
+    return [
+        each if isinstance(each, str) else _part(BodyFields(each, f"{path}[{at}]"), kinds)
+        for at, each in enumerate(content)
     ]
-    if not messages or messages[-1].role not in ("user", "tool"):
-        raise ApiError("'messages' must end with one from the user or a tool", "messages")
-    return messages
 
 
 def _message(fields: BodyFields, memory: Memory) -> Message:
     role = fields.choice("role", _ROLES)
-    if role == "assistant":
-        content = fields.take("content", (str, list), "")
-    else:
-        content = fields.take("content", (str, list))
-    if isinstance(content, str):
-        parts: list[Part] = [content]
-    else:
-        kinds = ("text", "input_audio", "image_url") if role == "user" else ("text",)
-        path = fields.path("content")
-        parts = [_part(BodyFields(each, f"{path}[{at}]"), kinds) for at, each in enumerate(content)]
+    parts = read_content(fields, "content", role)
     if "audio" in fields.rest:
         audio = fields.child("audio")
         parts = parts if any(parts) else [_transcript(audio, memory)]
@@ -91,24 +101,31 @@ def _transcript(audio: BodyFields, memory: Memory) -> str:
 
 
 def _part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
-    kind = fields.choice("type", kinds)
-    if kind == "text":
-        return fields.take("text", str)
-    media = fields.child(kind)
+    kind = fields.choice("type", kinds, "text")
+    if kind in _TEXTS:
+        return fields.take("refusal" if kind == "refusal" else "text", str)
     if kind == "input_audio":
-        data = _decoded(media.take("data", str), media.path("data"))
+        media = fields.child(kind)
+        data = _decoded(_DATA_URL.sub("", media.take("data", str), 1), media.path("data"))
         # Every other format says in its bytes what it is.
         is_raw = media.take("format", str, "") == "pcm16"
         return Audio(pcm=data, sample_rate=RATE) if is_raw else Audio(file=data)
-    head, _, data = media.take("url", str).partition(",")
-    if not (head.startswith("data:") and head.endswith(";base64")):
-        raise unsupported(media.path("url"), "the server fetches nothing; send a base64 data URL")
-    return Image(_decoded(data, media.path("url")), head.removeprefix("data:").partition(";")[0])
+    name = "audio_url" if kind in _SOUNDS else "image_url"
+    if "file_id" in fields.rest:
+        raise unsupported(fields.path("file_id"), f"send a base64 data URL as {name}")
+    if isinstance(fields.rest.get(name), dict):
+        fields, name = fields.child(name), "url"
+    if not (head := _DATA_URL.match(url := fields.take(name, str))):
+        raise unsupported(fields.path(name), "the server fetches nothing; send a base64 data URL")
+    data = _decoded(url[head.end() :], fields.path(name))
+    return Audio(file=data) if kind in _SOUNDS else Image(data, head[1])
 
 
 def _decoded(text: str, path: str) -> bytes:
+    """Also in lines, in the alphabet for URLs, or without its padding."""
     try:
-        data = base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+        letters = text.encode("ascii").translate(None, b" \t\r\n")
+        data = base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
     except ValueError:
         raise ApiError(f"'{path}' is not base64", path) from None
     if not data:

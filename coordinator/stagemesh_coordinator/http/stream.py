@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiohttp import web
@@ -20,10 +20,21 @@ _LAST_WORDS_SECONDS = 1
 
 
 class Stream:
-    """A response whose headers wait for its first output, so an early failure has its status."""
+    """A response whose headers wait for its first output, so an early failure has its status.
 
-    def __init__(self, request: web.Request, content_type: str, headers: Mapping[str, str]) -> None:
+    With `failure`, which makes the last events of one that fails, each event is named by its type.
+    """
+
+    def __init__(
+        self,
+        request: web.Request,
+        content_type: str,
+        headers: Mapping[str, str],
+        failure: Callable[[ApiError], list[Any]] | None = None,
+    ) -> None:
         self._request = request
+        self._failure = failure
+        self._writing = asyncio.Lock()  # A batch's requests share one stream.
         fixed = {
             "Content-Type": content_type,
             "Cache-Control": "no-store",
@@ -33,11 +44,16 @@ class Stream:
 
     async def write(self, data: bytes) -> None:
         if data:
-            await self.response.prepare(self._request)
-            await self.response.write(data)
+            async with self._writing:
+                await self.response.prepare(self._request)
+                await self.response.write(data)
 
     async def send(self, *events: Any) -> None:
-        await self.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
+        await self.write("".join(map(self._lines, events)).encode())
+
+    def _lines(self, event: Any) -> str:
+        name = f"event: {event['type']}\n" if self._failure else ""
+        return f"{name}data: {json.dumps(event)}\n\n"
 
     async def __aenter__(self) -> Stream:
         return self
@@ -51,7 +67,7 @@ class Stream:
             # The failure may be that the client has stopped reading.
             with contextlib.suppress(TimeoutError, ConnectionError):
                 async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                    await self.send(error.body())
+                    await self.send(*self._failure(error) if self._failure else [error.body()])
                     await self.response.write_eof()
                     return True
         # A proper end would make half an answer look whole.

@@ -1,5 +1,15 @@
 """The routes of the OpenAI API."""
 
-from stagemesh_coordinator.http.openai import chat, images, models, speech, transcriptions
+from stagemesh_coordinator.http.openai import (
+    chat,
+    completions,
+    embeddings,
+    images,
+    models,
+    speech,
+    transcriptions,
+)
+from stagemesh_coordinator.http.openai.responses import routes as responses
 
-ROUTES = [route for each in (chat, images, models, speech, transcriptions) for route in each.ROUTES]
+_MODULES = (models, chat, responses, completions, embeddings, transcriptions, speech, images)
+ROUTES = [route for module in _MODULES for route in module.ROUTES]

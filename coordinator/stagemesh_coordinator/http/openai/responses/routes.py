@@ -1,0 +1,80 @@
+"""Makes, fetches and deletes responses."""
+
+from __future__ import annotations
+
+import time
+
+from aiohttp import web
+
+from stagemesh.chunk import Chunk
+from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.http.errors import in_clients_words, unsupported
+from stagemesh_coordinator.http.exchange import Exchange
+from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.openai.choices import Choices
+from stagemesh_coordinator.http.openai.generation import generation_params
+from stagemesh_coordinator.http.openai.responses import reading
+from stagemesh_coordinator.http.openai.responses.store import Store
+from stagemesh_coordinator.http.openai.responses.writing import Writer
+from stagemesh_coordinator.http.stream import EVENTS, Stream
+
+
+async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
+    fields, store = await read_json(request), Store(gateway.memory)
+    caller = gateway.caller(request, fields, "resp", "chat")
+    exchange = Exchange(caller.roles, spoken=False)
+    streamed = fields.take("stream", bool, False)
+    instructions = fields.take("instructions", str, None)
+    previous = fields.take("previous_response_id", str, None) or None
+    items = reading.read_items(fields, store)
+    messages = reading.as_messages(instructions, store.history(previous), items)
+    settings, names = reading.take_settings(fields), dict(reading.NAMES)
+    with in_clients_words(names, "input"):
+        params = generation_params(fields, exchange.role, names)
+    head = {
+        "id": caller.id.replace("-", "_"),  # Clients tell a response's id by its "resp_".
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": caller.roles.pipeline.name,
+        "instructions": instructions,
+        "previous_response_id": previous,
+    }
+    choices, writer = Choices(params), Writer(head | settings)
+
+    async def receive(chunks: list[Chunk]) -> None:
+        for piece in map(choices.add, chunks):
+            if not piece.index:
+                writer.add(piece)
+        events = writer.events()
+        if streamed:
+            await stream.send(*events)
+
+    async with Stream(request, EVENTS, caller.headers, writer.failure) as stream:
+        with in_clients_words(names, "input"):
+            (summary,) = await exchange.run(caller, messages, params, receive, holds=True)
+        usage = choices.usage(summary, exchange.role)
+        writer.finish(choices[0].reason == "length", usage, choices.reasoning_tokens)
+        if settings["store"]:  # Before the client hears of the end, and asks for more.
+            store.put(writer.response, items)
+        if not streamed:
+            return web.json_response(writer.response, headers=caller.headers)
+        await stream.send(*writer.events())
+    return stream.response
+
+
+async def retrieve(gateway: Gateway, request: web.Request) -> web.Response:
+    if request.query.get("stream", "").lower() == "true":
+        raise unsupported("stream", "a stored response comes whole")
+    return web.json_response(Store(gateway.memory).response(request.match_info["id"]))
+
+
+async def delete(gateway: Gateway, request: web.Request) -> web.Response:
+    Store(gateway.memory).delete(id := request.match_info["id"])
+    return web.json_response({"id": id, "object": "response", "deleted": True})
+
+
+ROUTES = [
+    ("POST", "/v1/responses", create),
+    ("GET", "/v1/responses/{id}", retrieve),
+    ("DELETE", "/v1/responses/{id}", delete),
+]

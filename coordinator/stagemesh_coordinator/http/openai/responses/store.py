@@ -1,0 +1,77 @@
+"""Finished responses, kept for a while so that later ones can carry on from them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from stagemesh.limits import MIB
+from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.http.memory import Memory
+from stagemesh_coordinator.http.messages import MAX_PARTS
+
+Json = dict[str, Any]
+
+_MAX_CONVERSATION_MIB = 64
+
+
+def item_id(prefix: str, response_id: str, index: int) -> str:
+    """It holds its response's id, so that a reference to it needs no index."""
+    return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class Store:
+    """Each entry has a response, and the input that it added to the one before it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+
+    def put(self, response: Json, items: list[Any]) -> None:
+        self._memory.put(response["id"], json.dumps([response, items], ensure_ascii=False))
+
+    def response(self, id: str) -> Json:
+        return json.loads(self._entry(id, "response_id"))[0]
+
+    def delete(self, id: str) -> None:
+        self._entry(id, "response_id")
+        self._memory.forget(id)
+
+    def outputs(self, references: dict[str, str]) -> dict[str, Json]:
+        """The output items that have these ids, each of which maps to the field that names it."""
+        found: dict[str, Json] = {}
+        room = _MAX_CONVERSATION_MIB * MIB
+        for id, param in references.items():
+            if id not in found:
+                owner = "resp_" + id.partition("_")[2].partition("_")[0]
+                entry = self._memory.get(owner) or '[{"output": []}]'
+                if (room := room - len(entry)) < 0:
+                    raise _too_long(param)
+                found |= {item["id"]: item for item in json.loads(entry)[0]["output"]}
+            if id not in found:
+                raise ApiError(f"the item {id!r:.80} is unknown or has expired", param, 404)
+        return found
+
+    def history(self, id: str | None) -> list[Any]:
+        """All the items up to the end of that response."""
+        items: list[Any] = []
+        param, room = "previous_response_id", _MAX_CONVERSATION_MIB * MIB
+        while id is not None:
+            entry = self._entry(id, param)
+            if (room := room - len(entry)) < 0 or len(items) > MAX_PARTS:
+                raise _too_long(param)
+            response, given = json.loads(entry)
+            items[:0] = [*given, *response["output"]]
+            id = response[param]
+        return items
+
+    def _entry(self, id: str, param: str) -> str:
+        if (entry := self._memory.get(id)) is None:
+            message = f"the response {id!r:.80} is unknown or has expired, or was not stored"
+            code = "previous_response_not_found" if param == "previous_response_id" else None
+            raise ApiError(message, param, 404, code)
+        return entry
+
+
+def _too_long(param: str) -> ApiError:
+    most = f"{MAX_PARTS} items or {_MAX_CONVERSATION_MIB} MiB"
+    return ApiError(f"'{param}' leads to a conversation of over {most}", param)

@@ -7,7 +7,7 @@ import sys
 import uvloop
 
 from stagemesh.errors import MeshError
-from stagemesh.process.children import Parent
+from stagemesh.process.children import Parent, unpacked
 from stagemesh.process.server import Server
 from stagemesh.telemetry.logs import start_logging
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, Security, read_token
@@ -20,6 +20,7 @@ _GRACE = 5
 
 def main() -> None:
     parent = Parent()
+    pipelines = [parent.pipeline, *map(unpacked, parent.settings["others"])]
     start_logging("coordinator")
     security = Security(mesh_token=read_token(None, MESH_TOKEN_VARIABLE))
 
@@ -27,7 +28,7 @@ def main() -> None:
         parent.tell(address=server.address)
 
     try:
-        uvloop.run(coordinate(parent.pipeline, _ANY_PORT, _ANY_PORT, _GRACE, security, on_ready))
+        uvloop.run(coordinate(pipelines, _ANY_PORT, _ANY_PORT, _GRACE, security, on_ready))
     except MeshError as error:
         parent.tell(error=error.message, stage=error.stage)
         sys.exit(1)

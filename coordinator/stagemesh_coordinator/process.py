@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import gc
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.server import Server, stop_signal
@@ -22,7 +23,7 @@ from stagemesh_coordinator.replicas.supervisor import Supervisor
 
 
 async def coordinate(
-    pipeline: Pipeline,
+    pipelines: Sequence[Pipeline],
     listen: str,
     http: str | None,
     grace: float,
@@ -32,35 +33,37 @@ async def coordinate(
 ) -> None:
     """Serves until a signal. Stages that have no `address` are started on this machine."""
     stopping = stop_signal()
-    remote = [stage for stage in pipeline.stages.values() if stage.addresses]
-    # Workers that are all our own children need no secret but one that we make up.
-    peers = security if remote else Security(security.token, secrets.token_urlsafe(32))
-    if not peers.tls_ca:  # Then the certificate is for clients alone.
-        peers = dataclasses.replace(peers, tls_cert="", tls_key="")
-    membership = Membership(pipeline, peers)
-    supervisor = Supervisor(pipeline, membership, grace, peers, reload)
-    service = MeshService(pipeline, membership)
+    memberships = [
+        Membership(each, _among_peers(each, security), each.name if len(pipelines) > 1 else "")
+        for each in pipelines
+    ]
+    supervisor = Supervisor(memberships, grace, reload)
+    service = MeshService(memberships)
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
     server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
-    add_discovery(server.app, pipeline.name, membership, peers)
+    add_discovery(server.app, memberships)
     if http:
-        add_routes(server, http, security, pipeline, membership, service)
+        add_routes(server, http, security, service)
     link = stage_pb2.DESCRIPTOR.services_by_name["StageService"].methods_by_name["Link"]
     server.add_method(link, ClientLinks(service).link)
     await server.start(listen, http)
     service.http_address = server.http_address
 
     async def track_readiness() -> None:
-        started = {name: len(placed) for name, placed in supervisor.placements.items()}
-        await membership.wait_until_ready(started)
-        supervisor.launched = True
+        await asyncio.gather(*map(supervisor.launched, memberships))
         gc.freeze()
-        await server.set_ready(True)
+        await update_readiness()
         on_ready(server)
+        await first_of(*map(follow_readiness, memberships))
+
+    async def update_readiness() -> None:
+        await server.set_ready(not any(each.missing() for each in memberships))
+
+    async def follow_readiness(membership: Membership) -> None:
         while True:
+            await update_readiness()
             await membership.changed()
-            await server.set_ready(not membership.missing())
 
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
@@ -71,10 +74,25 @@ async def coordinate(
         await first_of(
             serve(),
             supervisor.run(),
-            service.drop_stalled_clients(),
-            *(membership.follow(stage.name, stage.addresses) for stage in remote),
+            *(each.drop_stalled_clients() for each in service.served),
+            *(
+                membership.follow(name, stage.addresses)
+                for membership in memberships
+                for name, stage in membership.pipeline.stages.items()
+                if stage.addresses
+            ),
         )
     finally:
         await server.stop()
-        await membership.close()
+        for membership in memberships:
+            await membership.close()
         await supervisor.stop()
+
+
+def _among_peers(pipeline: Pipeline, security: Security) -> Security:
+    if not any(stage.addresses for stage in pipeline.stages.values()):
+        # Workers that are all our own children need no secret but one that we make up.
+        return Security(security.token, secrets.token_urlsafe(32))
+    if not security.tls_ca:  # Then the certificate is for clients alone.
+        return dataclasses.replace(security, tls_cert="", tls_key="")
+    return security

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from grpc import StatusCode
+from prometheus_client import Metric
 
 from stagemesh.errors import MeshError
 from stagemesh.telemetry import metrics
@@ -16,50 +17,87 @@ _OUTCOMES = ("ok", "error", "aborted", "cancelled", "deadline")
 _STATES = ("unreachable", "loading", "ready", "draining", "incompatible")
 
 
-def declare(stages: Iterable[str]) -> None:
-    """Starts counters at 0, so that rate() sees their first increase."""
-    metrics.DURATION.declare()
-    for code in StatusCode:
-        metrics.REQUESTS.totals[code.name,] += 0
-    for stage in stages:
-        for outcome in _OUTCOMES:
-            metrics.STAGE_REQUESTS.totals[stage, outcome] += 0
-        for direction in ("input", "output"):
-            metrics.STAGE_TOKENS.totals[stage, direction] += 0
-        for histogram in (metrics.STAGE_QUEUE, metrics.STAGE_FIRST_CHUNK, metrics.STAGE_DURATION):
-            histogram.declare((stage,))
-        for counter in (metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
-            counter.totals[stage,] += 0
+class Recorder:
+    """The metrics of one pipeline. `label` is its name, or empty where it is the only one."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def declare(self, stages: Iterable[str]) -> None:
+        """Starts counters at 0, so that rate() sees their first increase."""
+        metrics.DURATION.declare((self._label,))
+        for code in StatusCode:
+            metrics.REQUESTS.totals[self._label, code.name] += 0
+        for stage in stages:
+            labels = (self._label, stage)
+            for outcome in _OUTCOMES:
+                metrics.STAGE_REQUESTS.totals[*labels, outcome] += 0
+            for direction in ("input", "output"):
+                metrics.STAGE_TOKENS.totals[*labels, direction] += 0
+            for times in (metrics.STAGE_QUEUE, metrics.STAGE_FIRST_CHUNK, metrics.STAGE_DURATION):
+                times.declare(labels)
+            for counter in (metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
+                counter.totals[labels] += 0
+
+    def report(self, report: Report) -> None:
+        summary = report.summary
+        stage = summary.stage
+        labels = (self._label, stage)
+        if summary.HasField("start_seconds"):
+            metrics.STAGE_QUEUE.observe(summary.queue_seconds, labels)
+            metrics.STAGE_DURATION.observe(summary.duration_seconds, labels)
+        if summary.HasField("first_chunk_seconds"):
+            metrics.STAGE_FIRST_CHUNK.observe(summary.first_chunk_seconds, labels)
+        metrics.STAGE_TOKENS.totals[self._label, stage, "input"] += summary.input_tokens
+        metrics.STAGE_TOKENS.totals[self._label, stage, "output"] += summary.output_tokens
+        if summary.audio_seconds:
+            metrics.STAGE_AUDIO.totals[labels] += summary.audio_seconds
+            metrics.STAGE_UNDERRUNS.totals[labels] += summary.audio_underruns
+        for traffic in report.traffic[:]:
+            self.traffic(stage, traffic.target, traffic.transport, traffic.size)
+
+    def traffic(self, stage: str, target: str, transport: str, size: int) -> None:
+        if size:
+            metrics.EDGE_BYTES.totals[self._label, stage, target, transport] += size
+
+    def status(self, error: MeshError | None) -> None:
+        """All that a refused request leaves."""
+        metrics.REQUESTS.totals[self._label, error.code.name if error else "OK"] += 1
+
+    def end(self, route: Iterable[str], error: MeshError | None, seconds: float) -> None:
+        self.status(error)
+        metrics.DURATION.observe(seconds, (self._label,))
+        for stage in route:
+            metrics.STAGE_REQUESTS.totals[self._label, stage, _outcome(stage, error)] += 1
+
+    def load(self, in_flight: int, stages: Iterable[StageDescription]) -> None:
+        metrics.IN_FLIGHT.labels(self._label).set(in_flight)
+        for stage in stages:
+            waiting = sum(replica.waiting_requests for replica in stage.replicas)
+            active = sum(replica.active_requests for replica in stage.replicas)
+            metrics.STAGE_WAITING.labels(self._label, stage.name).set(waiting)
+            metrics.STAGE_RUNNING.labels(self._label, stage.name).set(active - waiting)
+            states = Counter(replica.state for replica in stage.replicas)
+            for state in _STATES:
+                metrics.STAGE_REPLICAS.labels(self._label, stage.name, state).set(states[state])
+
+    def totals(self, stage: str) -> dict[str, int]:
+        """The requests that have passed through a stage, and the tokens that it has written."""
+        requests = (metrics.STAGE_REQUESTS.totals[self._label, stage, each] for each in _OUTCOMES)
+        tokens = metrics.STAGE_TOKENS.totals[self._label, stage, "output"]
+        return {"requests": int(sum(requests)), "tokens": int(tokens)}
 
 
-def record_report(report: Report) -> None:
-    summary = report.summary
-    stage = summary.stage
-    labels = (stage,)
-    if summary.HasField("start_seconds"):
-        metrics.STAGE_QUEUE.observe(summary.queue_seconds, labels)
-        metrics.STAGE_DURATION.observe(summary.duration_seconds, labels)
-    if summary.HasField("first_chunk_seconds"):
-        metrics.STAGE_FIRST_CHUNK.observe(summary.first_chunk_seconds, labels)
-    metrics.STAGE_TOKENS.totals[stage, "input"] += summary.input_tokens
-    metrics.STAGE_TOKENS.totals[stage, "output"] += summary.output_tokens
-    if summary.audio_seconds:
-        metrics.STAGE_AUDIO.totals[labels] += summary.audio_seconds
-        metrics.STAGE_UNDERRUNS.totals[labels] += summary.audio_underruns
-    for traffic in report.traffic[:]:
-        record_traffic(stage, traffic.target, traffic.transport, traffic.size)
+class Exposed:
+    """The coordinator's metrics, less their empty labels."""
 
-
-def record_traffic(stage: str, target: str, transport: str, size: int) -> None:
-    if size:
-        metrics.EDGE_BYTES.totals[stage, target, transport] += size
-
-
-def record_end(stages: Iterable[str], error: MeshError | None) -> None:
-    """`stages` is the request's route, which is empty for one that was refused."""
-    metrics.REQUESTS.totals[error.code.name if error else "OK",] += 1
-    for stage in stages:
-        metrics.STAGE_REQUESTS.totals[stage, _outcome(stage, error)] += 1
+    def collect(self) -> Iterator[Metric]:
+        for metric in metrics.COORDINATOR.collect():
+            metric.samples = [
+                sample._replace(labels={name: text for name, text in sample.labels.items() if text})
+                for sample in metric.samples
+            ]
+            yield metric
 
 
 def _outcome(stage: str, error: MeshError | None) -> str:
@@ -72,13 +110,3 @@ def _outcome(stage: str, error: MeshError | None) -> str:
     if not error.stage and error.code is StatusCode.DEADLINE_EXCEEDED:
         return "deadline"
     return "aborted"
-
-
-def record_load(stage: StageDescription) -> None:
-    waiting = sum(replica.waiting_requests for replica in stage.replicas)
-    active = sum(replica.active_requests for replica in stage.replicas)
-    metrics.STAGE_WAITING.labels(stage.name).set(waiting)
-    metrics.STAGE_RUNNING.labels(stage.name).set(active - waiting)
-    states = Counter(replica.state for replica in stage.replicas)
-    for state in _STATES:
-        metrics.STAGE_REPLICAS.labels(stage.name, state).set(states[state])

@@ -33,8 +33,8 @@ def invalid(message: str, param: str = "") -> MeshError:
     return MeshError(StatusCode.INVALID_ARGUMENT, message, param=param)
 
 
-def exhausted(message: str) -> MeshError:
-    return MeshError(StatusCode.RESOURCE_EXHAUSTED, message)
+def exhausted(message: str, param: str = "") -> MeshError:
+    return MeshError(StatusCode.RESOURCE_EXHAUSTED, message, param=param)
 
 
 def stopped_error() -> MeshError:

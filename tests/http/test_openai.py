@@ -63,7 +63,7 @@ def tone(data, format):
 def test_models(api):
     assert [model.id for model in api.models.list()] == [api.models.retrieve("test").id] == ["test"]
     with pytest.raises(openai.NotFoundError, match="this server has 'test'") as caught:
-        api.chat.completions.create(model="other", messages=[user("a")])
+        api.models.retrieve("other")
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 
 

@@ -105,4 +105,4 @@ def test_a_replaced_model_takes_its_revision_with_it(tmp_path, model, kept):
 
 
 def test_a_fraction_may_be_quoted():
-    assert gpu_memory.claim(parse_pipeline(stages(share("'0.5'"))), "s0") == 0.5
+    assert gpu_memory.claim(gpu_memory.Tenant(parse_pipeline(stages(share("'0.5'"))), "s0")) == 0.5

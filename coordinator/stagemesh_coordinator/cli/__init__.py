@@ -13,6 +13,7 @@ from types import ModuleType
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, runnable
+from stagemesh.pipeline.several import load_pipelines
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire.security import SecurityError
 from stagemesh_coordinator.cli.commands import (
@@ -32,9 +33,9 @@ from stagemesh_coordinator.cli.options import UsageError
 # With how many PIPELINE arguments each takes, as argparse spells it.
 _COMMANDS: dict[ModuleType, str | int | None] = {
     run: "?",
-    serve: None,
+    serve: "+",
     stage: None,
-    coordinator: None,
+    coordinator: "+",
     check: None,
     verify: None,
     bench: "?",
@@ -62,16 +63,20 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="PIPELINE",
                 help="a pipeline or vLLM-Omni file, a built-in name, or a checkpoint",
             )
+            running = "; with --address, the pipeline to call" if pipelines == "?" else ""
             subparser.add_argument(
-                "--model", metavar="CHECKPOINT", help="the folder or Hub id of the model to serve"
+                "--model",
+                metavar="CHECKPOINT",
+                help=f"the folder or Hub id of the model to serve{running}",
             )
             subparser.add_argument("--cpu", action="store_true", help="run every stage on the CPU")
+            one = "; PIPELINE:KEY=VALUE is for one of several" if pipelines == "+" else ""
             subparser.add_argument(
                 "--set",
                 action="append",
                 default=[],
                 metavar="KEY=VALUE",
-                help="override a key of the pipeline, as in stages.think.replicas=2",
+                help=f"override a key of the pipeline, as in stages.think.replicas=2{one}",
             )
         command.add_arguments(subparser)
     return parser
@@ -79,8 +84,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _load(args: argparse.Namespace) -> Pipeline:
     pipeline = load_pipeline(args.pipeline, args.set, model=args.model, cpu=args.cpu)
-    if args.command in (check, convert):
-        return pipeline
+    return pipeline if args.command in (check, convert) else _to_run(pipeline)
+
+
+def _load_all(args: argparse.Namespace) -> list[Pipeline]:
+    pipelines = load_pipelines(args.pipeline, args.set, model=args.model, cpu=args.cpu)
+    return list(map(_to_run, pipelines))
+
+
+def _to_run(pipeline: Pipeline) -> Pipeline:
     runnable(pipeline)
     if pipeline.ignored:
         note = "some keys of this file have no meaning here; `stagemesh check` lists them"
@@ -92,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may say anything.
     args = _parser().parse_args(argv)
-    args.load = partial(_load, args)
+    args.load, args.load_all = partial(_load, args), partial(_load_all, args)
     try:
         return args.command.run(args)
     except (PipelineError, SecurityError, UsageError, MeshError) as error:

@@ -11,6 +11,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch_loaded
 from stagemesh.media import Audio, Image
+from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
     UsageError,
     add_client_arguments,
@@ -31,17 +32,27 @@ def open_mesh(args: argparse.Namespace) -> AbstractContextManager[Client]:
         raise UsageError("give either a PIPELINE or an --address")
     if args.pipeline:
         return launch_loaded(args.load())
-    if args.model or args.cpu:
-        raise UsageError("--model and --cpu change a PIPELINE, not a running mesh")
+    if args.cpu:
+        raise UsageError("--cpu changes a PIPELINE, not a running mesh")
     if args.set:
         raise UsageError("--set changes a PIPELINE; a running mesh takes --param")
     return Client(args.address, **client_options(args))
 
 
+def describe_chosen(client: Client, args: argparse.Namespace) -> DescribeResponse:
+    """The pipeline that the request is for."""
+    model = args.model if args.address else None
+    described = client.describe(model=model or "")
+    if not model and len(described.pipelines) > 1:
+        names = ", ".join(described.pipelines)
+        raise UsageError(f"this mesh serves several pipelines; give --model and one of: {names}")
+    return described
+
+
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", help="text to send")
-    add("--audio", metavar="FILE", help="a WAV, FLAC, MP3 or Ogg file to send")
+    add("--audio", metavar="FILE", help="a recording to send")
     add("--image", metavar="FILE", action="append", default=[], help="a picture to send")
     add("--output", action="append", metavar="NAME", help="a stage or type to get (default: all)")
     add(

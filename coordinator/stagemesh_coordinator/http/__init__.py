@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from functools import partial
 
-from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.server import Server
 from stagemesh.wire.security import Security, is_loopback
 from stagemesh_coordinator.http import guard, openai
 from stagemesh_coordinator.http.console import routes as console
 from stagemesh_coordinator.http.gateway import Gateway
-from stagemesh_coordinator.http.roles import Roles
 from stagemesh_coordinator.mesh.service import MeshService
-from stagemesh_coordinator.replicas.membership import Membership
 
 
-def add_routes(
-    server: Server,
-    address: str,
-    security: Security,
-    pipeline: Pipeline,
-    membership: Membership,
-    service: MeshService,
-) -> None:
-    gateway = Gateway(service, Roles(pipeline, membership))
+def add_routes(server: Server, address: str, security: Security, service: MeshService) -> None:
+    gateway = Gateway(service)
     # First, so that it also words the refusals of the server's own check of the token.
     server.app.middlewares.insert(0, guard.middleware(bool(security.token), is_loopback(address)))
     for method, path, handler in (

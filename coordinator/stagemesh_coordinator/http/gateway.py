@@ -21,7 +21,9 @@ from stagemesh_coordinator.http.body import BodyFields
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.options import Params
-from stagemesh_coordinator.http.roles import Roles
+from stagemesh_coordinator.http.roles import Roles, cannot
+from stagemesh_coordinator.mesh.choosing import listed, named, undecided
+from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
 
 # Gets whatever output is ready. The stages are held back until it returns.
@@ -31,25 +33,42 @@ MAX_HELD_MIB = 256
 
 
 class Gateway:
-    def __init__(self, service: MeshService, roles: Roles) -> None:
+    def __init__(self, service: MeshService) -> None:
         self.service = service
-        self.roles = roles
+        # Of all the pipelines. A key whose text depends on the pipeline has to hold its name.
         self.memory = Memory()
         self.started = int(time.time())
-
-    def check_model(self, name: str) -> None:
-        pipeline = self.roles.pipeline
-        if name != pipeline.name and all(name != each.model for each in pipeline.stages.values()):
-            message = f"the model {name!r:.80} does not exist; this server has '{pipeline.name}'"
-            raise ApiError(message, "model", 404, "model_not_found")
 
     def caller(
         self, request: web.Request, fields: BodyFields, prefix: str, task: str = ""
     ) -> Caller:
         """Takes `model`, and gives the way into the pipeline that it chooses for `task`."""
-        self.check_model(fields.take("model", str, self.roles.pipeline.name))
+        model = fields.take("model", str, "")
+        roles = Roles(self.choose(model, task).membership)
+        knows_model = bool(named(self.service.served, model))
         traceparent = request.headers.get("traceparent", "")
-        return Caller(self, self.roles, f"{prefix}-{uuid.uuid4().hex}", traceparent)
+        return Caller(self, roles, knows_model, f"{prefix}-{uuid.uuid4().hex}", traceparent)
+
+    def choose(self, model: str, task: str = "") -> ServedPipeline:
+        """The pipeline that `model` names, or else the only one that can do `task`.
+
+        That goes by what stages have declared, also if they are down now.
+        """
+        matches = named(self.service.served, model)
+        candidates = matches or self.service.served
+        if len(candidates) == 1:
+            return candidates[0]
+        able = [each for each in candidates if not task or Roles(each.membership).find(task)]
+        if len(able) > 1:
+            message = undecided(model, bool(matches), able).message
+            raise ApiError(message, "model", 404, "model_not_found")
+        for each in candidates:
+            if each not in able and Roles(each.membership).may_yet(task):
+                message = f"the pipeline '{each.name}' has not loaded, and may be the one for this"
+                raise ApiError(f"{message}; try again, or set `model`", "model", 503, "unavailable")
+        if not able:
+            raise cannot(f"none of the pipelines {listed(candidates)} can", task)
+        return able[0]
 
 
 @dataclass
@@ -58,6 +77,8 @@ class Caller:
 
     gateway: Gateway
     roles: Roles
+    # Whether `model` was one of our names, and not a stranger's such as "whisper-1".
+    knows_model: bool
     id: str
     traceparent: str
     # What may still be collected for a response that is sent whole.
@@ -77,7 +98,8 @@ class Caller:
         holds: bool,
     ) -> Summary:
         """`holds` says that `receive` keeps what it gets, which puts the output under a limit."""
-        request = GenerateRequest(request_id=self.id, entry=entry, outputs=outputs)
+        model = self.roles.pipeline.name
+        request = GenerateRequest(request_id=self.id, entry=entry, outputs=outputs, model=model)
         try:
             messages = [codec.encode(chunk) for chunk in inputs]
             for stage, values in params.items():

@@ -8,8 +8,6 @@ from functools import partial
 from typing import Any
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, MEDIA
-from stagemesh.pipeline.spec import Pipeline
-from stagemesh.v1.stage_pb2 import StatusResponse
 from stagemesh.wire.values import Decoder
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.mesh.routes import onward
@@ -43,26 +41,24 @@ class TaskRole:
 
 
 class Roles:
-    def __init__(self, pipeline: Pipeline, membership: Membership) -> None:
-        self.pipeline = pipeline
-        self.onward = partial(onward, pipeline)
-        self._membership = membership
-        # Kept while a stage is down.
-        self._declared: dict[str, StatusResponse] = {}
+    def __init__(self, membership: Membership) -> None:
+        self.pipeline = membership.pipeline
+        self.onward = partial(onward, self.pipeline)
+        self._declared = membership.declared
 
     def require(self, task: str) -> TaskRole:
         if (role := self.find(task)) is not None:
             return role
         self._require_known(self.pipeline.stages)
-        raise ApiError(
-            f"the pipeline '{self.pipeline.name}' cannot {_VERBS[task]}: that needs a stage with "
-            f"'{task}' in its openai_tasks, and `output: {_MAKES[task]}` on it or on one after it",
-            status=404,
-            code="unsupported_task",
-        )
+        raise cannot(f"the pipeline '{self.pipeline.name}' cannot", task)
+
+    def may_yet(self, task: str) -> bool:
+        """Whether a stage that has not loaded so far could turn out to do the task."""
+        stages = self.pipeline.stages
+        makes = any(stage.output == _MAKES[task] for stage in stages.values())
+        return makes and len(self._declared) < len(stages)
 
     def find(self, task: str) -> TaskRole | None:
-        self._learn()
         stages = list(self.pipeline.stages)
         doers = [name for name in stages if self.does(name, task)]
         # Of several that chat, the last has the final word.
@@ -81,7 +77,6 @@ class Roles:
 
     def choices(self, stage: str, param: str) -> list[Any]:
         """The values that a stage allows for a parameter. Empty if it names none."""
-        self._learn()
         self._require_known([stage])
         declared = (each for each in self._declared[stage].params if each.name == param)
         return [Decoder().value(value) for each in declared for value in each.choices]
@@ -133,8 +128,11 @@ class Roles:
             message = f"stage '{unknown[0]}': no replica is ready"
             raise ApiError(message, status=503, code="unavailable")
 
-    def _learn(self) -> None:
-        for name, replicas in self._membership.replicas.items():
-            # Anew each time, since `--reload` changes what a stage declares.
-            if ready := next((each for each in replicas if each.state == "ready"), None):
-                self._declared[name] = ready.status
+
+def cannot(who: str, task: str) -> ApiError:
+    """`who` is the start of the sentence, up to its verb."""
+    message = (
+        f"{who} {_VERBS[task]}: that needs a stage with '{task}' in its openai_tasks, "
+        f"and `output: {_MAKES[task]}` on it or on one after it"
+    )
+    return ApiError(message, "model", 404, "unsupported_task")

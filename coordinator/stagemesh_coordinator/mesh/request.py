@@ -12,7 +12,6 @@ from grpc import StatusCode
 from stagemesh.chunk import CONTENT_FIELDS, INPUT
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MAX_HEARD_BYTES, MIB
-from stagemesh.telemetry import metrics
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
 from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
@@ -22,9 +21,9 @@ from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
-from stagemesh_coordinator import recording
 from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
+from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -37,21 +36,21 @@ class MeshRequest:
         request_id: str,
         traceparent: str,
         plan: RoutePlan,
-        route: dict[str, Replica],
-        max_request_mb: int,
+        membership: Membership,
         tracer: Tracer | None,
     ) -> None:
         self.id = request_id
         self.replies = Replies(self.id, self._return_credit)
         self._traceparent = traceparent
-        self._max_request_mb = max_request_mb
+        self._max_request_mb = membership.pipeline.limits.max_request_mb
         self._input_bytes = 0
         self._turns = 0
         self._interrupted: set[int] = set()
         self._tracer = tracer
         self._key = key
         self._plan = plan
-        self.route = route
+        self._membership = membership
+        self.route = route = {name: membership.pick(name) for name in plan.sources}
         self._admitted_at = time.monotonic()
         self.is_over = False
         self._inputs: dict[str, Outbound] = {}
@@ -93,7 +92,8 @@ class MeshRequest:
         to = chunk.to[:]
         for name in to:
             if all(edge.target != name for edge in edges):
-                raise invalid(unknown_name("input stage", name, [edge.target for edge in edges]))
+                targets = [edge.target for edge in edges]
+                raise invalid(unknown_name("input stage", name, targets), "to")
         if all(edge.only is not None for edge in edges):
             _check_taken(chunk, {field for edge in edges for field in edge.only or ()})
         for edge in edges:
@@ -108,9 +108,10 @@ class MeshRequest:
 
     def interrupt(self, interrupt: Interrupt) -> None:
         if interrupt.turn >= self._turns:
-            raise invalid(f"turn {interrupt.turn} cannot be interrupted: it has not been closed")
+            message = f"turn {interrupt.turn} cannot be interrupted: it has not been closed"
+            raise invalid(message, "interrupt")
         if interrupt.ByteSize() > MAX_HEARD_BYTES:
-            raise exhausted(f"`heard` is over the limit of {MAX_HEARD_BYTES} bytes")
+            raise exhausted(f"`heard` is over the limit of {MAX_HEARD_BYTES} bytes", "interrupt")
         if interrupt.turn in self._interrupted:
             return
         self._interrupted.add(interrupt.turn)
@@ -176,7 +177,7 @@ class MeshRequest:
         for name, outbound in self._inputs.items():
             outbound.discard()
             for transport, size in outbound.traffic.items():
-                recording.record_traffic(INPUT, name, transport, size)
+                self._membership.recorder.traffic(INPUT, name, transport, size)
         for replica in self.route.values():
             if error is not None:
                 replica.link.send(Frame(key=self._key, cancel=True))
@@ -184,8 +185,7 @@ class MeshRequest:
         duration = time.monotonic() - self._admitted_at
         stages = [self._summaries[name] for name in self.route if name in self._summaries]
         self.replies.finish(error or Summary(stages=stages, duration_seconds=duration))
-        recording.record_end(self.route, error)
-        metrics.DURATION.observe(duration)
+        self._membership.recorder.end(self.route, error, duration)
         self._log(duration, error)
         if self._tracer is not None:
             self._tracer.export(self.id, self._traceparent, duration, stages, error)
@@ -194,7 +194,8 @@ class MeshRequest:
         level = logging.WARNING if error is not None and error.stage else logging.DEBUG
         if log.isEnabledFor(level):
             token = REQUEST.set((self.id, self._traceparent))
-            log.log(level, "ended after %.3f s: %s", duration, error or "OK")
+            where = self._membership.label and f" in {self._membership.label}"
+            log.log(level, "ended after %.3f s%s: %s", duration, where, error or "OK")
             REQUEST.reset(token)
 
 
@@ -212,4 +213,5 @@ def _check_taken(chunk: Chunk, taken: set[str]) -> None:
     given = _contents(chunk)
     if given and not any(_takes(taken, name) for name in given):
         refused = f"{' or '.join(given):.200}"
-        raise invalid(f"this pipeline takes no {refused}; it takes {', '.join(sorted(taken))}")
+        message = f"this pipeline takes no {refused}; it takes {', '.join(sorted(taken))}"
+        raise invalid(message, given[0])

@@ -66,7 +66,7 @@ def onward(pipeline: Pipeline, stage: str) -> list[str]:
 
 def _edges_from(pipeline: Pipeline, entry: str) -> list[Edge]:
     if entry not in pipeline.stages:
-        raise invalid(unknown_name("entry stage", entry, pipeline.stages))
+        raise invalid(unknown_name("entry stage", entry, pipeline.stages), "entry")
     reached = set(onward(pipeline, entry))
     return [Edge(INPUT, entry), *(edge for edge in pipeline.edges if edge.source in reached)]
 
@@ -82,10 +82,12 @@ def _resolve_outputs(
         # A stage's name wins over a type that is spelled the same.
         named = {output} if output in types else {n for n, kind in types.items() if kind == output}
         if not named and output in pipeline.stages:
-            raise invalid(f"stage '{output}' has no `output` in the pipeline")
+            raise invalid(f"stage '{output}' has no `output` in the pipeline", "outputs")
         if not named:
-            raise invalid(unknown_name("output", output, dict.fromkeys([*types, *types.values()])))
+            known = dict.fromkeys([*types, *types.values()])
+            raise invalid(unknown_name("output", output, known), "outputs")
         if not named & reachable:
-            raise invalid(f"output '{output}' does not come after the entry stage '{entry}'")
+            message = f"output '{output}' does not come after the entry stage '{entry}'"
+            raise invalid(message, "outputs")
         wanted |= named & reachable
     return frozenset(wanted)

@@ -12,8 +12,10 @@ from grpc import StatusCode
 
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.v1.stage_pb2 import StatusResponse
 from stagemesh.wire.channels import join_address, split_address
 from stagemesh.wire.security import Security
+from stagemesh_coordinator.recording import Recorder
 from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -24,17 +26,29 @@ _REMIND_SECONDS = 10
 
 
 class Membership:
-    def __init__(self, pipeline: Pipeline, security: Security) -> None:
+    """The replicas of one pipeline. `label` is its name where it has to be told from others."""
+
+    def __init__(self, pipeline: Pipeline, security: Security, label: str = "") -> None:
         self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
-        self._pipeline = pipeline
-        self._security = security
+        # What each stage last declared, which is kept while it is down.
+        self.declared: dict[str, StatusResponse] = {}
+        self.pipeline = pipeline
+        self.security = security
+        self.label = label
+        self.recorder = Recorder(label)
         self._changed = asyncio.Event()
         self._unresolved: dict[str, str] = {}
 
+    def title(self, stage: str) -> str:
+        """What logs call a stage."""
+        return f"{self.label}/{stage}" if self.label else stage
+
     def add(self, stage: str, address: str, name: str) -> Replica:
         """`name` is the HOST:PORT that resolved to `address`."""
-        host = split_address(name)[0]
-        replica = Replica(self._pipeline, self._security, stage, address, host, self._changed.set)
+        host, title = split_address(name)[0], self.title(stage)
+        replica = Replica(
+            self.pipeline, self.security, stage, address, host, title, self.recorder, self._note
+        )
         self.replicas[stage].append(replica)
 
         def forget(_: object) -> None:
@@ -43,6 +57,11 @@ class Membership:
 
         replica.task.add_done_callback(forget)
         return replica
+
+    def _note(self, replica: Replica) -> None:
+        if replica.state == "ready":
+            self.declared[replica.stage] = replica.status
+        self._changed.set()
 
     def pick(self, stage: str) -> Replica:
         """The ready replica with the fewest requests in flight. Ties take turns."""
@@ -84,7 +103,8 @@ class Membership:
     async def _remind(self, at_least: dict[str, int]) -> None:
         await asyncio.sleep(2)
         while True:
-            names = (f"{name} ({self._why_not_ready(name)})" for name in self.missing(at_least))
+            missing = self.missing(at_least)
+            names = (f"{self.title(name)} ({self._why_not_ready(name)})" for name in missing)
             log.info("waiting for %s", ", ".join(names))
             await asyncio.sleep(_REMIND_SECONDS)
 

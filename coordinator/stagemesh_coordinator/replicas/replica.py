@@ -22,7 +22,7 @@ from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire.link import Link
 from stagemesh.wire.security import Security
 from stagemesh.wire.tensors import Bytes
-from stagemesh_coordinator import recording
+from stagemesh_coordinator.recording import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,9 @@ class Replica:
         stage: str,
         address: str,
         server_name: str,
-        on_change: Callable[[], None],
+        title: str,
+        recorder: Recorder,
+        on_change: Callable[[Replica], None],
     ) -> None:
         self.stage = stage
         self.address = address
@@ -61,6 +63,8 @@ class Replica:
         self._security = security
         self._fingerprint = fingerprint(pipeline, stage)
         self._stall_timeout = pipeline.limits.stall_timeout
+        self._title = title
+        self._recorder = recorder
         self._on_change = on_change
         self._channel: grpc.aio.Channel | None = None
         self.task = asyncio.create_task(self._keep_linked())
@@ -129,7 +133,7 @@ class Replica:
                     self._channel = None
                     watching.cancel()
                 if self.state in ("ready", "loading"):
-                    log.warning("lost %s at %s: %s", self.stage, self.address, why)
+                    log.warning("lost %s at %s: %s", self._title, self.address, why)
                 # A replica that was let go is exiting, and another link would only hold it up.
                 delay = 1 if self.state == "draining" else min(delay * 2, 1)
                 self.status = StatusResponse()
@@ -141,7 +145,7 @@ class Replica:
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
         reports = list(map(Report.FromString, frame.reports[:]))
         for report in reports:
-            recording.record_report(report)
+            self._recorder.report(report)
         if (request := self.requests.get(frame.key)) is not None:
             request.receive(self, frame, reports)
         elif frame.HasField("status"):
@@ -169,7 +173,7 @@ class Replica:
 
     def _set_state(self, state: str, detail: str = "") -> None:
         self.state, self.detail = state, detail
-        self._on_change()
+        self._on_change(self)
 
     def _hang_up_if_done(self) -> None:
         if not self.requests and (self.retired or self.status.replica.state == "draining"):

@@ -12,16 +12,14 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from grpc import StatusCode
 
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.placement.devices import Placement, place
-from stagemesh.pipeline.spec import Pipeline
+from stagemesh.pipeline.placement.devices import Placement, place_served
 from stagemesh.process import prompt
 from stagemesh.process.children import WORKER_MODULE, Child
-from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.sources import Sources
@@ -34,67 +32,68 @@ _POLL_SECONDS = 0.2
 
 
 class Supervisor:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        membership: Membership,
-        grace: float,
-        security: Security,
-        reload: bool,
-    ) -> None:
-        local = [name for name, stage in pipeline.stages.items() if not stage.addresses]
-        self.placements = place(pipeline, local)
-        # Until then a worker's death stops the launch; afterwards it is restarted.
-        self.launched = False
-        self._pipeline = pipeline
-        self._membership = membership
+    def __init__(self, memberships: Sequence[Membership], grace: float, reload: bool) -> None:
+        self._placements = place_served([each.pipeline for each in memberships])
+        self._memberships = memberships
+        # Until its pipeline is here a worker's death stops the launch; afterwards it is restarted.
+        self._launched: set[Membership] = set()
         self._grace = grace
-        self._security = security
         self._reload = reload
-        # Longer than a worker that has been let go takes to close.
-        self._patience = max(pipeline.limits.stall_timeout, _EXIT_SECONDS)
         self._loading_on: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._children: set[Child] = set()
 
     async def run(self) -> None:
         """Never returns. Raises MeshError when a stage fails during the launch."""
         keepers = (
-            self._keep_running(name, placement)
-            for name, placements in self.placements.items()
+            self._keep_running(membership, name, placement)
+            for membership in self._memberships
+            for name, placements in self._placements[membership.pipeline.name].items()
             for placement in placements
         )
         await first_of(asyncio.Event().wait(), *keepers)
 
-    async def _keep_running(self, name: str, placement: Placement) -> None:
-        delay = 0.25
+    async def launched(self, membership: Membership) -> None:
+        """Returns once each stage of the pipeline is ready, with all the replicas started here."""
+        placements = self._placements[membership.pipeline.name]
+        await membership.wait_until_ready({name: len(each) for name, each in placements.items()})
+        self._launched.add(membership)
+
+    async def _keep_running(self, membership: Membership, name: str, placement: Placement) -> None:
+        delay, title = 0.25, membership.title(name)
         while True:
             started = time.monotonic()
-            sources = Sources(self._pipeline, name) if self._reload else None
-            why, loaded = await self._run_worker(name, placement, sources)
+            sources = Sources(membership.pipeline, name) if self._reload else None
+            why, loaded = await self._run_worker(membership, name, placement, sources)
             if sources and not loaded and not sources.changed():
-                log.error("%s failed to load, and waits for the next save: %s", name, why)
+                log.error("%s failed to load, and waits for the next save: %s", title, why)
                 while not sources.changed():
                     await asyncio.sleep(_POLL_SECONDS)
             if sources and sources.changed():
                 continue
-            if not self.launched:
-                raise MeshError(StatusCode.FAILED_PRECONDITION, f"it failed to load: {why}", name)
+            if membership not in self._launched:
+                where = membership.label and f" in the pipeline '{membership.label}'"
+                message = f"it failed to load{where}: {why}"
+                raise MeshError(StatusCode.FAILED_PRECONDITION, message, name)
             steady = time.monotonic() - started > 2 * _MAX_BACKOFF_SECONDS
             delay = 0.25 if steady or why is None else min(delay * 2, _MAX_BACKOFF_SECONDS)
-            log.warning("restarting %s in %.1f s: %s", name, delay, why or "it was stopped")
+            log.warning("restarting %s in %.1f s: %s", title, delay, why or "it was stopped")
             await asyncio.sleep(delay)
 
     async def _run_worker(
-        self, name: str, placement: Placement, sources: Sources | None
+        self, membership: Membership, name: str, placement: Placement, sources: Sources | None
     ) -> tuple[str | None, bool]:
         """Returns what went wrong, or None after a clean exit, and whether it had loaded."""
+        pipeline, title = membership.pipeline, membership.title(name)
+        # Longer than a worker that has been let go takes to close.
+        patience = max(pipeline.limits.stall_timeout, _EXIT_SECONDS)
         settings = {
             "stage": name,
+            "title": title,
             "device": placement.device,
             "listen": "127.0.0.1:0",
             "http": "127.0.0.1:0",
             "grace": self._grace,
-            "security": dataclasses.asdict(self._security),
+            "security": dataclasses.asdict(membership.security),
         }
         replica = error = None
         loaded, kill_at = False, math.inf
@@ -102,25 +101,25 @@ class Supervisor:
             # One after another on a GPU, since an engine sizes its cache by the memory it finds.
             for gpu in sorted(filter(None, placement.env["CUDA_VISIBLE_DEVICES"].split(","))):
                 await gpus.enter_async_context(self._loading_on[gpu])
-            child = Child(WORKER_MODULE, name, self._pipeline, settings, placement.env)
+            child = Child(WORKER_MODULE, title, pipeline, settings, placement.env)
             self._children.add(child)
             answered_at = time.monotonic()
             async for event in _events(child):
                 if "address" in event:
-                    replica = self._membership.add(name, event["address"], event["address"])
+                    replica = membership.add(name, event["address"], event["address"])
                 if "loaded" in event:
                     loaded = True
                     await gpus.aclose()
                 error = event.get("error", error)
                 if sources and kill_at == math.inf and (file := sources.changed()):
-                    log.info("reloading %s: %s changed", name, file)
+                    log.info("reloading %s: %s changed", title, file)
                     child.process.terminate()
                     kill_at = time.monotonic() + self._grace + _EXIT_SECONDS
-                is_silent = self.launched and replica is not None and replica.state == "unreachable"
-                if not is_silent or prompt.is_open():
+                is_silent = replica is not None and replica.state == "unreachable"
+                if not is_silent or membership not in self._launched or prompt.is_open():
                     answered_at = time.monotonic()
-                if time.monotonic() > min(answered_at + self._patience, kill_at):
-                    log.warning("killing %s, which has stopped answering", name)
+                if time.monotonic() > min(answered_at + patience, kill_at):
+                    log.warning("killing %s, which has stopped answering", title)
                     child.process.kill()
         self._children.remove(child)
         status = child.reap()

@@ -172,9 +172,10 @@ class AsyncClient(messages.Connection):
         entry: str = "",
         request_id: str = "",
         traceparent: str = "",
+        model: str = "",
     ) -> AsyncStream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = messages.opening(outputs, params, entry, request_id)
+        request = messages.opening(outputs, params, entry, request_id, model)
 
         def share(whole: mesh_pb2.GenerateRequest) -> SharedCall | None:
             return self._shared.start(whole, timeout, traceparent) if self._shared else None
@@ -186,8 +187,12 @@ class AsyncClient(messages.Connection):
         request = mesh_pb2.CancelRequest(request_id=request_id)
         return (await _unary(self._stub.Cancel, request, self._options(timeout))).cancelled
 
-    async def describe(self, *, timeout: float | None = 10) -> mesh_pb2.DescribeResponse:
-        return await _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), self._options(timeout))
+    async def describe(
+        self, *, timeout: float | None = 10, model: str = ""
+    ) -> mesh_pb2.DescribeResponse:
+        """The pipeline that `model` names, or the first. Its `pipelines` names them all."""
+        request = mesh_pb2.DescribeRequest(model=model)
+        return await _unary(self._stub.Describe, request, self._options(timeout))
 
     async def close(self) -> None:
         if self._shared is not None:

@@ -147,9 +147,10 @@ class Client(messages.Connection):
         entry: str = "",
         request_id: str = "",
         traceparent: str = "",
+        model: str = "",
     ) -> Stream:
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = messages.opening(outputs, params, entry, request_id)
+        request = messages.opening(outputs, params, entry, request_id, model)
         return Stream(self._stub, request, inputs, self._options(timeout, traceparent))
 
     def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
@@ -157,8 +158,10 @@ class Client(messages.Connection):
         request = mesh_pb2.CancelRequest(request_id=request_id)
         return _unary(self._stub.Cancel, request, self._options(timeout)).cancelled
 
-    def describe(self, *, timeout: float | None = 10) -> mesh_pb2.DescribeResponse:
-        return _unary(self._stub.Describe, mesh_pb2.DescribeRequest(), self._options(timeout))
+    def describe(self, *, timeout: float | None = 10, model: str = "") -> mesh_pb2.DescribeResponse:
+        """The pipeline that `model` names, or the first. Its `pipelines` names them all."""
+        request = mesh_pb2.DescribeRequest(model=model)
+        return _unary(self._stub.Describe, request, self._options(timeout))
 
     def close(self) -> None:
         self._channel.close()

@@ -13,27 +13,31 @@ from grpc import StatusCode
 
 from stagemesh.client.blocking import Client
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.load import load_pipeline, runnable
-from stagemesh.pipeline.placement.devices import place
+from stagemesh.pipeline.load import Reference, runnable
+from stagemesh.pipeline.placement.devices import place_served
+from stagemesh.pipeline.several import load_pipelines
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.process.children import Child
+from stagemesh.process.children import Child, packed
 
 _STOP_SECONDS = 20
 
 
 def launch(
-    pipeline: str | os.PathLike[str],
+    pipeline: Reference | Sequence[Reference],
     *,
     overrides: Sequence[str] = (),
-    model: str | os.PathLike[str] | None = None,
+    model: Reference | None = None,
     cpu: bool = False,
 ) -> contextlib.AbstractContextManager[Client]:
     """Starts a mesh on free local ports, yields its client when all is loaded, and stops it after.
 
-    `overrides`, `model` and `cpu` are as `--set`, `--model` and `--cpu`. An invalid pipeline raises
-    PipelineError, and a stage that fails to load a MeshError that names it.
+    Several pipelines are served together. `overrides`, `model` and `cpu` are as `--set`, `--model`
+    and `--cpu`. An invalid pipeline raises PipelineError, and a stage that fails to load a
+    MeshError that names it.
     """
-    return launch_loaded(runnable(load_pipeline(pipeline, overrides, model=model, cpu=cpu)))
+    references = [pipeline] if isinstance(pipeline, str | os.PathLike) else pipeline
+    pipelines = load_pipelines(references, overrides, model=model, cpu=cpu)
+    return launch_loaded(*map(runnable, pipelines))
 
 
 def import_path() -> dict[str, str]:
@@ -42,10 +46,11 @@ def import_path() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def launch_loaded(pipeline: Pipeline) -> Iterator[Client]:
+def launch_loaded(first: Pipeline, *others: Pipeline) -> Iterator[Client]:
     # For its errors: a GPU that does not exist is found before anything starts.
-    place(pipeline, [name for name, stage in pipeline.stages.items() if not stage.addresses])
-    child = Child("stagemesh_coordinator.launched", pipeline.name, pipeline, {}, import_path())
+    place_served([first, *others])
+    settings = {"others": list(map(packed, others))}
+    child = Child("stagemesh_coordinator.launched", first.name, first, settings, import_path())
     try:
         event = json.loads(child.events.readline() or "{}")
         if "address" not in event:

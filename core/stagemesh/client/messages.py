@@ -45,21 +45,26 @@ class Connection:
 
 
 def opening(
-    outputs: Iterable[str] | str | None, params: Params | None, entry: str, request_id: str
+    outputs: Iterable[str] | str | None,
+    params: Params | None,
+    entry: str,
+    request_id: str,
+    model: str = "",
 ) -> GenerateRequest:
     """A request that still lacks its input."""
     request = GenerateRequest(
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         entry=entry,
+        model=model,
         request_id=request_id or os.urandom(16).hex(),
     )
     for stage, values in (params or {}).items():
         if not isinstance(values, Mapping):
-            raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}")
+            raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}", "params")
         try:
             Encoder(ordered=True).fields(values, request.params[stage].fields)
         except (TypeError, ValueError) as error:
-            raise invalid(f"params of '{stage}': {error}") from error
+            raise invalid(f"params of '{stage}': {error}", "params") from error
     return request
 
 

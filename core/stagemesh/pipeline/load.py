@@ -7,27 +7,42 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline import builtins, checkpoint, importing
 from stagemesh.pipeline.build import build_pipeline
-from stagemesh.pipeline.document import Document
+from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin, PipelineError
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.pipeline.vllm_omni.source import is_foreign
-from stagemesh.pipeline.vllm_omni.translate import translate
+from stagemesh.pipeline.vllm_omni.translate import Translation, translate
 from stagemesh.pipeline.yaml_reader import read_file, read_yaml
 
 NO_MODEL = "a vLLM-Omni file names no checkpoint; give its folder or Hub id with --model"
 
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
+Reference = str | os.PathLike[str]
+
+
+@dataclasses.dataclass
+class Draft:
+    """A pipeline that has been read, and may yet be overridden."""
+
+    document: Document
+    folder: Path | None
+    # For a document that gives none.
+    name: str
+    is_checkpoint: bool
+    translation: Translation | None
+
 
 def load_pipeline(
-    reference: str | os.PathLike[str],
+    reference: Reference,
     overrides: Sequence[str] = (),
     *,
-    model: str | os.PathLike[str] | None = None,
+    model: Reference | None = None,
     cpu: bool = False,
 ) -> Pipeline:
     """Loads a file, a pipeline by name, or the pipeline for a checkpoint (folder or Hub id).
@@ -35,9 +50,15 @@ def load_pipeline(
     `overrides`, `model` and `cpu` are the command line's `--set`, `--model` and `--cpu`. Nothing
     that the pipeline `uses` is imported.
     """
-    path, weights = _locate(reference)
-    if model is not None:
-        weights = _checkpoint(os.fspath(model))
+    draft = read_draft(reference, model, cpu)
+    for override in overrides:
+        draft.document.set(*read_override(override))
+    return finish_draft(draft, cpu)
+
+
+def read_draft(reference: Reference, model: Reference | None, cpu: bool) -> Draft:
+    path, selected_by = _locate(reference)
+    weights = selected_by if model is None else _checkpoint(os.fspath(model))
     document = read_file(path)
     name = "".join(filter(str.isprintable, path.stem)).strip() or "pipeline"
     translation = translate(document, weights, cpu) if is_foreign(document.data) else None
@@ -46,11 +67,14 @@ def load_pipeline(
     elif weights:
         build_pipeline(document, None)  # use_checkpoint relies on a valid document
         checkpoint.use_checkpoint(document, weights)
-    for override in overrides:
-        _apply(document, override)
     # A built-in's folder is not the user's: nothing of theirs lies beside it.
     folder = None if path.parent == builtins.CONFIGS else path.parent.resolve()
-    pipeline = build_pipeline(document, folder, name)
+    return Draft(document, folder, name, selected_by is not None, translation)
+
+
+def finish_draft(draft: Draft, cpu: bool) -> Pipeline:
+    pipeline = build_pipeline(draft.document, draft.folder, draft.name)
+    translation = draft.translation
     stages = pipeline.stages
     if cpu:
         stages = {
@@ -99,7 +123,7 @@ def _checkpoint(text: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def _locate(reference: str | os.PathLike[str]) -> tuple[Path, str | None]:
+def _locate(reference: Reference) -> tuple[Path, str | None]:
     """The pipeline file, and the checkpoint that selected it if one did."""
     text = os.fspath(reference)
     if not text or "\0" in text:
@@ -138,9 +162,10 @@ def _not_found(text: str, path: Path, is_path: bool) -> PipelineError:
     return PipelineError(message, Origin(text))
 
 
-def _apply(document: Document, override: str) -> None:
+def read_override(override: str, start: int = 0) -> tuple[Keys, Any, Origin]:
+    """The arguments of `Document.set`, from the KEY=VALUE that begins at `start`."""
     origin = Origin(f"--set {override:.200}")
-    key, equals, text = override.partition("=")
+    key, equals, text = override[start:].partition("=")
     keys = tuple(key.strip().split("."))
     if not equals or not all(keys):
         raise PipelineError("expected KEY=VALUE, such as stages.think.replicas=2", origin)
@@ -150,4 +175,4 @@ def _apply(document: Document, override: str) -> None:
         raise PipelineError(error.message, origin) from None
     if len(parsed) != 1:
         raise PipelineError("expected one value; put text of several lines in quotes", origin)
-    document.set(keys, parsed["value"], origin)
+    return keys, parsed["value"], origin

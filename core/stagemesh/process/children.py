@@ -32,11 +32,18 @@ def _command(module: str, title: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, title]
 
 
+def packed(pipeline: Pipeline) -> dict[str, Any]:
+    """As JSON can carry it."""
+    return {"pipeline": dump_pipeline(pipeline), "folder": pipeline.folder and str(pipeline.folder)}
+
+
+def unpacked(data: Mapping[str, Any]) -> Pipeline:
+    return parse_pipeline(data["pipeline"], Path(data["folder"]) if data["folder"] else None)
+
+
 def _settings_file(pipeline: Pipeline, settings: dict[str, Any]) -> IO[bytes]:
-    folder = pipeline.folder and str(pipeline.folder)
     file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller hands it on
-    everything = {**settings, "pipeline": dump_pipeline(pipeline), "folder": folder}
-    file.write(json.dumps(everything).encode())
+    file.write(json.dumps(settings | packed(pipeline)).encode())
     file.seek(0)
     return file
 
@@ -94,8 +101,7 @@ class Parent:
 
     def __init__(self) -> None:
         self.settings: dict[str, Any] = json.load(sys.stdin)
-        folder = self.settings["folder"]
-        self.pipeline = parse_pipeline(self.settings["pipeline"], Path(folder) if folder else None)
+        self.pipeline = unpacked(self.settings)
         self.is_listening = "events" in self.settings
         if self.is_listening:
             os.set_inheritable(self.settings["events"], False)

@@ -1,4 +1,7 @@
-"""Every metric name. The coordinator serves one registry, and each worker the other."""
+"""Every metric name. The coordinator serves one registry, and each worker the other.
+
+The first label of each of the coordinator's is `pipeline`. It is empty where there is only one.
+"""
 
 from __future__ import annotations
 
@@ -25,16 +28,16 @@ def prepare_to_serve(registry: CollectorRegistry) -> None:
 
 
 def _counter(name: str, text: str, *labels: str) -> Tally:
-    COORDINATOR.register(tally := Tally(name, text, labels))
+    COORDINATOR.register(tally := Tally(name, text, ("pipeline", *labels)))
     return tally
 
 
 def _gauge(name: str, text: str, *labels: str) -> Gauge:
-    return Gauge(name, text, labels, registry=COORDINATOR)
+    return Gauge(name, text, ("pipeline", *labels), registry=COORDINATOR)
 
 
 def _seconds(name: str, text: str, *labels: str) -> Distribution:
-    COORDINATOR.register(distribution := Distribution(name, text, labels, _SECONDS))
+    COORDINATOR.register(distribution := Distribution(name, text, ("pipeline", *labels), _SECONDS))
     return distribution
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "params", "request_id", "entry")
+    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "model")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -21,12 +21,14 @@ class GenerateRequest(_message.Message):
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
     request_id: str
     entry: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("request_id", "chunks", "fragment", "summary")
@@ -41,7 +43,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class ConverseRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment", "interrupt")
+    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment", "interrupt", "model")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +58,7 @@ class ConverseRequest(_message.Message):
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     INTERRUPT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
@@ -63,7 +66,8 @@ class ConverseRequest(_message.Message):
     entry: str
     fragment: _chunk_pb2.Fragment
     interrupt: Interrupt
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., interrupt: _Optional[_Union[Interrupt, _Mapping]] = ...) -> None: ...
+    model: str
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., interrupt: _Optional[_Union[Interrupt, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Interrupt(_message.Message):
     __slots__ = ("turn", "heard")
@@ -132,20 +136,24 @@ class CancelResponse(_message.Message):
     def __init__(self, cancelled: _Optional[bool] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("name", "stages", "edges", "http_address")
+    __slots__ = ("name", "stages", "edges", "http_address", "pipelines")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
     name: str
     stages: _containers.RepeatedCompositeFieldContainer[StageDescription]
     edges: _containers.RepeatedCompositeFieldContainer[EdgeDescription]
     http_address: str
-    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[StageDescription, _Mapping]]] = ..., edges: _Optional[_Iterable[_Union[EdgeDescription, _Mapping]]] = ..., http_address: _Optional[str] = ...) -> None: ...
+    pipelines: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., stages: _Optional[_Iterable[_Union[StageDescription, _Mapping]]] = ..., edges: _Optional[_Iterable[_Union[EdgeDescription, _Mapping]]] = ..., http_address: _Optional[str] = ..., pipelines: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageDescription(_message.Message):
     __slots__ = ("name", "output", "params", "replicas")

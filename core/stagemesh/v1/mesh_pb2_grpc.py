@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class MeshServiceStub:
-    """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
+    """Runs requests through pipelines. A failure is a canonical status with a google.rpc.ErrorInfo
     whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 
@@ -59,7 +59,7 @@ class MeshServiceStub:
 
 
 class MeshServiceServicer:
-    """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
+    """Runs requests through pipelines. A failure is a canonical status with a google.rpc.ErrorInfo
     whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 
@@ -85,7 +85,7 @@ class MeshServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """Lists the stages, their parameters and their replicas.
+        """Lists the pipelines, and the stages of one with their parameters and replicas.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,7 +123,7 @@ def add_MeshServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MeshService:
-    """Runs requests through a pipeline. A failure is a canonical status with a google.rpc.ErrorInfo
+    """Runs requests through pipelines. A failure is a canonical status with a google.rpc.ErrorInfo
     whose domain is "stagemesh" and whose metadata names the "stage" and the "param" at fault, if any.
     """
 

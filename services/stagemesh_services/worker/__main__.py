@@ -116,7 +116,7 @@ async def _work(parent: Parent) -> None:
 
 async def _main() -> None:
     parent = Parent()
-    start_logging(parent.settings["stage"])
+    start_logging(parent.settings["title"])
     status = 0
     try:
         await _work(parent)

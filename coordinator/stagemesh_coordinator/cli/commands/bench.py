@@ -36,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"--{flag} must be above 0, got {value}")
     mesh, request = sending.open_mesh(args), sending.read_request(args)
     with mesh as client:
-        types = {stage.name: stage.output for stage in client.describe().stages}
+        pipeline = sending.describe_chosen(client, args)
+        types = {stage.name: stage.output for stage in pipeline.stages}
+        request["model"] = pipeline.name
         # A warm-up, which also stops a request that can never succeed.
         for _ in client.generate(**request):
             pass

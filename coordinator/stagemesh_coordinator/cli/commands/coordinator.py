@@ -11,11 +11,13 @@ add_arguments = serve.add_listening
 
 
 def run(args: argparse.Namespace) -> int:
-    pipeline = args.load()
-    for name, stage in pipeline.stages.items():
-        if not stage.addresses:
-            raise UsageError(
-                f"stage '{name}' has no address; give it one in the file or with "
-                f"--set stages.{name}.address=HOST:PORT, or use `stagemesh serve`"
-            )
-    return serve.serve(pipeline, args)
+    pipelines = args.load_all()
+    for pipeline in pipelines:
+        which = f"{pipeline.name}:" if len(pipelines) > 1 else ""
+        for name, stage in pipeline.stages.items():
+            if not stage.addresses:
+                raise UsageError(
+                    f"stage '{name}' has no address; give it one in the file or with "
+                    f"--set {which}stages.{name}.address=HOST:PORT, or use `stagemesh serve`"
+                )
+    return serve.serve(pipelines, args)

@@ -30,8 +30,9 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}") from None
     with mesh as client, contextlib.closing(Results(args.out)) as results:
-        types = {stage.name: stage.output for stage in client.describe().stages if stage.output}
-        stream = client.generate(**request)
+        pipeline = sending.describe_chosen(client, args)
+        types = {stage.name: stage.output for stage in pipeline.stages if stage.output}
+        stream = client.generate(**request, model=pipeline.name)
         speaker = None
         try:
             for chunk in stream:

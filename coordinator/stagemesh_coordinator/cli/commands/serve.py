@@ -1,4 +1,4 @@
-"""Run the coordinator and its workers on this machine."""
+"""Run the coordinator and the workers of one or more pipelines on this machine."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return serve(args.load(), args, args.reload)
+    return serve(args.load_all(), args, args.reload)
 
 
-def serve(pipeline: Pipeline, args: argparse.Namespace, reload: bool = False) -> int:
+def serve(pipelines: list[Pipeline], args: argparse.Namespace, reload: bool = False) -> int:
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
@@ -33,8 +33,9 @@ def serve(pipeline: Pipeline, args: argparse.Namespace, reload: bool = False) ->
 
     def on_ready(server: Server) -> None:
         log.info(
-            "%s is ready: gRPC on %s, HTTP on %s",
-            pipeline.name,
+            "%s %s ready: gRPC on %s, HTTP on %s",
+            ", ".join(pipeline.name for pipeline in pipelines),
+            "are" if len(pipelines) > 1 else "is",
             server.address,
             server.http_address,
         )
@@ -44,7 +45,7 @@ def serve(pipeline: Pipeline, args: argparse.Namespace, reload: bool = False) ->
     start_logging("coordinator")
     try:
         uvloop.run(
-            coordinate(pipeline, args.listen, args.http, args.grace, security, on_ready, reload)
+            coordinate(pipelines, args.listen, args.http, args.grace, security, on_ready, reload)
         )
     except ListenError as error:
         log.error("%s", error)

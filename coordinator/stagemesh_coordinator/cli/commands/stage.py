@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     placement = place_replica(pipeline, args.name, args.replica)
     settings = {
         "stage": args.name,
+        "title": args.name,
         "device": placement.device,
         "listen": args.listen,
         "http": args.http,

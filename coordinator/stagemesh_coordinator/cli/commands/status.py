@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import Any
 
 from stagemesh.client.blocking import Client
+from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
     DEFAULT_ADDRESS,
     add_client_arguments,
@@ -23,33 +25,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="the coordinator (default: %(default)s)",
     )
+    parser.add_argument("--model", default="", metavar="NAME", help="one pipeline (default: all)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_client_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     with Client(args.address, **client_options(args)) as client:
-        mesh = client.describe()
+        shown = [client.describe(model=args.model)]
+        if not args.model:
+            shown += [client.describe(model=name) for name in shown[0].pipelines[1:]]
     if args.json:
-        stages = {
-            stage.name: {
-                "replicas": [
-                    {
-                        field.name: getattr(replica, field.name)
-                        for field in replica.DESCRIPTOR.fields
-                    }
-                    for replica in stage.replicas
-                ]
-            }
-            for stage in mesh.stages
-        }
-        print(json.dumps({"name": mesh.name, "stages": stages}, indent=2))
+        # The first is also at the top, where a program that expects one pipeline looks.
+        print(json.dumps(_json(shown[0]) | {"pipelines": list(map(_json, shown))}, indent=2))
         return 0
     rows: list[tuple[object, ...]] = [("stage", "address", "pid", "state", "active", "waiting", "")]
-    for stage in mesh.stages:
-        rows += [
-            (stage.name, r.address, r.pid, r.state, r.active_requests, r.waiting_requests, r.detail)
-            for r in stage.replicas
-        ] or [(stage.name, "-", "-", "no replica", "-", "-", "")]
+    for pipeline in shown:
+        for stage in pipeline.stages:
+            name = f"{pipeline.name}/{stage.name}" if len(shown) > 1 else stage.name
+            rows += [
+                (name, r.address, r.pid, r.state, r.active_requests, r.waiting_requests, r.detail)
+                for r in stage.replicas
+            ] or [(name, "-", "-", "no replica", "-", "-", "")]
     print(table(rows))
     return 0
+
+
+def _json(pipeline: DescribeResponse) -> dict[str, Any]:
+    stages = {
+        stage.name: {
+            "replicas": [
+                {field.name: getattr(replica, field.name) for field in replica.DESCRIPTOR.fields}
+                for replica in stage.replicas
+            ]
+        }
+        for stage in pipeline.stages
+    }
+    return {"name": pipeline.name, "stages": stages}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, Chunk
 from stagemesh.media import Audio
-from stagemesh.telemetry import metrics
-from stagemesh.telemetry.tallies import Tally
+from stagemesh.v1.mesh_pb2 import DescribeRequest
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.exchange import Exchange, as_inputs
@@ -23,6 +21,7 @@ from stagemesh_coordinator.http.messages import read_messages
 from stagemesh_coordinator.http.roles import Roles
 from stagemesh_coordinator.http.sound import mono
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.mesh.choosing import named
 
 _FOLDER = Path(__file__).with_name("page")
 FILES = {f"/console/{path.name}": path for path in _FOLDER.iterdir()} | {
@@ -47,15 +46,14 @@ async def page(request: web.Request) -> web.Response:
 
 
 async def state(gateway: Gateway, request: web.Request) -> web.Response:
-    roles = gateway.roles
-    described = _json(await gateway.service.describe())
-    requests = _totals(metrics.STAGE_REQUESTS)
-    tokens = _totals(metrics.STAGE_TOKENS, "output")
+    # A page that was open before a restart may ask for a pipeline that is gone.
+    every = gateway.service.served
+    served = (named(every, request.query.get("model", "")) or every)[0]
+    roles = Roles(served.membership)
+    described = _json(await gateway.service.describe(DescribeRequest(model=served.name)))
     for stage in described["stages"]:
-        name = stage["name"]
-        spec = roles.pipeline.stages[name]
-        stage |= {"runs": spec.model or spec.uses, "requests": requests[name]}
-        stage["tokens"] = tokens[name]
+        spec = roles.pipeline.stages[stage["name"]]
+        stage |= {"runs": spec.model or spec.uses, **served.membership.recorder.totals(spec.name)}
         del stage["params"]
     takes = {f for edge in roles.pipeline.edges_from(INPUT) for f in edge.only or CONTENT_FIELDS}
     tasks = [task for task in ("chat", "speak", "draw") if roles.find(task)]
@@ -65,7 +63,8 @@ async def state(gateway: Gateway, request: web.Request) -> web.Response:
 async def run(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     """Streams every chunk with the time at which it came, and then the summaries."""
     fields = await read_json(request)
-    caller, roles = gateway.caller(request, fields, "console"), gateway.roles
+    caller = gateway.caller(request, fields, "console")
+    roles = caller.roles
     task = fields.choice("task", ("chat", "speak", "draw", "run"))
     messages = read_messages(fields, gateway.memory)
     by_stage = fields.child("params", {})
@@ -120,12 +119,3 @@ def _json(message: Any) -> dict[str, Any]:
     return MessageToDict(
         message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
-
-
-def _totals(tally: Tally, *labels: str) -> Counter[str]:
-    """By stage, of the series whose next labels are these."""
-    totals: Counter[str] = Counter()
-    for (stage, *others), total in tally.totals.items():
-        if tuple(others[: len(labels)]) == labels:
-            totals[stage] += int(total)
-    return totals

@@ -1,4 +1,4 @@
-"""/v1/models: the pipeline is the one model."""
+"""/v1/models: each pipeline is a model."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ from typing import Any
 
 from aiohttp import web
 
+from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.mesh.choosing import listed, named
 
 
 async def listing(gateway: Gateway, request: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [_model(gateway)]})
+    models = [_model(gateway, each.name) for each in gateway.service.served]
+    return web.json_response({"object": "list", "data": models})
 
 
 async def one(gateway: Gateway, request: web.Request) -> web.Response:
-    gateway.check_model(request.match_info["name"])
-    return web.json_response(_model(gateway))
+    name, served = request.match_info["name"], gateway.service.served
+    if not (matches := named(served, name)):
+        message = f"the model {name!r:.80} does not exist; this server has {listed(served)}"
+        raise ApiError(message, "model", 404, "model_not_found")
+    return web.json_response(_model(gateway, matches[0].name if len(matches) == 1 else name))
 
 
-def _model(gateway: Gateway) -> dict[str, Any]:
-    name = gateway.roles.pipeline.name
+def _model(gateway: Gateway, name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": gateway.started, "owned_by": "stagemesh"}
 
 

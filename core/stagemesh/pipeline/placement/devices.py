@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.placement import gpu_memory, machine
+from stagemesh.pipeline.placement.gpu_memory import Tenant
 from stagemesh.pipeline.spec import Pipeline, Stage
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -25,9 +26,22 @@ class Placement:
 def place(pipeline: Pipeline, names: Iterable[str]) -> dict[str, list[Placement]]:
     """A placement for each replica of the named stages, which share this machine."""
     stages = [_stage(pipeline, name) for name in dict.fromkeys(names)]
-    replicas = [(stage.name, each) for stage in stages for each in stage.devices]
-    placed = iter(_share(pipeline, replicas))
-    return {stage.name: [next(placed) for _ in stage.devices] for stage in stages}
+    tenants = [Tenant(pipeline, stage.name) for stage in stages]
+    return {tenant.name: placed for tenant, placed in _place(tenants)}
+
+
+def place_served(pipelines: Sequence[Pipeline]) -> dict[str, dict[str, list[Placement]]]:
+    """By pipeline and stage, for all the stages that have no `address`."""
+    tenants = [
+        Tenant(pipeline, name, has_neighbours=len(pipelines) > 1)
+        for pipeline in pipelines
+        for name, stage in pipeline.stages.items()
+        if not stage.addresses
+    ]
+    placements: dict[str, dict[str, list[Placement]]] = {each.name: {} for each in pipelines}
+    for tenant, placed in _place(tenants):
+        placements[tenant.pipeline.name][tenant.name] = placed
+    return placements
 
 
 def place_replica(pipeline: Pipeline, name: str, index: int = 0) -> Placement:
@@ -37,7 +51,7 @@ def place_replica(pipeline: Pipeline, name: str, index: int = 0) -> Placement:
         raise PipelineError(
             f"stage '{name}' has no replica {index}; it has {stage.replicas}, counted from 0"
         )
-    return _share(pipeline, [(name, stage.devices[index])])[0]
+    return _share([(Tenant(pipeline, name), stage.devices[index])])[0]
 
 
 def _stage(pipeline: Pipeline, name: str) -> Stage:
@@ -46,9 +60,14 @@ def _stage(pipeline: Pipeline, name: str) -> Stage:
     return pipeline.stages[name]
 
 
-def _share(pipeline: Pipeline, replicas: list[tuple[str, str]]) -> list[Placement]:
-    """`replicas` are pairs of a stage's name and one entry of its devices."""
-    chosen = _choose_gpus(pipeline, replicas)
+def _place(tenants: list[Tenant]) -> list[tuple[Tenant, list[Placement]]]:
+    placed = iter(_share([(tenant, each) for tenant in tenants for each in tenant.stage.devices]))
+    return [(tenant, [next(placed) for _ in tenant.stage.devices]) for tenant in tenants]
+
+
+def _share(replicas: list[tuple[Tenant, str]]) -> list[Placement]:
+    """`replicas` are pairs of a stage and one entry of its devices."""
+    chosen = _choose_gpus(replicas)
     cores, on_cpu = machine.usable_cores(), chosen.count("")
     shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
     return [
@@ -63,37 +82,38 @@ def _share(pipeline: Pipeline, replicas: list[tuple[str, str]]) -> list[Placemen
     ]
 
 
-def _choose_gpus(pipeline: Pipeline, replicas: list[tuple[str, str]]) -> list[str]:
+def _choose_gpus(replicas: list[tuple[Tenant, str]]) -> list[str]:
     gpus = machine.visible_gpus() if any(devices != "cpu" for _, devices in replicas) else []
     load, claimed = [0] * len(gpus), [0.0] * len(gpus)
     chosen: list[list[int]] = []
-    for name, devices in replicas:
+    for tenant, devices in replicas:
         chosen.append(gpu_memory.gpu_indices(devices))
         for index in chosen[-1]:
             if index >= len(gpus):
-                raise PipelineError(_no_such_gpu(name, index, len(gpus)))
+                raise PipelineError(_no_such_gpu(tenant, index, len(gpus)))
             load[index] += 1
-            claimed[index] += gpu_memory.claim(pipeline, name)
+            claimed[index] += gpu_memory.claim(tenant)
     # After the explicit ones, so that `auto` avoids them.
-    for (name, devices), indices in zip(replicas, chosen, strict=True):
+    for (tenant, devices), indices in zip(replicas, chosen, strict=True):
         if devices == "auto" and gpus:
-            claim = gpu_memory.claim(pipeline, name)
+            claim = gpu_memory.claim(tenant)
             full = [taken + claim > gpu_memory.WHOLE for taken in claimed]
             _, _, index = min(zip(full, load, range(len(gpus)), strict=True))
             indices.append(index)
             load[index] += 1
             claimed[index] += claim
-    gpu_memory.check_fit(pipeline, zip((name for name, _ in replicas), chosen, strict=True))
+    gpu_memory.check_fit(zip((tenant for tenant, _ in replicas), chosen, strict=True))
     return [",".join(gpus[index] for index in indices) for indices in chosen]
 
 
-def _no_such_gpu(name: str, index: int, count: int) -> str:
+def _no_such_gpu(tenant: Tenant, index: int, count: int) -> str:
     visible = {0: "no GPU is", 1: "only 1 GPU is"}.get(count, f"only {count} GPUs are")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     why = "" if listed is None else f" (CUDA_VISIBLE_DEVICES={listed!r})"
+    which = f"{tenant.pipeline.name}:" if tenant.has_neighbours else ""
     return (
-        f"stage '{name}' asks for GPU {index}, but {visible} visible here{why};"
-        f" try --set stages.{name}.devices=auto"
+        f"stage '{tenant}' asks for GPU {index}, but {visible} visible here{why};"
+        f" try --set {which}stages.{tenant.name}.devices=auto"
     )
 
 

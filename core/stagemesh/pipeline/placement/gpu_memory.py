@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fields import shown
@@ -16,16 +17,32 @@ VLLM_DEFAULT = 0.92
 WHOLE = 1 + 1e-9
 
 
-def claim(pipeline: Pipeline, name: str) -> float:
+class Tenant(NamedTuple):
+    """A stage that has a replica on this machine."""
+
+    pipeline: Pipeline
+    name: str
+    # Whether other pipelines share the machine, whose stages may have the same names.
+    has_neighbours: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.pipeline.name}/{self.name}" if self.has_neighbours else self.name
+
+    @property
+    def stage(self) -> Stage:
+        return self.pipeline.stages[self.name]
+
+
+def claim(tenant: Tenant) -> float:
     """The fraction of each of its GPUs that one replica takes, or 0 if it does not say."""
-    stage = pipeline.stages[name]
+    stage = tenant.stage
     given = stage.args.get(KEY)
     if given is None:
         return VLLM_DEFAULT if stage.engine == "vllm" else 0.0
     given = unquoted(given) if isinstance(given, str) else given
     if type(given) not in (int, float) or not 0 < given <= 1:
-        message = f"stage '{name}': `{KEY}` must be a number above 0 and up to 1"
-        raise _error(pipeline, name, f"{message}, not {shown(given)}")
+        message = f"stage '{tenant}': `{KEY}` must be a number above 0 and up to 1"
+        raise _error(tenant, f"{message}, not {shown(given)}")
     return given
 
 
@@ -35,33 +52,31 @@ def gpu_indices(devices: str) -> list[int]:
 
 def check_as_written(pipeline: Pipeline) -> None:
     """Covers the GPUs that the file names. A stage with an address has GPUs of its own."""
-    local = [stage for stage in pipeline.stages.values() if not stage.addresses]
-    check_fit(pipeline, [(s.name, gpu_indices(each)) for s in local for each in s.devices])
+    local = [Tenant(pipeline, name) for name, s in pipeline.stages.items() if not s.addresses]
+    check_fit((tenant, gpu_indices(each)) for tenant in local for each in tenant.stage.devices)
 
 
-def check_fit(pipeline: Pipeline, replicas: Iterable[tuple[str, Sequence[int]]]) -> None:
-    """`replicas` are pairs of a stage's name and the GPUs of one of its replicas."""
-    claims: dict[int, list[tuple[str, float]]] = defaultdict(list)
-    for name, gpus in replicas:
-        if fraction := claim(pipeline, name):
+def check_fit(replicas: Iterable[tuple[Tenant, Sequence[int]]]) -> None:
+    """`replicas` are pairs of a stage and the GPUs of one of its replicas."""
+    claimants: dict[int, list[Tenant]] = defaultdict(list)
+    for tenant, gpus in replicas:
+        if claim(tenant):
             for gpu in gpus:
-                claims[gpu].append((name, fraction))
-    for gpu, shares in sorted(claims.items()):
-        if (total := sum(fraction for _, fraction in shares)) > WHOLE:
-            parts = ", ".join(
-                _share(pipeline.stages[name], fraction, shares.count((name, fraction)))
-                for name, fraction in dict.fromkeys(shares)
-            )
+                claimants[gpu].append(tenant)
+    for gpu, tenants in sorted(claimants.items()):
+        if (total := sum(map(claim, tenants))) > WHOLE:
+            counts = Counter(map(str, tenants))
+            parts = ", ".join(dict.fromkeys(_share(each, counts[str(each)]) for each in tenants))
             message = f"`{KEY}` adds up to {total:.10g} on GPU {gpu}, more than 1: {parts}"
-            raise _error(pipeline, shares[-1][0], f"{message}; lower it or move a stage")
+            raise _error(tenants[-1], f"{message}; lower it or move a stage")
 
 
-def _share(stage: Stage, fraction: float, replicas: int) -> str:
+def _share(tenant: Tenant, replicas: int) -> str:
     times = f"{replicas} x " if replicas > 1 else ""
-    default = " (vLLM's default)" if stage.args.get(KEY) is None else ""
-    return f"'{stage.name}' takes {times}{fraction:g}{default}"
+    default = " (vLLM's default)" if tenant.stage.args.get(KEY) is None else ""
+    return f"'{tenant}' takes {times}{claim(tenant):g}{default}"
 
 
-def _error(pipeline: Pipeline, name: str, message: str) -> PipelineError:
-    keys = ("stages", name, "args", KEY)
-    return PipelineError(message, pipeline.document.origin(keys) if pipeline.document else None)
+def _error(tenant: Tenant, message: str) -> PipelineError:
+    keys, document = ("stages", tenant.name, "args", KEY), tenant.pipeline.document
+    return PipelineError(message, document.origin(keys) if document else None)

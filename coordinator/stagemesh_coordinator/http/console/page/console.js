@@ -19,9 +19,9 @@ function call(path, options = {}) {
 }
 
 async function refresh() {
-  const sent = token;
+  const sent = token, model = $("pipeline").value;
   try {
-    const response = await call("state");
+    const response = await call(`state?${new URLSearchParams({ model })}`);
     if (sent !== token) return;
     const locked = response.status === 401;
     $("unlock").hidden = !locked;
@@ -29,6 +29,7 @@ async function refresh() {
     if (locked && token) $("token-label").textContent = "That token was refused.";
     if (locked) return showHealth("locked", false);
     const body = await response.json();
+    if (model !== $("pipeline").value) return;
     if (!response.ok) return showHealth(body.error.message, false);
     showState(body);
   } catch {
@@ -40,7 +41,13 @@ function showState(next) {
   if (String(next.tasks) !== String(state?.tasks)) {
     $("task").replaceChildren(...next.tasks.map((task) => new Option(TASKS[task], task)));
   }
+  if (String(next.pipelines) !== String(state?.pipelines)) {
+    $("pipeline").replaceChildren(...next.pipelines.map((name) => new Option(name, name)));
+    $("pipeline").value = next.name;
+  }
   state = next;
+  $("pipeline").hidden = state.pipelines.length < 2;
+  $("name").hidden = !$("pipeline").hidden;
   $("name").textContent = state.name;
   document.title = `${state.name} · stagemesh`;
   $("params").placeholder = `{"${state.stages[0].name}": {"name": "value"}}`;
@@ -81,8 +88,15 @@ function stop() {
   player.stop();
 }
 
+function clear() {
+  stop();
+  history = [];
+  $("hint").hidden = false;
+  $("log").replaceChildren($("hint"));
+}
+
 async function send(recording) {
-  const task = $("task").value, text = $("text").value.trim();
+  const task = $("task").value, text = $("text").value.trim(), model = $("pipeline").value;
   if (!text && !recording && !images.length) return;
   let params;
   try {
@@ -109,7 +123,7 @@ async function send(recording) {
   try {
     // The turn that this one interrupts has yet to join the conversation.
     await previous;
-    const body = JSON.stringify({ task, params, messages: [...conversation, question] });
+    const body = JSON.stringify({ model, task, params, messages: [...conversation, question] });
     for await (const event of events(await call("run", { method: "POST", body, signal: mine.signal }))) {
       if (event.error) throw new Error(event.error.message);
       following(() => turn.show(event));
@@ -205,11 +219,12 @@ on("file", "change", async () => {
 });
 on("task", "change", showControls);
 on("stop", "click", stop);
-on("clear", "click", () => {
-  stop();
-  history = [];
-  $("hint").hidden = false;
-  $("log").replaceChildren($("hint"));
+on("clear", "click", clear);
+on("pipeline", "change", () => {
+  clear();
+  attach([]);
+  $("params").value = "";
+  return refresh();
 });
 
 for (;;) {

@@ -7,7 +7,8 @@ const samples = [];
 
 export function drawGraph(container, state) {
   const now = performance.now() / 1000;
-  samples.push({ at: now, stages: new Map(state.stages.map((stage) => [stage.name, stage])) });
+  if (samples[0]?.pipeline !== state.name) samples.length = 0;
+  samples.push({ at: now, pipeline: state.name, stages: new Map(state.stages.map((stage) => [stage.name, stage])) });
   while (samples.length > 2 && now - samples[1].at > RATE_SECONDS) samples.shift();
   const { boxes, width, height } = layOut(state);
   const lines = shape("svg", { width, height, "aria-hidden": true });

@@ -1,0 +1,80 @@
+"""One of the coordinator's pipelines: its routes, its limits and its running requests."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import time
+from typing import Any
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
+from stagemesh.v1.mesh_pb2 import ConverseRequest, DescribeResponse, GenerateRequest
+from stagemesh_coordinator.mesh.request import MeshRequest
+from stagemesh_coordinator.mesh.routes import RoutePlan, make_plan
+from stagemesh_coordinator.mesh.tracing import Tracer
+from stagemesh_coordinator.replicas.membership import Membership
+
+Opening = GenerateRequest | ConverseRequest
+
+
+class ServedPipeline:
+    def __init__(self, membership: Membership) -> None:
+        self.membership = membership
+        self.pipeline = pipeline = membership.pipeline
+        self.name = pipeline.name
+        # The requests in flight, each with the task that serves it.
+        self.handlers: dict[MeshRequest, asyncio.Task[Any] | None] = {}
+        self._tracer = Tracer.from_environment(pipeline.name)
+        self._plan = functools.lru_cache(256)(functools.partial(make_plan, pipeline))
+        membership.recorder.declare(pipeline.stages)
+
+    def plan(self, request: Opening) -> RoutePlan:
+        """Refuses a request that names a stage or an output which this pipeline lacks."""
+        stages = self.pipeline.stages
+        for name in request.params:
+            if name not in stages:
+                raise invalid(unknown_name("stage in params", name, stages), "params")
+        return self._plan(tuple(sorted(set(request.outputs))), request.entry)
+
+    def admit(self, request: Opening, key: int, request_id: str, traceparent: str) -> MeshRequest:
+        if len(self.handlers) >= self.pipeline.limits.max_requests:
+            raise exhausted(f"{len(self.handlers)} requests are in flight (limits.max_requests)")
+        plan = self.plan(request)
+        call = MeshRequest(key, request_id, traceparent, plan, self.membership, self._tracer)
+        self.handlers[call] = asyncio.current_task()
+        return call
+
+    async def describe(self) -> DescribeResponse:
+        response = DescribeResponse(name=self.name)
+        stages = {
+            name: response.stages.add(name=name, output=stage.output)
+            for name, stage in self.pipeline.stages.items()
+        }
+        replicas = sorted(self.membership.all(), key=lambda replica: replica.address)
+        descriptions = await asyncio.gather(*(replica.describe() for replica in replicas))
+        for replica, described in zip(replicas, descriptions, strict=True):
+            stage = stages[replica.stage]
+            stage.replicas.append(described)
+            if replica.state == "ready" and not stage.params:
+                stage.params.extend(replica.status.params)
+        for edge in self.pipeline.edges:
+            response.edges.add(source=edge.source, target=edge.target)
+        return response
+
+    async def record_load(self) -> None:
+        stages = (await self.describe()).stages
+        self.membership.recorder.load(len(self.handlers), stages)
+
+    async def drop_stalled_clients(self) -> None:
+        """Never returns. A client that has stopped reading would keep its place for ever."""
+        limit = self.pipeline.limits.stall_timeout
+        message = f"the client read nothing for {limit:g} s (limits.stall_timeout)"
+        while True:
+            await asyncio.sleep(min(1, limit / 4))
+            for call, handler in self.handlers.items():
+                since = call.replies.writing_since
+                if handler is not None and since is not None and time.monotonic() - since > limit:
+                    call.replies.writing_since = None
+                    handler.cancel(MeshError(StatusCode.DEADLINE_EXCEEDED, message))

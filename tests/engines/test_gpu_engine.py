@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import warnings
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels, pretend_gpu
 from stagemesh import MeshError, ModelPlugin
 from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import CodeSpec
+from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
@@ -45,6 +46,20 @@ def eager_steps(engine):
 
 def complaints(caplog):
     return [each.message for each in caplog.records if "run without" in each.message]
+
+
+@contextmanager
+def waits_for_the_gpu():
+    """Gives a list, which afterwards has the place of each."""
+    waits, set_mode = [], (lambda mode: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        set_mode("warn")
+        try:
+            yield waits
+        finally:
+            set_mode("default")
+    waits += [(w.filename, w.lineno) for w in caught if "called a synchronizing" in str(w.message)]
 
 
 class Stretch(ModelPlugin):
@@ -138,17 +153,27 @@ def test_a_step_waits_for_the_gpu_once(start, caplog, hooks):
     model = tiny.causal_model("qwen3_moe", **EXPERTS).to(DEVICE, torch.bfloat16)
     engine = start(model, prefill_tokens=100, hooks=hooks)
     settings = [Sampling(9), Sampling(9, 0.8, 0.9, 0, 1.1), Sampling(9, 1.0, 1.0, 20)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            answers = together(engine, [(prompt_of(130), each) for each in settings])
-            whole_answer(engine, [5, EMBEDDED, EMBEDDED], Sampling(2), torch.randn(2, 64))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    with waits_for_the_gpu() as waits:
+        answers = together(engine, [(prompt_of(130), each) for each in settings])
+        whole_answer(engine, [5, EMBEDDED, EMBEDDED], Sampling(2), torch.randn(2, 64))
     assert [len(answer) - answer.count(None) for answer in answers] == [9] * 3
-    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
-    assert len(waits) == len(engine.steps), {(each.filename, each.lineno) for each in waits}
+    assert len(waits) == len(engine.steps), set(waits)
+    assert (eager_steps(engine), complaints(caplog)) == (0, [])
+
+
+def test_a_grammar_and_offsets_give_the_cpus_tokens_and_add_no_wait(start, caplog):
+    grammars, ends = Grammars(tiny.byte_tokenizer, [tiny.EOS]), frozenset({tiny.EOS})
+    code = Sampling(9, stop_ids=ends, grammar="start: /[a-z]{2}[0-9]/", presence_penalty=1)
+    settings = [code, Sampling(3), Sampling(3, frequency_penalty=2, logit_bias={7: 9.0})]
+    requests = [(prompt_of(n), each) for n, each in zip((7, 2, 3), settings, strict=True)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stagemesh_services.engines.torch.runner._wants_kernels", lambda _: False)
+        expected = together(start(tiny.causal_model(), grammars=grammars), requests)
+    assert [len(answer) for answer in expected] == [4, 3, 3]
+    engine = start(tiny.causal_model().to(DEVICE), grammars=grammars)
+    with waits_for_the_gpu() as waits:
+        assert together(engine, requests) == expected
+    assert len(waits) == (0 if INTERPRETED else len(engine.steps)), waits
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
 
 

@@ -8,15 +8,16 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels
-from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.interface import BANNED, Sampling
 from stagemesh_services.engines.torch.attention import PackedBatch, Piece
 from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
+from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 
 pytest.importorskip("triton")
 from stagemesh_services.engines.torch.gpu.fusion import fuse
 from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
-from stagemesh_services.engines.torch.gpu.sampler import sample
+from stagemesh_services.engines.torch.gpu.sampler import restrict, sample
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)]
@@ -113,3 +114,27 @@ def test_no_pick_depends_on_the_rest_of_the_batch():
     alone = [sample(logits[n : n + 1].clone(), [draw])[0] for n, draw in enumerate(draws)]
     assert alone[:4] == [NOT_FINITE, NOT_FINITE, second, logits[3].argmax()]
     assert sample(logits, draws) == alone
+
+
+@pytest.mark.parametrize(("width", "words"), [(5000, 157), (5000, 150), (333, 12), (4096, 128)])
+def test_a_mask_rules_out_its_clear_bits_and_all_beyond_it(width, words):
+    torch.manual_seed(0)
+    logits, rows = torch.randn(4, width), [3, 0, 2]
+    masks = torch.randint(-(2**31), 2**31, (3, words)).int()
+    expected = logits.clone()
+    for row, mask in zip(rows, masks.tolist(), strict=True):
+        out = [at for at in range(width) if at >= 32 * words or not mask[at // 32] >> at % 32 & 1]
+        expected[row, out] = -torch.inf
+    for apply in (restrict, plain_restrict):
+        apply(masked := logits.to(DEVICE, copy=True), rows, masks)
+        assert torch.equal(masked.cpu(), expected)
+
+
+def test_biases_and_penalties_move_only_their_own_rows():
+    logits = torch.tensor([[5.0, 4.0, 3.5, 0.0]]).repeat(6, 1).to(DEVICE)
+    settings = [Sampling(1), Sampling(1, logit_bias={3: 6.0}), Sampling(1, presence_penalty=1.2)]
+    settings += [Sampling(1, frequency_penalty=0.6), Sampling(1, presence_penalty=0.6)]
+    settings += [Sampling(1, 100.0, logit_bias=dict.fromkeys((0, 1, 3), BANNED))]
+    # Token 1 is only in the prompt.
+    draws = [Draw(each, [1, 0, 0], 0, written=2) for each in settings]
+    assert sample(logits, draws) == [0, 3, 1, 1, 0, 2]

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,8 @@ _MOST_IDLE = 256
 # A compiled grammar remembers every state that it has been in, so it is not kept for ever.
 _MOST_USES = 64
 _LONGEST_REASON = 400
+_TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+_TOO_LARGE = "it is too large or too deeply nested; a bound such as maxItems may be too high"
 
 
 @dataclass
@@ -36,7 +41,9 @@ class Grammars:
 
     def __init__(self, load_tokenizer: Callable[[], Any], end_ids: Collection[int]) -> None:
         self._load_tokenizer = load_tokenizer
-        self.end_ids = sorted(end_ids)
+        self._end_ids = sorted(end_ids)
+        # Why the engine can enforce none, if it cannot.
+        self.obstacle = ""
         self._tokenizer: Any = None
         # The least recently used first.
         self._known: dict[str, _Known] = {}
@@ -58,8 +65,7 @@ class Grammars:
 
     def failure(self, grammar: str, reason: str) -> MeshError:
         """How an answer ends when its grammar fails part of the way."""
-        param = self._known.get(grammar, _Known("")).param
-        return invalid(f"{_subject(param)} cannot be enforced for this answer: {reason}", param)
+        return _refusal(self._known.get(grammar, _Known("")).param, reason)
 
     @property
     def words(self) -> int:
@@ -94,30 +100,33 @@ class Grammars:
         self._start(param)
         from llguidance import LLMatcher, LLParserLimits
 
+        if grammar not in self._known:
+            _try_apart(grammar, param)
         limits = LLParserLimits(verbose_errors=False)
         compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         compiled.compute_bitmask()  # Some faults show only now.
         # It warns of what it leaves out.
         for fault in filter(None, (compiled.get_error(), *compiled.get_grammar_warnings())):
-            raise invalid(f"{_subject(param)} cannot be enforced: {_reason(fault)}", param)
+            raise _refusal(param, _reason(fault))
         return compiled
 
     def _start(self, param: str) -> None:
+        if self.obstacle:
+            raise _refusal(param, self.obstacle)
         with self._start_lock:
             if self._tokenizer is not None:
                 return
-            if not self.end_ids:
-                raise invalid(f"{_subject(param)} needs a model that has an end token", param)
             from llguidance import LLExecutor
             from llguidance.hf import from_tokenizer
 
             given = self._load_tokenizer()
+            if not (ends := [token for token in self._end_ids if token < len(given)]):
+                raise _refusal(param, "this model has no end token")
             try:
-                made = from_tokenizer(given, max(len(given), self.end_ids[-1] + 1), self.end_ids)
+                made = from_tokenizer(given, eos_token=ends)
             except ValueError as error:
-                needs = "a tokenizer whose tokens can spell every byte, which this model lacks"
-                raise invalid(f"{_subject(param)} needs {needs}", param) from error
-            self._plain_ends = [token for token in self.end_ids if not made.is_special_token(token)]
+                raise _refusal(param, "this model's tokenizer cannot spell every byte") from error
+            self._plain_ends = [token for token in ends if not made.is_special_token(token)]
             self._executor, self._tokenizer = LLExecutor(), made
 
     def _keep(self, grammar: str, param: str, compiled: Any, uses: int) -> None:
@@ -151,12 +160,26 @@ class Matcher:
             self._grammars._keep(self.grammar, "", self._compiled, self.uses + 1)
 
 
-def _subject(param: str) -> str:
-    return f"parameter '{param}'" if param else "the grammar"
+def _try_apart(grammar: str, param: str) -> None:
+    try:
+        text = grammar.encode()
+    except UnicodeEncodeError:
+        raise _refusal(param, "it holds half of a character") from None
+    if subprocess.run(_TRIAL, input=text, capture_output=True, check=False).returncode:
+        raise _refusal(param, _TOO_LARGE)
+
+
+def _refusal(param: str, reason: str) -> MeshError:
+    subject = f"parameter '{param}'" if param else "the grammar"
+    return invalid(f"{subject} cannot be enforced: {reason}", param)
 
 
 def _reason(error: str) -> str:
     """llguidance's words, without its excerpts of a grammar that the client has never seen."""
+    if error.startswith("panic"):
+        return _TOO_LARGE
+    if error.startswith("NoExtension"):
+        return "no text can complete it"
     error = re.split(r"\n\s*\d+ \| |<state>|<non-verbose/>|<backtrace>", error)[0]
     error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
     return " ".join(error.split())[:_LONGEST_REASON]

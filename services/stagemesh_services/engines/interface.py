@@ -17,7 +17,7 @@ from stagemesh.plugin import PluginRequest
 EMBEDDED = -1
 WATCH_SECONDS = 0.2
 # A bias that no temperature undoes. It is finite, so a grammar that leaves nothing else still wins.
-BANNED = -1e9
+BANNED = -1e4
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,7 +83,7 @@ class LanguageModel:
         if args["engine"] == "vllm" and not fits_vllm:
             raise invalid("this model runs on `engine: torch` only")
         if fits_vllm and wants_vllm(args["engine"], checkpoint.device):
-            self._engine = _on_vllm(checkpoint, args, vllm_model, hooks)
+            self._engine = _on_vllm(checkpoint, args, vllm_model, hooks, self._grammars)
         else:
             network = (load or checkpoint.load)().to(checkpoint.device)
             sizes = {name: args[name] for name in ARGS}
@@ -203,7 +203,11 @@ async def _feed(session: Session, inputs: AsyncIterator[Chunk]) -> None:
 
 
 def _on_vllm(
-    checkpoint: Checkpoint, args: dict[str, Any], model: str | None, hooks: HookSettings
+    checkpoint: Checkpoint,
+    args: dict[str, Any],
+    model: str | None,
+    hooks: HookSettings,
+    grammars: Grammars,
 ) -> Engine:
     if not has_vllm():
         raise invalid("`engine: vllm` needs the package vllm: pip install 'stagemesh[vllm]'")
@@ -221,7 +225,8 @@ def _on_vllm(
         source = str(checkpoint.with_weights())
     else:  # Only vLLM knows which files its other formats read.
         source, needed["revision"] = checkpoint.name, checkpoint.commit
-    return VllmEngine(source, checkpoint.device, given, needed, models, hooks)
+    folder = str(checkpoint.folder)
+    return VllmEngine(source, checkpoint.device, given, needed, models, hooks, grammars, folder)
 
 
 def _end_ids(checkpoint: Checkpoint) -> list[int]:

@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 from grpc import StatusCode
-from vllm import SamplingParams
 from vllm.engine.protocol import StreamingInput
-from vllm.exceptions import VLLMClientError
-from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, invalid, stopped_error
+from stagemesh.errors import MeshError, stopped_error
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
+from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import (
     EMBEDDED,
@@ -32,6 +30,12 @@ from stagemesh_services.engines.interface import (
 from stagemesh_services.engines.vllm.channel import Mailbox, deliver, pack, unpack
 from stagemesh_services.engines.vllm.lifeline import Lifelines
 from stagemesh_services.engines.vllm.start import start
+from stagemesh_services.engines.vllm.translate import (
+    as_mesh_error,
+    read_logprobs,
+    sampling_params,
+    whole_prompt,
+)
 
 
 class VllmEngine:
@@ -43,7 +47,10 @@ class VllmEngine:
         model_defaults: dict[str, Any],
         models: dict[str, str],
         hooks: HookSettings,
+        grammars: Grammars,
+        tokenizer_folder: str,
     ) -> None:
+        self._grammars, self._tokenizer_folder = grammars, tokenizer_folder
         self._lifelines = Lifelines()
         self.llm, self._channel = start(
             checkpoint, device, args, model_defaults, models, hooks, self._lifelines
@@ -54,6 +61,8 @@ class VllmEngine:
         self.output_size = self.vocab_size
         self.hidden_size: int = config.model_config.get_inputs_embeds_size()
         self._hooked = bool(hooks)
+        if config.num_speculative_tokens:
+            grammars.obstacle = "this stage drafts several tokens at a time"
         self._max_batch_size: int = config.scheduler_config.max_num_seqs
         self._block_tokens: int = config.cache_config.block_size
         self._cache_tokens: int = config.cache_config.kv_cache_size_tokens
@@ -98,7 +107,7 @@ class VllmEngine:
 class _Stream:
     """One request of vLLM's. Between answers it idles, and keeps its KV cache for the next."""
 
-    def __init__(self, engine: VllmEngine, slot: int) -> None:
+    def __init__(self, engine: VllmEngine, slot: int, sampling: Sampling) -> None:
         self.idle = False
         self.most_tokens = 0
         self.tokens: asyncio.Queue[Token | MeshError] = asyncio.Queue()
@@ -106,27 +115,30 @@ class _Stream:
         self.task: asyncio.Task[None] | None = None
         self._engine = engine
         self._slot = slot
+        # vLLM keeps the first segment's grammar and logprobs.
+        self._first = sampling
         self._number = next(engine._numbers)
         self._cached: list[int] = []
         self._segments: asyncio.Queue[Any] = asyncio.Queue()
         engine._mailboxes[self._number] = self.mailbox
 
-    def can_continue(self, prompt: list[int]) -> bool:
-        cached = self._cached
+    def can_continue(self, prompt: list[int], sampling: Sampling) -> bool:
+        cached, first = self._cached, self._first
+        if first.grammar or sampling.grammar or first.logprobs != sampling.logprobs:
+            return False
         if EMBEDDED in cached or EMBEDDED in prompt:
             return False  # vLLM appends only to a request of ids.
         return self.idle and len(prompt) > len(cached) and prompt[: len(cached)] == cached
 
     def ask(self, prompt: list[int], embeds: torch.Tensor | None, params: Any) -> None:
         engine = self._engine
-        if embeds is None:
+        if embeds is not None or self._first.grammar:
+            source = whole_prompt(engine.llm.model_config, prompt, embeds)
+            self.task = engine._spawn(self._collect(source, params))
+        else:
             segment = {"type": "token", "prompt_token_ids": prompt[len(self._cached) :]}
             self._segments.put_nowait(StreamingInput(segment, params))
-        if self.task is None:
-            source = (
-                self._read_segments() if embeds is None else _embeds_input(engine, prompt, embeds)
-            )
-            self.task = engine._spawn(self._collect(source, params))
+            self.task = self.task or engine._spawn(self._collect(self._read_segments(), params))
         self._cached = list(prompt)
         self.idle, self.most_tokens = False, len(prompt) + params.max_tokens
         engine._streams.pop(self, None)
@@ -155,9 +167,9 @@ class _Stream:
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    self._take(output.outputs[0].token_ids, output.outputs[0].finish_reason)
+                    self._take(output.outputs[0])
         except Exception as error:
-            self.tokens.put_nowait(_failure(error))
+            self.tokens.put_nowait(as_mesh_error(error))
         finally:
             self.idle = False
             self._engine._streams.pop(self, None)
@@ -165,13 +177,17 @@ class _Stream:
             with suppress(EngineDeadError):
                 await llm.abort(name)
 
-    def _take(self, ids: list[int], finish_reason: str | None) -> None:
-        if finish_reason and (finish_reason not in ("stop", "length") or not ids):
-            raise MeshError(StatusCode.INTERNAL, f"vLLM ended the request: {finish_reason}")
+    def _take(self, output: Any) -> None:
+        ids, reason, count = output.token_ids, output.finish_reason or "", self._first.logprobs
+        if reason == "error" and isinstance(output.stop_reason, str):
+            raise self._engine._grammars.failure(self._first.grammar, output.stop_reason)
+        if reason and (reason not in ("stop", "length") or not ids):
+            raise MeshError(StatusCode.INTERNAL, f"vLLM ended the request: {reason}")
         self._cached += ids
-        for index, token in enumerate(ids, 1):
-            self.tokens.put_nowait(Token(token, (finish_reason or "") if index == len(ids) else ""))
-        if finish_reason:
+        for at, token in enumerate(ids):
+            logprobs = None if count is None else read_logprobs(token, output.logprobs[at], count)
+            self.tokens.put_nowait(Token(token, reason * (at == len(ids) - 1), None, logprobs))
+        if reason:
             self._cached.pop()  # It was sampled but never run, and vLLM forgets it.
             self.idle, self.most_tokens = True, len(self._cached)
             self._engine._make_room()
@@ -190,13 +206,16 @@ class _Session:
     ) -> AsyncGenerator[Token, None]:
         engine = self._engine
         check_prompt(engine, prompt, embeds)
+        if sampling.grammar:
+            await asyncio.to_thread(engine._grammars.check, sampling.grammar)
         try:
-            params = _sampling_params(sampling, engine.context_length - len(prompt))
+            room = engine.context_length - len(prompt)
+            params = sampling_params(sampling, room, engine._tokenizer_folder)
             if engine._hooked:
                 await self._add_slot()
         except Exception as error:
-            raise _failure(error) from error
-        stream = await self._stream_for(prompt)
+            raise as_mesh_error(error) from error
+        stream = await self._stream_for(prompt, sampling)
         stream.ask(prompt, embeds, params)
         meter = current_meter()
         meter.input_tokens += len(prompt)
@@ -234,13 +253,13 @@ class _Session:
         if self._adding:
             self._engine._spawn(self._remove_slot(self._adding))
 
-    async def _stream_for(self, prompt: list[int]) -> _Stream:
+    async def _stream_for(self, prompt: list[int], sampling: Sampling) -> _Stream:
         if old := self._stream:
-            if old.can_continue(prompt):
+            if old.can_continue(prompt, sampling):
                 return old
             old.discard()
             await self._stream_gone()  # A slot is in a batch only once.
-        self._stream = _Stream(self._engine, self._slot)
+        self._stream = _Stream(self._engine, self._slot, sampling)
         return self._stream
 
     async def _stream_gone(self) -> None:
@@ -261,41 +280,3 @@ class _Session:
             await adding
             await self._stream_gone()
             await self._engine.llm.collective_rpc("remove_slot", args=(self._slot,))
-
-
-def _embeds_input(engine: VllmEngine, prompt: list[int], embeds: torch.Tensor) -> dict[str, Any]:
-    config = engine.llm.model_config
-    if not config.enable_prompt_embeds:
-        raise invalid("this stage takes no embeds, since enable_prompt_embeds is false")
-    is_id = torch.tensor(prompt) != EMBEDDED
-    rows = torch.zeros(len(prompt), embeds.shape[1], dtype=config.dtype)
-    rows[~is_id] = embeds.to(rows)
-    # Ids for the rows too, or it would penalise whatever an earlier request left in its buffer.
-    ids = {"prompt_token_ids": [max(each, 0) for each in prompt], "is_token_ids": is_id.tolist()}
-    return {"type": "embeds", "prompt_embeds": rows, **ids}
-
-
-def _sampling_params(sampling: Sampling, room: int) -> Any:
-    return SamplingParams(
-        max_tokens=min(sampling.max_tokens, room),
-        temperature=sampling.temperature if sampling.top_p else 0.0,
-        top_p=sampling.top_p or 1.0,
-        top_k=min(sampling.top_k, 2**31 - 1),
-        repetition_penalty=sampling.repetition_penalty,
-        seed=None if sampling.seed is None else sampling.seed % 2**63,
-        stop_token_ids=list(sampling.stop_ids),
-        ignore_eos=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
-    )
-
-
-def _failure(error: Exception) -> MeshError:
-    if isinstance(error, MeshError):
-        return error
-    if isinstance(error, EngineDeadError):
-        return stopped_error()
-    if isinstance(error, VLLMClientError | ValueError):
-        return invalid(f"vLLM refused the request: {error}")
-    cause = error.__cause__ or error
-    return MeshError(StatusCode.INTERNAL, f"{type(cause).__name__}: {cause}")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -33,6 +34,7 @@ _FIXED = {
     "generation_config": "vllm",
     "worker_cls": "stagemesh_services.engines.vllm.worker.Worker",
 }
+_SCHEDULER = "stagemesh_services.engines.vllm.scheduler.with_grammars"
 # Hooks must see every position, in Python, in one process, after the step before has ended.
 _FIXED_FOR_HOOKS = {
     "enforce_eager": True,
@@ -120,15 +122,26 @@ def start(
         }
         try:
             with lifelines.tying_new_children():
-                llm = AsyncLLM.from_engine_args(
-                    AsyncEngineArgs(model=checkpoint, **arguments), stat_loggers=[_BatchSizes]
-                )
+                llm = _start_llm(AsyncEngineArgs(model=checkpoint, **arguments))
         except Exception as error:
             lifelines.cut()
             cause = Path(folder, "cause")
             reason = cause.read_text() if cause.exists() else error
             raise invalid(f"vLLM could not start: {reason}") from error
         return llm, listener.accept()[0] if hooks else None
+
+
+def _start_llm(args: Any) -> Any:
+    config = args.create_engine_config(UsageContext.ENGINE_CONTEXT)
+    # Only now, since vLLM chooses a scheduler for some models unless it is given one.
+    config.additional_config["stagemesh"]["scheduler"] = config.scheduler_config.scheduler_cls
+    config.scheduler_config.scheduler_cls = _SCHEDULER
+    return AsyncLLM.from_vllm_config(
+        config,
+        stat_loggers=[_BatchSizes],
+        enable_log_requests=args.enable_log_requests,
+        disable_log_stats=args.disable_log_stats,
+    )
 
 
 def _set_environment(hooks: bool) -> None:

@@ -203,7 +203,7 @@ def test_images(api):
         (CHAT, {"language": "en"}, "language"),
         (CHAT, {"stream": "yes"}, "stream"),
         (CHAT, {"modalities": [["video"]]}, "modalities"),
-        (CHAT, SPOKEN | {"audio": {"format": "aac"}}, "audio.format"),
+        (CHAT, SPOKEN | {"audio": {"format": "wma"}}, "audio.format"),
         (CHAT, {"params": {"answer": 1}}, "params.answer"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": []}, "messages"),

@@ -1,18 +1,28 @@
-"""/v1/audio/speech."""
+"""/v1/audio/speech, and the list of its voices."""
 
 from __future__ import annotations
 
 import base64
+import re
 
 from aiohttp import web
 
 from stagemesh.chunk import Chunk
-from stagemesh_coordinator.http.body import read_json
+from stagemesh.v1.mesh_pb2 import StageSummary, Summary
+from stagemesh_coordinator.http.body import BodyFields, read_json
 from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.http.gateway import Gateway
-from stagemesh_coordinator.http.options import own_voice, stage_params
-from stagemesh_coordinator.http.sound import Sound
+from stagemesh_coordinator.http.options import stage_params
+from stagemesh_coordinator.http.sound import RATE, Sound
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.http.voices import own_voice, voice_names
+
+# The last two are other servers', but to ignore them would give a sound that nobody asked for.
+_NEUTRAL = {"speed": 1, "instructions": "", "sample_rate": RATE, "ref_audio": None}
+# OpenAI's Agents SDK sends this unless told otherwise. It asks for what every voice does anyway.
+_JUST_READ = re.compile(
+    r"You will receive partial sentences\. Do not complete the sentence,? just read out the text\."
+)
 
 
 async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
@@ -23,8 +33,11 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         raise ApiError("'input' is empty", "input")
     sound = Sound(fields.take("response_format", str, "mp3"), "response_format", streamed=True)
     as_events = fields.choice("stream_format", ("audio", "sse"), "audio") == "sse"
-    fields.rest.update(own_voice(fields))
-    params = stage_params(fields, role, {"speed": 1, "instructions": ""})
+    fields.rest.update(own_voice(fields, caller.roles, role))
+    instructions = fields.take("instructions", str, "")
+    if instructions.strip() and not _JUST_READ.fullmatch(instructions):
+        fields.rest["instructions"] = instructions
+    params = stage_params(fields, role, _NEUTRAL)
 
     async def write(data: bytes) -> None:
         if not as_events:
@@ -43,11 +56,29 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     content_type = EVENTS if as_events else sound.content_type
     async with Stream(request, content_type, caller.headers) as stream:
         inputs, holds = [Chunk(text=text)], not sound.streamed
-        await caller.run(inputs, role.entry, [role.output], params, receive, holds)
+        summary = await caller.run(inputs, role.entry, [role.output], params, receive, holds)
         await write(await sound.end())
         if as_events:
-            await stream.send({"type": "speech.audio.done"})
+            await stream.send({"type": "speech.audio.done", "usage": _usage(summary)})
     return stream.response
 
 
-ROUTES = [("POST", "/v1/audio/speech", speech)]
+async def voices(gateway: Gateway, request: web.Request) -> web.Response:
+    """OpenAI has no such route. This is the shape that Open WebUI reads."""
+    roles = gateway.caller(request, BodyFields(dict(request.query)), "voices", "speak").roles
+    names = voice_names(roles, roles.require("speak"))
+    return web.json_response({"voices": [{"id": name, "name": name} for name in names]})
+
+
+def _usage(summary: Summary) -> dict[str, int]:
+    """That of the first stage that counts tokens. A voice such as Piper's has none."""
+    counted = (each for each in summary.stages if each.input_tokens or each.output_tokens)
+    stage = next(counted, StageSummary())
+    return {
+        "input_tokens": stage.input_tokens,
+        "output_tokens": stage.output_tokens,
+        "total_tokens": stage.input_tokens + stage.output_tokens,
+    }
+
+
+ROUTES = [("POST", "/v1/audio/speech", speech), ("GET", "/v1/audio/voices", voices)]

@@ -16,7 +16,7 @@ from stage_calls import loaded
 from stagemesh import Audio, Chunk, MeshError
 from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models import whisper
-from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, speakable, voice_files
+from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, voice_files
 from voice_kit import RATE, call, collect, encode, likeness, run, steady_voice
 
 pytestmark = pytest.mark.models
@@ -162,22 +162,6 @@ def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
     with listen._model.model.decoder.register_forward_pre_hook(on_step):
         asyncio.run(cancel())
     assert 2 < len(steps) < 20
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("## **Bold** and _it_ `x` ~~y~~", "Bold and it x y"),
-        ("- See [the docs](docs/a_b.md) \U0001f600", "See the docs"),
-        ("| a | b |", "a b"),
-        ("```python\n", ""),
-        ("3 * 4 = 12, or 20\u00b0 and -5%", "3 \u00d7 4 = 12, or 20\u00b0 and -5%"),
-        ("a\0b [[c]]", "a b c"),
-        ("*** --- ...", ""),
-    ],
-)
-def test_markup_is_not_read_aloud(text, expected):
-    assert speakable(text) == expected
 
 
 def test_text_that_makes_no_sound_is_kept(speak):

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from time import monotonic
 
 from stagemesh import Chunk, Param, Request
+from stagemesh_services.media import cuts
 
 # Text without punctuation is cut here, so that no piece holds a voice for long.
 MAX_PIECE_CHARS = 400
@@ -31,23 +32,14 @@ _BREAK = re.compile(
        | (?P<word>(?<=\w)(?=[^\S\n]))""",
     re.VERBOSE,
 )
-# What a full stop can follow without ending the sentence.
-_NOT_AN_END = re.compile(
-    r"""(?: \b(?i:mrs?|ms|dr|prof|sr|jr|st|mt|vs|etc|inc|ltd|corp|dept|approx|cf|vol|al)
-          | \b(?:Jan|Feb|Aug|Sept?|Oct|Nov|Dec|Fig|Gen|Gov|Sen|Rev|Capt|Lt|Col|Sgt|Ave)
-          | (?<![\w\u00b0])[A-HJ-Z]          # an initial
-          | \b[A-Za-z]{1,2}\.[A-Za-z]        # e.g., U.S., Ph.D.
-          | (?:^|[\n:])[\s*#]*\d{1,3}        # the number of a list item
-        )\Z""",
-    re.VERBOSE,
-)
 _SPEAKABLE = re.compile(r"[^\W_]")
 
 
 class Splitter:
     """Cuts one turn's text. The pieces join up to the input, however that was chunked.
 
-    With `first_words`, the first piece ends at the first clause, or after that many words.
+    With `first_words`, the first piece ends at the first clause, or at the first space after that
+    many words which is between two plain ones.
     """
 
     def __init__(self, first_words: int = 0) -> None:
@@ -68,8 +60,7 @@ class Splitter:
         text = self._text[self._start :]
         breaks = list(_breaks(text))
         words = [found for found in breaks if found["word"] is not None][_MIN_WORDS - 1 :]
-        places = [found for found in breaks if found["pause"]] or words
-        length = places[-1].end() if places else 0
+        length = _last_cut([found for found in breaks if found["pause"]]) or _last_cut(words)
         self._start += length
         return text[:length]
 
@@ -81,16 +72,37 @@ class Splitter:
     def _piece_length(self, text: str) -> int:
         """The length of the piece that `text` begins with, or 0 if that is not complete."""
         for found in _breaks(text):
-            if self._ends_piece(text[: found.start()], found):
+            if not self._wants(found):
+                continue
+            if may_cut := _may_cut(found):
                 return found.end()
+            if may_cut is None:
+                break
         return forced_cut(text) if len(text) == MAX_PIECE_CHARS else 0
 
-    def _ends_piece(self, before: str, found: re.Match[str]) -> bool:
+    def _wants(self, found: re.Match[str]) -> bool:
         if found["word"] is not None:
-            return 0 < self._first_words <= len(before.split())
-        if found["pause"]:
-            return self._first_words > 0
-        return found["stop"] != "." or not _NOT_AN_END.search(before)
+            return 0 < self._first_words <= len(found.string[: found.start()].split())
+        return self._first_words > 0 or not found["pause"]
+
+
+def _may_cut(found: re.Match[str]) -> bool | None:
+    """None if that depends on text which has not come yet."""
+    text, end = found.string, found.end()
+    before, after = text[max(end - MAX_PIECE_CHARS, 0) : end], text[end : end + MAX_PIECE_CHARS]
+    if found[0] == "\n":
+        return True
+    if found["word"] is not None:
+        may_cut = cuts.may_cut_at_space(before, after)
+    elif found["pause"]:
+        may_cut = cuts.may_cut_at_pause(before, after)
+    else:
+        may_cut = found["stop"] != "." or cuts.may_cut_at_stop(before[: -len(found[0])], after)
+    return False if may_cut is False or cuts.in_markup(before) else may_cut
+
+
+def _last_cut(places: list[re.Match[str]]) -> int:
+    return next((found.end() for found in reversed(places) if _may_cut(found)), 0)
 
 
 def _breaks(text: str) -> Iterator[re.Match[str]]:
@@ -100,11 +112,23 @@ def _breaks(text: str) -> Iterator[re.Match[str]]:
 
 
 def forced_cut(text: str) -> int:
-    """Where to cut text that is too long: its last pause, else its last space, else its end."""
-    for pattern in (rf"[,;:](?=\s)|[{_WIDE_PAUSES}]", r"\S(?=\s)"):
-        if ends := [found.end() for found in re.compile(pattern).finditer(text, len(text) // 2)]:
+    """Where to cut text that is too long: its last pause, else its last space, else its end.
+
+    It passes over those inside an amount, a date or a link, if there are others.
+    """
+    half = len(text) // 2
+    for start in (half, 1):
+        breaks = list(_BREAK.finditer(text, start))
+        pauses = [found for found in breaks if found["pause"]]
+        words = [found for found in breaks if found["word"] is not None]
+        if end := _last_cut(pauses) or _last_cut(words):
+            return end
+    # After a word, which may be a unit, rather than after its number.
+    for pattern in (r"[^\W\d](?=\s)", r"\S(?=\s)"):
+        start = 0 if cuts.in_link(text) else half
+        if ends := [found.end() for found in re.compile(pattern).finditer(text, start)]:
             return ends[-1]
-    return len(text)
+    return max(len(text.rstrip("0123456789.,$")), half) or len(text)
 
 
 class PacedSplitter(Splitter):

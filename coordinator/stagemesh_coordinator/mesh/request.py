@@ -154,7 +154,7 @@ class MeshRequest:
         if frame.HasField("failure"):
             error = from_failure(frame.failure)
             if error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
-                error = self.route[error.stage].error(error.code, error.message)
+                error = self.route[error.stage].error(error.code, error.message, error.param)
             self.finish(error)
         elif frame.end:
             del self._outputs[name]

@@ -20,7 +20,7 @@ from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.wire.fragments import Assembler
-from stagemesh.wire.values import check_values
+from stagemesh.wire.values import check_params
 from stagemesh_coordinator.mesh.choosing import choose
 from stagemesh_coordinator.mesh.request import MeshRequest
 from stagemesh_coordinator.mesh.served import Opening, ServedPipeline
@@ -152,19 +152,19 @@ class MeshService:
         if request_id in self._calls:
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
-        _check_params(request)
+        _check_all_params(request)
         call = served.admit(request, next(self._keys), request_id, traceparent)
         self._calls[request_id] = call
         return call
 
 
-def _check_params(request: Opening) -> None:
+def _check_all_params(request: Opening) -> None:
     size = 0
     for params in request.params.values():
         size += params.ByteSize()
         if size > MAX_PARAMS_BYTES:
             raise exhausted(f"params are over the limit of {MAX_PARAMS_BYTES} bytes", "params")
-        check_values(params.fields.values())
+        check_params(params.fields)
 
 
 def _call_details(context: Context) -> tuple[str, float | None]:

@@ -111,8 +111,8 @@ class Replica:
                 self._fail_requests(grpc.StatusCode.DEADLINE_EXCEEDED, message)
                 self.link.hang_up()
 
-    def error(self, code: grpc.StatusCode, message: str) -> MeshError:
-        return MeshError(code, f"replica {self.address}: {message}", self.stage)
+    def error(self, code: grpc.StatusCode, message: str, param: str = "") -> MeshError:
+        return MeshError(code, f"replica {self.address}: {message}", self.stage, param)
 
     def _fail_requests(self, code: grpc.StatusCode, message: str) -> None:
         for request in tuple(self.requests.values()):

@@ -61,10 +61,12 @@ def opening(
     for stage, values in (params or {}).items():
         if not isinstance(values, Mapping):
             raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}", "params")
-        try:
-            Encoder(ordered=True).fields(values, request.params[stage].fields)
-        except (TypeError, ValueError) as error:
-            raise invalid(f"params of '{stage}': {error}", "params") from error
+        fields = request.params[stage].fields
+        for name, value in values.items():
+            try:
+                Encoder(ordered=True).fields({name: value}, fields)
+            except (TypeError, ValueError) as error:
+                raise invalid(f"params of '{stage}': {error}", str(name)) from error
     return request
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from stagemesh.chunk import CONTENT_FIELDS, Chunk, Message, Part, has_media
-from stagemesh.errors import invalid
+from stagemesh.errors import MeshError, invalid
 from stagemesh.media import Audio, Image
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import splice, tensors
@@ -206,20 +206,41 @@ def load(
 
 def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> None:
     """Refuses a chunk from outside the mesh that no stage could use."""
-    named = set()
-    for tensor in _tensors(message):
+    named: set[int] = set()
+    field = "embeds"
+    try:
+        if message.HasField("embeds"):
+            _check_tensors([message.embeds], attached, named)
+        field = "data"
+        _check_tensors(tensors_in(message.data.values()), attached, named)
+        field = "audio"
+        _check_audio(message.audio)
+        field = "messages"
+        for each in message.messages:
+            _check_tensors(tensors_in(each.extra.values()), attached, named)
+            _check_parts(each)
+    except MeshError as error:
+        error.param = field
+        raise
+
+
+def _check_tensors(
+    found: Iterable[chunk_pb2.Tensor], attached: Sequence[tensors.Bytes], named: set[int]
+) -> None:
+    for tensor in found:
         checked_data(tensor, attached)
         if tensor.attachment and tensor.attachment in named:
             raise invalid("a tensor names another tensor's attachment")
         named.add(tensor.attachment)
-    _check_audio(message.audio)
-    for each in message.messages:
-        if each.parts and each.content not in ("", "".join(part.text for part in each.parts)):
-            raise invalid(_DISAGREES)
-        for part in each.parts:
-            if _kind(part) != "text" and "parts" in each.extra:
-                raise invalid(_PARTS_TWICE)
-            _check_audio(part.audio)
+
+
+def _check_parts(message: chunk_pb2.Message) -> None:
+    if message.parts and message.content not in ("", "".join(part.text for part in message.parts)):
+        raise invalid(_DISAGREES)
+    for part in message.parts:
+        if _kind(part) != "text" and "parts" in message.extra:
+            raise invalid(_PARTS_TWICE)
+        _check_audio(part.audio)
 
 
 def _check_audio(audio: chunk_pb2.Audio) -> None:

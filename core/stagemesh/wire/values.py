@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stagemesh.errors import invalid
+from stagemesh.errors import MeshError, invalid
 from stagemesh.limits import KIB, MAX_NESTING
 from stagemesh.v1.chunk_pb2 import Tensor, Value
 from stagemesh.wire import tensors
@@ -132,6 +132,11 @@ def tensors_in(values: Iterable[Value], depth: int = 0) -> Iterator[Tensor]:
             yield from tensors_in(value.map_value.fields.values(), depth + 1)
 
 
-def check_values(values: Iterable[Value]) -> None:
-    for tensor in tensors_in(values):
-        checked_data(tensor)
+def check_params(params: Mapping[str, Value]) -> None:
+    for name, value in params.items():
+        try:
+            for tensor in tensors_in([value]):
+                checked_data(tensor)
+        except MeshError as error:
+            error.param = name
+            raise

@@ -16,7 +16,7 @@ from stagemesh.v1.stage_pb2 import CallRequest
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
-from stagemesh.wire.values import Decoder, check_values
+from stagemesh.wire.values import Decoder, check_params
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
 from stagemesh_services.worker.task import StageTask, Ticket
@@ -43,7 +43,7 @@ async def call_stage(
     context: StageContext, task: StageTask, request: CallRequest, call: grpc.aio.ServicerContext
 ) -> None:
     admitted_at, request_id = time.monotonic(), uuid.uuid4().hex
-    check_values(request.params.values())
+    check_params(request.params)
     params = context.stage.main.params(Decoder().fields(request.params))
     lane = task.inbox.add_lane(INPUT)
     for chunk in request.inputs:

@@ -231,6 +231,15 @@ def test_the_console_chooses_a_pipeline(mesh, browser):
             expect(page.locator("article .text")).to_have_text([answer], timeout=30_000)
 
 
+def test_a_pipeline_alone_takes_any_name_and_labels_nothing(tmp_path):
+    with launch(write(tmp_path, "alone", "m")) as client, openai_client(client) as api:
+        assert chat(api, "gpt-4o") == ("alone", "hi by m")
+        assert texts(client.generate("a", model="gpt-4o")) == ["a by m"]
+        exposed = http_get(client.describe().http_address, "/metrics")
+    assert 'stagemesh_requests_total{code="OK"} 2.0' in exposed
+    assert "pipeline=" not in exposed
+
+
 def test_a_stage_that_fails_to_load_stops_all_and_names_its_pipeline(tmp_path):
     paths = [write(tmp_path, "good", "a"), write(tmp_path, "bad", "b")]
     (tmp_path / "bad" / "broken").touch()

@@ -90,6 +90,7 @@ class Supervisor:
             "stage": name,
             "title": title,
             "device": placement.device,
+            "gpu_share": placement.gpu_share,
             "listen": "127.0.0.1:0",
             "http": "127.0.0.1:0",
             "grace": self._grace,

@@ -11,6 +11,7 @@ from stagemesh.errors import unknown_name
 from stagemesh.limits import MAX_NESTING
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.yaml_reader import unquoted
 
 FLAGS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 
@@ -26,8 +27,8 @@ def shown(value: Any) -> str:
 
 def as_number(value: Any) -> Any:
     """Templates tend to put numbers in quotes."""
-    digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
-    return int(value) if digits else value
+    number = unquoted(value.strip()) if isinstance(value, str) else value
+    return number if type(number) in (int, float) else value
 
 
 class Fields:

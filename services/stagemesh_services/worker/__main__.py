@@ -53,7 +53,8 @@ class _Labelled:
 async def _load(parent: Parent) -> LoadedStage:
     started = time.monotonic()
     name, device = parent.settings["stage"], parent.settings["device"]
-    stage = await asyncio.to_thread(load_stage, parent.pipeline, name, device)
+    gpu_share = parent.settings.get("gpu_share")
+    stage = await asyncio.to_thread(load_stage, parent.pipeline, name, device, gpu_share)
     await stage.call_hook("warmup")
     # What is alive now stays alive, and scanning it all would pause requests for long.
     gc.freeze()

@@ -9,7 +9,7 @@ import difflib
 import dis
 import inspect
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -79,7 +79,7 @@ def _try_params(uses: str, target: Any, params: dict[str, Any], plugin: Any) -> 
         loading.as_code(uses, target, params, plugin)
     elif _sets_params_when_made(target):
         return "not checked: the class sets `params` when it is made" if params else None
-    elif loading.declared_by(target, "params"):
+    elif isinstance(getattr(target, "params", None), Mapping):
         loading.checked_params(uses, target, params, plugin)
     return None
 

@@ -12,13 +12,13 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, invalid
 from stagemesh.params import Param, resolve
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.fields import FLAGS
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
+from stagemesh.pipeline.placement import gpu_memory
 from stagemesh.pipeline.spec import CodeSpec, Pipeline, Stage
-from stagemesh.pipeline.yaml_reader import unquoted
 from stagemesh.request import Request
 from stagemesh_services.engines.choice import wants_vllm
+from stagemesh_services.worker.quoted import as_declared, as_vllm_declares
 
 _TASKS = ("chat", "transcribe", "speak", "draw", "complete", "embed")
 
@@ -63,7 +63,9 @@ class LoadedStage:
                 await asyncio.to_thread(hook)
 
 
-def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
+def load_stage(
+    pipeline: Pipeline, name: str, device: str, gpu_share: float | None = None
+) -> LoadedStage:
     """Blocks for as long as the model takes to load."""
     stage = pipeline.stages[name]
 
@@ -79,6 +81,8 @@ def load_stage(pipeline: Pipeline, name: str, device: str) -> LoadedStage:
     target = import_target(stage.uses, pipeline.folder)
     plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
     args = stage_args(stage, target, plugin)
+    if gpu_share and _gets_vllm(target, args, device):
+        args[gpu_memory.KEY] = gpu_share
     if isinstance(target, type):
         import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
 
@@ -124,22 +128,17 @@ def checked_args(owner: Any, given: dict[str, Any], device: str = "cpu") -> dict
         if not isinstance(plugin := given.pop("plugin"), CodeSpec):
             raise invalid("`plugin` is a key of the stage, not one of its args")
         unchecked["plugin"] = plugin
-    engines = declared["engine"].choices if "engine" in declared else ()
-    if "vllm" in engines and wants_vllm(given.get("engine", "auto"), device):
+    if _gets_vllm(owner, given, device):
         # vLLM has hundreds of arguments and more formats, and checks those itself.
         theirs = given.keys() - (declared.keys() - {"load_format"})
-        unchecked |= {name: given.pop(name) for name in theirs}
-    return resolve(declared, _as_declared(declared, given), "argument") | unchecked
+        unchecked |= as_vllm_declares({name: given.pop(name) for name in theirs})
+    return resolve(declared, as_declared(declared, given), "argument") | unchecked
 
 
-def _as_declared(declared: Mapping[str, Param], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates put a file's numbers and flags in quotes. A request has no such excuse."""
-    read = dict(given)
-    for name, text in given.items():
-        if isinstance(text, str) and name in declared and declared[name].type in (bool, int, float):
-            value = FLAGS.get(text.lower()) if declared[name].type is bool else unquoted(text)
-            read[name] = text if value is None else value
-    return read
+def _gets_vllm(owner: Any, args: Mapping[str, Any], device: str) -> bool:
+    engine = declared_by(owner, "args").get("engine")
+    is_offered = engine is not None and "vllm" in engine.choices
+    return is_offered and wants_vllm(args.get("engine", "auto"), device)
 
 
 def declared_by(owner: Any, attribute: str) -> Mapping[str, Param]:
@@ -179,7 +178,7 @@ def checked_params(
             raise TypeError(f"'{uses}' and its plugin both declare the parameter '{taken[0]}'")
         declared = declared and {**declared, **more}
     if declared is not None:
-        defaults = _as_declared(declared, defaults)
+        defaults = as_declared(declared, defaults)
         resolve(declared, defaults)
     return defaults, declared
 

@@ -21,6 +21,8 @@ class Placement:
     device: str
     # To set before the replica imports anything that computes.
     env: dict[str, str]
+    # The default of vLLM's `gpu_memory_utilization`, on a GPU that other pipelines use too.
+    gpu_share: float | None = None
 
 
 def place(pipeline: Pipeline, names: Iterable[str]) -> dict[str, list[Placement]]:
@@ -67,7 +69,10 @@ def _place(tenants: list[Tenant]) -> list[tuple[Tenant, list[Placement]]]:
 
 def _share(replicas: list[tuple[Tenant, str]]) -> list[Placement]:
     """`replicas` are pairs of a stage and one entry of its devices."""
-    chosen = _choose_gpus(replicas)
+    visible = machine.visible_gpus() if any(devices != "cpu" for _, devices in replicas) else []
+    placed = _choose_gpus(replicas, len(visible))
+    gpu_memory.check_fit(placed)
+    chosen = [",".join(visible[index] for index in indices) for _, indices in placed]
     cores, on_cpu = machine.usable_cores(), chosen.count("")
     shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
     return [
@@ -77,20 +82,20 @@ def _share(replicas: list[tuple[Tenant, str]]) -> list[Placement]:
                 "CUDA_VISIBLE_DEVICES": gpus,
                 **_threads(cores // len(replicas) if gpus else next(shares)),
             },
+            gpu_share,
         )
-        for gpus in chosen
+        for gpus, gpu_share in zip(chosen, gpu_memory.spare_shares(placed), strict=True)
     ]
 
 
-def _choose_gpus(replicas: list[tuple[Tenant, str]]) -> list[str]:
-    gpus = machine.visible_gpus() if any(devices != "cpu" for _, devices in replicas) else []
-    load, claimed = [0] * len(gpus), [0.0] * len(gpus)
+def _choose_gpus(replicas: list[tuple[Tenant, str]], gpus: int) -> list[tuple[Tenant, list[int]]]:
+    load, claimed = [0] * gpus, [0.0] * gpus
     chosen: list[list[int]] = []
     for tenant, devices in replicas:
         chosen.append(gpu_memory.gpu_indices(devices))
         for index in chosen[-1]:
-            if index >= len(gpus):
-                raise PipelineError(_no_such_gpu(tenant, index, len(gpus)))
+            if index >= gpus:
+                raise PipelineError(_no_such_gpu(tenant, index, gpus))
             load[index] += 1
             claimed[index] += gpu_memory.claim(tenant)
     # After the explicit ones, so that `auto` avoids them.
@@ -98,12 +103,11 @@ def _choose_gpus(replicas: list[tuple[Tenant, str]]) -> list[str]:
         if devices == "auto" and gpus:
             claim = gpu_memory.claim(tenant)
             full = [taken + claim > gpu_memory.WHOLE for taken in claimed]
-            _, _, index = min(zip(full, load, range(len(gpus)), strict=True))
+            _, _, index = min(zip(full, load, range(gpus), strict=True))
             indices.append(index)
             load[index] += 1
             claimed[index] += claim
-    gpu_memory.check_fit(zip((tenant for tenant, _ in replicas), chosen, strict=True))
-    return [",".join(gpus[index] for index in indices) for indices in chosen]
+    return [(tenant, indices) for (tenant, _), indices in zip(replicas, chosen, strict=True)]
 
 
 def _no_such_gpu(tenant: Tenant, index: int, count: int) -> str:

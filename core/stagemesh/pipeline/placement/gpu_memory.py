@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.fields import shown
+from stagemesh.pipeline.fields import as_number, shown
 from stagemesh.pipeline.spec import Pipeline, Stage
-from stagemesh.pipeline.yaml_reader import unquoted
 
 KEY = "gpu_memory_utilization"
 VLLM_DEFAULT = 0.92
+_LEAST_SHARE = 0.01
 # In floats, 0.33 + 0.56 + 0.11 is just over 1.
 WHOLE = 1 + 1e-9
 
@@ -39,7 +39,7 @@ def claim(tenant: Tenant) -> float:
     given = stage.args.get(KEY)
     if given is None:
         return VLLM_DEFAULT if stage.engine == "vllm" else 0.0
-    given = unquoted(given) if isinstance(given, str) else given
+    given = as_number(given)
     if type(given) not in (int, float) or not 0 < given <= 1:
         message = f"stage '{tenant}': `{KEY}` must be a number above 0 and up to 1"
         raise _error(tenant, f"{message}, not {shown(given)}")
@@ -48,6 +48,26 @@ def claim(tenant: Tenant) -> float:
 
 def gpu_indices(devices: str) -> list[int]:
     return [] if devices in ("auto", "cpu") else list(map(int, devices.split(",")))
+
+
+def spare_shares(replicas: Sequence[tuple[Tenant, Sequence[int]]]) -> list[float | None]:
+    """For each replica that claims nothing on a GPU with other pipelines, what vLLM may take.
+
+    Its own default would leave no room for the next pipeline's.
+    """
+
+    def share(tenant: Tenant, gpu: int) -> float | None:
+        here = [each for each, gpus in replicas if gpu in gpus]
+        if all(each.pipeline is tenant.pipeline for each in here):
+            return None
+        left = VLLM_DEFAULT - sum(map(claim, here))
+        takers = {each.pipeline.name for each in here if not claim(each)}
+        return max(round(left / len(takers), 3), _LEAST_SHARE)
+
+    return [
+        None if claim(tenant) else min(filter(None, (share(tenant, g) for g in gpus)), default=None)
+        for tenant, gpus in replicas
+    ]
 
 
 def check_as_written(pipeline: Pipeline) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from stagemesh.errors import invalid, unknown_name
 
-_TYPES = (bool, int, float, str, bytes, list, dict)
+_TYPES = (bool, int, float, str, bytes, list, dict, object)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _checked(kind: str, name: str, param: Param, value: Any) -> Any:
         value = int(value)  # Many JSON writers have only one kind of number.
     elif param.type is list and type(value) is str:
         value = [value]
-    if type(value) is not param.type:
+    if param.type not in (type(value), object):
         raise invalid(f"{what} must be {param.type.__name__}, got {value!r:.80}", name)
     if isinstance(value, float) and not math.isfinite(value):
         raise invalid(f"{what} must be finite, got {value}", name)

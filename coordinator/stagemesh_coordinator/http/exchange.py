@@ -97,7 +97,7 @@ class Exchange:
 async def _words(caller: Caller, role: TaskRole, audio: Audio, params: Params) -> str:
     params = {name: each for name, each in params.items() if name in role.params}
     digest = await asyncio.to_thread(hashlib.sha256, audio.file or audio.pcm)
-    digest.update(ascii((audio.sample_rate, params)).encode())
+    digest.update(ascii((caller.roles.pipeline.name, audio.sample_rate, params)).encode())
     key = "heard:" + digest.hexdigest()
     if (known := caller.gateway.memory.get(key)) is not None:
         return known

@@ -18,8 +18,6 @@ _MAX_FIELDS = 256
 _KINDS = {kind.__name__: kind for kind in (bool, int, float, list, dict)}
 # How alike two names are when one is the other, misspelt.
 _TYPO = 0.9
-# Programs written for OpenAI must name one of these, so each stands for the pipeline's own voice.
-_OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 
 def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any]) -> Params:
@@ -55,12 +53,6 @@ def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any])
 
 def declarer(role: TaskRole, name: str) -> str | None:
     return next((stage for stage, declared in role.params.items() if name in declared), None)
-
-
-def own_voice(fields: BodyFields) -> dict[str, str]:
-    """The `voice` parameter for a stage, unless it is one of OpenAI's."""
-    voice = fields.take("voice", str, None)
-    return {} if voice is None or voice in _OPENAI_VOICES.split() else {"voice": voice}
 
 
 def _declared(role: TaskRole) -> str:

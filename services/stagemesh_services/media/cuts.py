@@ -61,7 +61,7 @@ def in_link(before: str) -> bool:
 
 def may_cut_at_stop(before: str, after: str) -> bool | None:
     """`before` lacks the full stop."""
-    if _NOT_AN_END.search(before):
+    if _NOT_AN_END.search(before, max(len(before) - _WORD_REACH, 0)):
         return False
     if not _MAY_GO_ON.search(before[-_WORD_REACH:]):
         return True

@@ -7,6 +7,8 @@ rule's time. `media/sentences.py` must not cut inside what a rule here reads as 
 
 from __future__ import annotations
 
+import re
+
 from stagemesh_services.models.piper.reading import (
     abbreviations,
     dates,
@@ -40,6 +42,7 @@ def speakable(text: str, locale: str = "en_US", starts_line: bool = True) -> str
     text = emoji.read(text, in_english=language == "en")
     text = signs.unify(text)
     if language == "en":
+        text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # those of other scripts
         # Each takes what it knows before a later, wider rule can.
         text = links.read(text)
         text = dates.read(text, month_first=region == "us")

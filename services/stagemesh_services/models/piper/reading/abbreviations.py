@@ -69,10 +69,10 @@ _RULES = rules(
     (r"\b(St|Dr)\b(\.?)", _saint_or_doctor),
     (rf"\b({any_of(_TITLES)})\b\.? ?(?=[A-Z]|and |& )", lambda found: _TITLES[found[1]] + " "),
     (rf"\b({any_of(_DOTTED_TITLES)})\.(?= [A-Z])", lambda found: _DOTTED_TITLES[found[1]]),
-    (rf"(?<![\w.'\u2019])(?![A-Z]\.)((?i:{any_of(_BEFORE_A_NUMBER)}))\. ?(?=\d)", _before_a_number),
+    (rf"(?<![\w.'\u2019])(?![A-Z]\.)((?ai:{any_of(_BEFORE_A_NUMBER)}))\. ?(?=\d)", _before_a_number),
     (rf"(?<![\w.])({any_of(_ANYWHERE)})\b(?!\.\w){INNER_STOP}", lambda found: _ANYWHERE[found[1]]),
     (
-        rf"(?<![\w./])(?!VS Code|CF)((?i:{any_of(_PHRASES)}))(?![\w/])(?:\.(?=.*\w))?",
+        rf"(?<![\w./])(?!VS Code|CF)((?ai:{any_of(_PHRASES)}))(?![\w/])(?:\.(?=.*\w))?",
         lambda found: _PHRASES[found[1].lower()],
     ),
     (r"(?<=[a-z] )v\.(?= [A-Z])", "versus"),
@@ -81,7 +81,7 @@ _RULES = rules(
     (r"\bet al\b" + INNER_STOP, "et al"),
     # espeak takes a lone A for the article.
     (
-        r"\b((?i:plan|type|vitamin|grade|option|class|section|group|point|series|exhibit)) A\b",
+        r"\b((?ai:plan|type|vitamin|grade|option|class|section|group|point|series|exhibit)) A\b",
         r"\1 eigh",
     ),
     (r"\b[aA](?= ?[+=<>≤≥≠\u00d7÷] ?\w| squared| cubed)", "eigh"),

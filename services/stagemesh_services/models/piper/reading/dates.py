@@ -31,10 +31,10 @@ _DAYS = pairs(
 )
 _MONTH, _WEEKDAY = any_of(_MONTHS), any_of([*_DAYS, *_DAYS.values()])
 _DAY = r"(3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?"
-_HALF = r"(?i:([ap])(?:m\b|\.m\b))"
+_HALF = r"(?ai:([ap])(?:m\b|\.m\b))"
 _ZONE = r"(?:[A-Z]{1,3}T|UTC|Eastern|Central|Pacific)\b"
 _RATIO = r" (?:ratio|scale|odds|dilution)"
-_CLOCK = r"\d\d?(?::\d\d)?(?: ?(?i:[ap]\.?m\b\.?))?"
+_CLOCK = r"\d\d?(?::\d\d)?(?: ?(?ai:[ap]\.?m\b\.?))?"
 
 
 def _date(month: int, day: int, year: str = "") -> str | None:
@@ -116,8 +116,8 @@ _RULES = rules(
     ),
     (rf"\b({_MONTH})\.?(?= \d{{4}}\b)", lambda found: _MONTHS[found[1]]),
     (rf"\b(Feb|Apr|Aug|Sept?|Oct|Nov|Dec)\b{INNER_STOP}", lambda found: _MONTHS[found[1]]),
-    (rf"{START}({_CLOCK}) ?{DASH} ?(?=\d\d?(?::\d\d| ?(?i:[ap]\.?m\b)))", r"\1 to "),
-    (rf"(?<=\d)( ?(?i:[ap]\.m))\.(?=\s*[,;:)?!]|\s+(?:[a-z\d(]|{_ZONE}|{_WEEKDAY}\b))", r"\1"),
+    (rf"{START}({_CLOCK}) ?{DASH} ?(?=\d\d?(?::\d\d| ?(?ai:[ap]\.?m\b)))", r"\1 to "),
+    (rf"(?<=\d)( ?(?ai:[ap]\.m))\.(?=\s*[,;:)?!]|\s+(?:[a-z\d(]|{_ZONE}|{_WEEKDAY}\b))", r"\1"),
     (rf"{START}(1[0-2]|0?\d)(?:[:.]([0-5]\d)(?::([0-5]\d))?)? ?{_HALF}", _time),
     (rf"{START}(2[0-4]|[01]?\d):([0-5]\d)(?::([0-5]\d))?(){END}(?: o'clock)?", _time),
 )

@@ -10,12 +10,13 @@ from stagemesh_services.models.piper.reading.rules import Found, apply, follows,
 # Signs that Unicode files with the pictures.
 _SIGNS = "°©№"
 _HEART = "[❤♥\U0001f493-\U0001f49c\U0001f5a4\U0001f90d\U0001f90e\U0001f9e1]"
-# Food, animals, vehicles and flags, which espeak knows by name.
+# Weather, food, animals, vehicles and flags, which espeak knows by name.
 _THING = (
-    "[☕\U0001f32d-\U0001f37f\U0001f400-\U0001f43f\U0001f680-\U0001f6b2\U0001f950-\U0001f9ae]"
+    "[☀☁☔⛄❄\U0001f324-\U0001f32b]"
+    "|[☕\U0001f32d-\U0001f37f\U0001f400-\U0001f43f\U0001f680-\U0001f6b2\U0001f950-\U0001f9ae]"
     "|[\U0001f1e6-\U0001f1ff]{2}"
 )
-_NEEDS_A_NOUN = "an?|the|my|your|our|some|and|or|of|with|for|from|to|by|in|likes?|loves?|wants?"
+_NEEDS_A_NOUN = "an?|the|my|your|some|and|or|of|with|for|from|to|by|in|is|likes?|loves?|wants?"
 _YES, _NO = "[✅✓✔☑]", "[❌✗✘✖❎]"
 _CELL_END = r"(?= *(?:[,.]|$))"
 

@@ -19,17 +19,19 @@ _REST = r"[^\s<>\"]*[^\s<>\".,;:!?)\]']"
 
 def _address(found: Found) -> str:
     address = re.sub(r"^(?:https?://|mailto:)|/$", "", found[0], flags=re.IGNORECASE)
-    words = []
+    words: list[str] = []
     for part in re.findall(r"[^\W\d_]+|\d+|\S", address):
         if part.isdecimal() and len(part) > 2:
             part = " ".join(part)
-        words.append(_MARKS.get(part) or _LETTERS.get(part.lower(), part))
+        elif words[-1:] in ([], ["dot"]):
+            part = _LETTERS.get(part.lower(), part)
+        words.append(_MARKS.get(part, part))
     return " " + " ".join(words) + " "
 
 
 _RULES = rules(
     (r"(?<![\w.+-])(?:mailto:)?[\w.+-]+@[\w-]+(?:\.[\w-]+)+", _address),
-    (rf"\b(?i:https?://|ftp://|www\.){_REST}", _address),
+    (rf"\b(?ai:https?://|ftp://|www\.){_REST}", _address),
     (rf"(?<![\w.-])(?:{_HOST}|localhost(?=:\d))(?:[/:?]{_REST}|/)?", _address),
     (rf"(?<![^\s(])(?:(?:~|\.\.?)?/(?=[a-zA-Z.][\w.-]*/)|[~.]/|[A-Z]:\\){_REST}", _address),
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import html
 import unicodedata
 
-from stagemesh_services.models.piper.reading.rules import Found, any_of, apply, pairs, rules
+from stagemesh_services.models.piper.reading.rules import Found, any_of, apply, follows, pairs, rules
 
 _TAGS = (
     "a b i u p s em strong code pre span div ul ol li h1 h2 h3 h4 h5 h6 small mark kbd del ins sub "
@@ -29,8 +29,9 @@ def _row(found: Found) -> str:
 
 
 def _star(found: Found) -> str:
-    left, right = found.string[: found.start()], found.string[found.end() :]
-    return " star " if left[-2:].isupper() and right[:2].isupper() else " \u00d7 "
+    """Times, unless it is the sign itself that is meant, as in "SELECT * FROM" and "press * now"."""
+    is_named = follows(found, "select|import|press|dial|the|or|and|with|use")
+    return " \u2217 " if is_named else " \u00d7 "
 
 
 _RULES = rules(
@@ -57,7 +58,7 @@ _RULES = rules(
     (r"(?<=\S) \| (?=\S)", ", "),
     (r"(?<=\d)\*\*(?=\d)|(?<=\w) \*\* (?=\w)", "^"),
     (r"(?<=[\d)])\*(?=[\w(])|(?<=\w)\*(?=\d)|(?<=\b\w)\*(?=\w\b)", " \u00d7 "),
-    (r"(?<=\S) \* (?=\S)", _star),
+    (r"(?<=\S) \*(?= \S)|(?<=[Pp]ress) \*(?![\w*])", _star),
     (r"(?<=\w)\*(?=\w)", " "),
     (r"\*+|`+|~~+|(?<![^\W_])_+|_+(?![^\W_])", ""),
     (r"(?<!\S)==(\w[^=\n]*)(?<=\S)==|={4,}", r"\1"),

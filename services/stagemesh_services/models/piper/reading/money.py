@@ -37,7 +37,7 @@ _AMOUNT = (
     r"(?:\d{1,3}(?:\.\d{3})+,\d\d|\d{1,3}(?:,\d\d)*(?:,\d{3})+(?:\.\d+)?|\d+,\d\d|\d*\.\d+|\d+)"
     r"(?!\d)"
 )
-_SCALE = rf"(?i:{any_of(_SCALES)}| ?(?:bn|mn|thousand|million|billion|trillion|lakh|crore))\b"
+_SCALE = rf"(?ai:{any_of(_SCALES)}| ?(?:bn|mn|thousand|million|billion|trillion|lakh|crore))\b"
 _LOW = rf"(?P<low>{_AMOUNT})(?P<low_scale>{_SCALE})?"
 _HIGH = rf"(?P<high>{_AMOUNT})(?P<scale>{_SCALE})?"
 
@@ -80,6 +80,7 @@ def _money(found: Found) -> str:
 
 
 _RULES = rules(
+    (rf"{START}([2-9]|[1-9]\d)p\b(?![.-]\w| ?[-+=])", r"\1 pence"),
     (r"(?<=[a-z])(?=[$€£]\d)", " "),
     (
         rf"(?<![\w$])(?P<minus>[-\u2212])?(?P<sign>{_SIGN}) ?(?P<inner_minus>[-\u2212])?"

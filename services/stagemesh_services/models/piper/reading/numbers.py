@@ -136,6 +136,11 @@ def _dash(found: Found) -> str:
     return f"{low} to "
 
 
+def _by_or_times(found: Found) -> str:
+    is_a_size = found[0] == "x" or precedes(found, rf"{NUMBER} (?!is|equals|makes|and|plus)[a-z]")
+    return " by " if is_a_size and "=" not in found.string else " times "
+
+
 def _power(found: Found) -> str:
     power = (found[1] or found[0]).translate(_RAISED).replace("-", "minus ")
     return {"2": " squared ", "3": " cubed "}.get(power, f" to the power of {power} ")
@@ -165,6 +170,7 @@ def _roman(found: Found) -> str:
 
 
 _CODES = rules(
+    (r"\b1-8\d\d-(?=[A-Z])", lambda found: _digits(found) + ", "),
     (r"(?<![\w+])\+\d{1,3}(?:[ .-]?\(?\d{2,4}\)?){3,5}(?!\d|,\d)", _digits),
     (rf"(?<![\w.$-])(?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}{END}", _digits),
     (rf"{START}\d{{4}}(?: \d{{4}}){{3}}{END}|{START}0\d{{2,4}}(?: \d{{3,6}}){{1,2}}{END}", _digits),
@@ -195,7 +201,7 @@ _RULES = rules(
     (rf"(?<=\d)(st|nd|rd|th){DASH}(?=\d)", r"\1 to "),
     (rf"{START}(?:1[1-9]|20)\d\d{END}", _year),
     (r"(?<=\d):(?=\d)", " to "),
-    (r"(?<=\d) ?x ?(?=\d)", lambda found: " times " if "=" in found.string else " by "),
+    (r"(?<=\d) ?x ?(?=\d)", _by_or_times),
     (
         r"(?<=\d)x\b(?! ?[-+=<>^/\u00d7])(?! (?:squared|cubed))",
         lambda found: found[0] if "=" in found.string else " times",

@@ -16,6 +16,7 @@ NUMBER = r"(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 DASH = r"[-\u2013\u2014~]"
 # A full stop that belongs to an abbreviation alone, and does not also end the sentence.
 INNER_STOP = r"(?:\.(?=\s*[,;:)?!/]|\s+[a-z\d(]))?"
+_NO_NOUN = "(?:and|or|is|was|will|to|for|of|in|on|at|per|an?|the)"
 
 
 def rules(*pairs: tuple[str, Replacement]) -> Rules:
@@ -51,7 +52,7 @@ def precedes(found: Found, pattern: str) -> bool:
 
 def describes(found: Found) -> bool:
     """Whether an amount stands before its noun, as in "a 5 km run", and so takes no plural."""
-    return follows(found, "an?|this|each|every") and precedes(found, r" [A-Za-z]")
+    return follows(found, "an?|this|each|every") and precedes(found, rf" (?!{_NO_NOUN}\b)[A-Za-z]")
 
 
 def ordinal(number: int) -> str:

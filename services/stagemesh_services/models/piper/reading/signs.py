@@ -10,7 +10,7 @@ _WORDS = pairs(
     "≥=greater than or equal to; ≤=less than or equal to; ≠=not equal to; >=greater than; "
     "<=less than; ≈=approximately; ±=plus or minus; \u00d7=times; ÷=divided by; \u2212=minus; "
     "+=plus; ==equals; &=and; %=percent; ‰=per mille; √=the square root of; ∑=the sum of; "
-    "∈=in; ≡=is equivalent to; ∴=therefore; @=at; №=number; §=section; ¶=paragraph; ©=copyright"
+    "\u2217=star; ∈=in; ≡=is equivalent to; ∴=therefore; @=at; №=number; §=section; ¶=paragraph; ©=copyright"
 )
 # For < and >, which espeak leaves out in every language.
 _LESS_AND_MORE = pairs(
@@ -45,7 +45,7 @@ _ENGLISH = rules(
     (r"(?<!\w)#(?=include|define)", "hash "),
     (r"(?<!\w)#(?=[^\W\d])", "hashtag "),
     (r"(?<=the )#(?= of)", "number"),
-    (r"(?<= )#(?= (?:key|sign|symbol)|[.,])", "hash"),
+    (r"(?<= )#(?= (?:key|sign|symbol)|[.,])|(?<=[Pp]ress )#", "hash"),
     (r"~ ?(?=[-\d]|minus)", " about "),
     (r"&&", " and "),
     (r"\|\|", " or "),
@@ -55,6 +55,7 @@ _ENGLISH = rules(
     (r"(?<=\b[a-z]) - (?=\d|[a-z]\b(?! [a-z]{2}))|(?<=\d[a-z]) - (?=\d)", " minus "),
     (r"(?<=squared|. cubed) +- ", " minus "),
     (r"(?<![\w)-])-(?=\d)|(?<=[=(] )-(?=[a-z]\b)", " minus "),
+    (r"\d+(?:/\d+){2,}", lambda found: found[0].replace("/", " ")),
     (r"(?<=[\d)]) / (?=[\d(])|(?<=\d)/(?=[\d(])", " divided by "),
     (r"(?<=\d) ?[·⋅] ?(?=\d)", " times "),
     (r"(?<=[\w)]) *[→⇒⟶↔] *(?=[\w(])", " to "),

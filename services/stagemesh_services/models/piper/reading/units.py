@@ -148,6 +148,8 @@ _RULES = rules(
         rf"(?P<power>\^?[23²³])?(?![\w'\u2019&]|\.\w)(?P<stop>{INNER_STOP})",
         _measure,
     ),
+    (r"(?<=degrees )[CF]\b", lambda found: {"C": "Celsius", "F": "Fahrenheit"}[found[0]]),
+    (rf"{_BEGIN}(?!1 )({NUMBER}) A(?=[.,]| (?:at|and|of|or)\b)", r"\1 amps"),
     (r"°([CF])\b", lambda found: " " + _name(found[0], plural=True)),
     (r"\b(km/h|m/s)\b", lambda found: _name(found[1][:-2], plural=True) + found[1][-2:]),
 )

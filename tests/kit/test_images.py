@@ -24,7 +24,7 @@ def saved(picture, kind="PNG", **options):
 def refusal(data):
     with pytest.raises(MeshError) as caught:
         decode_image(Image(data))
-    assert caught.value.code is StatusCode.INVALID_ARGUMENT
+    assert (caught.value.code, caught.value.param) == (StatusCode.INVALID_ARGUMENT, "image")
     return caught.value.message
 
 
@@ -45,6 +45,24 @@ def refusal(data):
         ("JPEG", "CMYK", (255, 0, 0, 0), {}, (0, 255, 255)),
         ("WEBP", "RGB", (200, 0, 50), {}, (200, 0, 50)),
         ("WEBP", "RGBA", (0, 0, 0, 0), {}, (255, 255, 255)),
+        ("GIF", "P", (200, 0, 50), {}, (200, 0, 50)),
+        ("GIF", "RGBA", (0, 0, 0, 0), {}, (255, 255, 255)),
+        ("BMP", "RGB", (200, 0, 50), {}, (200, 0, 50)),
+        ("BMP", "1", 0, {}, (0, 0, 0)),
+        ("AVIF", "RGB", (200, 0, 50), {}, (200, 0, 50)),
+        ("AVIF", "RGBA", (0, 0, 0, 0), {}, (255, 255, 255)),
+        ("TIFF", "CMYK", (255, 0, 0, 0), {"compression": "tiff_lzw"}, (0, 255, 255)),
+        ("TIFF", "1", 1, {"compression": "group4"}, (255, 255, 255)),
+        ("TIFF", "I;16B", 0x5A5A, {}, (90, 90, 90)),
+        ("TIFF", "I", 90, {}, (90, 90, 90)),
+        ("TIFF", "I", 0x5A00, {}, (90, 90, 90)),
+        ("TIFF", "F", 0.5, {}, (128, 128, 128)),
+        ("TIFF", "LAB", (255, 128, 128), {}, (255, 255, 255)),
+        ("TIFF", "YCbCr", (90, 128, 128), {"compression": "jpeg"}, (90, 90, 90)),
+        ("PPM", "I;16", 0x5A00, {}, (90, 90, 90)),
+        ("JPEG2000", "RGB", (200, 0, 50), {}, (200, 0, 50)),
+        ("TGA", "LA", (0, 128), {}, (127, 127, 127)),
+        ("ICO", "RGB", (200, 0, 50), {"sizes": [(9, 5)]}, (200, 0, 50)),
     ],
 )
 def test_every_kind_becomes_what_a_viewer_shows(kind, mode, colour, options, shown):
@@ -53,7 +71,7 @@ def test_every_kind_becomes_what_a_viewer_shows(kind, mode, colour, options, sho
     assert np.abs(np.asarray(picture, int) - shown).max() <= 3
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_rotation_is_applied_once(kind, orientation):
     exif = PIL.Image.Exif()
@@ -62,6 +80,13 @@ def test_exif_rotation_is_applied_once(kind, orientation):
     expected = ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.data)))
     assert expected.size == ((20, 30) if 5 <= orientation <= 8 else (30, 20))
     assert np.array_equal(ImageOps.exif_transpose(decode_image(image)), expected)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_gives_its_first_frame(kind):
+    first, later = (PIL.Image.new("RGB", (9, 5), colour) for colour in ("red", "blue"))
+    picture = decode_image(saved(first, kind, save_all=True, append_images=[later]))
+    assert np.abs(np.asarray(picture, int) - (255, 0, 0)).max() <= 3
 
 
 def test_png_loses_nothing():
@@ -81,11 +106,12 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_other_files_are_named():
     assert "empty" in refusal(b"")
-    assert "PNG, JPEG or WebP" in refusal(saved(NOISE, "GIF").data)
+    assert "no format that we read" in refusal(saved(NOISE, "EPS").data), "it would run Ghostscript"
     assert "%PDF" in refusal(b"%PDF-1.7")
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+@pytest.mark.filterwarnings("ignore")
 def test_damage_is_never_a_crash(kind):
     data, chance = saved(NOISE, kind).data, random.Random(0)
     assert "damaged" in refusal(data[: len(data) * 3 // 4])

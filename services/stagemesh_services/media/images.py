@@ -14,8 +14,10 @@ from stagemesh.media import Image
 
 # A file of a few kilobytes can claim billions of pixels. This admits a 50-megapixel camera.
 MAX_PIXELS = 64_000_000
-# Only these decoders ever see a user's bytes.
-_FORMATS = ("PNG", "JPEG", "WEBP")
+PIL.Image.init()
+# Pillow draws EPS by running Ghostscript, and an IPTC file may hold one. The rest it only names.
+_NOT_READ = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+_FORMATS = tuple(name for name in PIL.Image.ID if name not in _NOT_READ)
 _ORIENTATION = ExifTags.Base.Orientation
 
 
@@ -27,12 +29,14 @@ def decode_image(image: Image) -> PIL.Image.Image:
     picture = _open(image.data)
     width, height = picture.size
     if width * height > MAX_PIXELS:
-        raise invalid(f"the image has {width}x{height} pixels; the limit is {MAX_PIXELS:,}")
+        raise invalid(
+            f"the image has {width}x{height} pixels; the limit is {MAX_PIXELS:,}", "image"
+        )
     try:
         picture.load()
         rgb = _as_rgb(picture)
     except Exception as error:  # the decoders raise many kinds
-        raise invalid(f"the {picture.format} image is damaged: {error}") from error
+        raise invalid(f"the {picture.format} image is damaged or cut short", "image") from error
     rgb.info.clear()  # or a later reader would apply the rotation again
     with suppress(Exception):  # viewers show a picture whose metadata is broken
         # This tag alone, since Pillow would write the others back, and can fail at that.
@@ -50,24 +54,29 @@ def encode_png(picture: PIL.Image.Image) -> Image:
 def _open(data: bytes) -> PIL.Image.Image:
     """Reads the header alone."""
     if not data:
-        raise invalid("the image is empty")
+        raise invalid("the image is empty", "image")
     try:
         return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
     except PIL.Image.DecompressionBombError:
-        raise invalid(f"the image has too many pixels; the limit is {MAX_PIXELS:,}") from None
+        raise invalid(
+            f"the image has too many pixels; the limit is {MAX_PIXELS:,}", "image"
+        ) from None
     except PIL.UnidentifiedImageError:
         raise invalid(
-            f"the image is not a readable PNG, JPEG or WebP file; it starts with {data[:12]!r}"
+            f"the image is damaged, or in no format that we read; it starts with {data[:12]!r}. "
+            "Send PNG, JPEG, WebP, GIF, AVIF, BMP or TIFF",
+            "image",
         ) from None
     except Exception as error:
-        raise invalid(f"the image is damaged: {error}") from error
+        raise invalid("the image's header is damaged or cut short", "image") from error
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    if picture.mode.startswith("I"):
-        # Pillow would clip 16-bit grey at 255, which turns nearly all of it white.
-        grey = np.asarray(picture)
-        levels = (grey >> 8).astype(np.uint8)
+    if picture.mode.startswith(("I", "F")):
+        # Pillow would clip deep grey at 255, which turns nearly all of it white.
+        grey = np.nan_to_num(np.asarray(picture), posinf=0, neginf=0)
+        scale = np.float32(256 / _white(picture.mode, float(grey.max())))
+        levels = (grey * scale).clip(0, 255).astype(np.uint8)
         if (clear := picture.info.get("transparency")) is not None:
             levels[grey == clear] = 255
         return PIL.Image.fromarray(levels).convert("RGB")
@@ -77,3 +86,9 @@ def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     canvas = PIL.Image.new("RGB", picture.size, "white")
     canvas.paste(layer, mask=layer)
     return canvas
+
+
+def _white(mode: str, brightest: float) -> float:
+    """Floats and 32-bit integers do not say their range, so it is the least usual one that fits."""
+    usual = {"F": (1, 256, 65536), "I": (256, 65536)}.get(mode, (65536,))
+    return next((each for each in usual if brightest <= each), brightest)

@@ -133,7 +133,7 @@ def test_empty_audio_has_no_windows():
 def test_bad_audio_is_refused_with_its_cause(bad, cause):
     with pytest.raises(MeshError, match=cause) as raised:
         windows_of(bad)
-    assert raised.value.code is StatusCode.INVALID_ARGUMENT
+    assert (raised.value.code, raised.value.param) == (StatusCode.INVALID_ARGUMENT, "audio")
 
 
 def test_the_limit_counts_a_whole_turn_and_files_of_unknown_length(monkeypatch):

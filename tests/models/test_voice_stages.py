@@ -84,7 +84,7 @@ def test_a_batch_equals_transformers_generate(listen, clips):
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
     expected = processor.batch_decode(model.generate(features), skip_special_tokens=True)
     sizes = []
-    hook = listen._model.model.encoder.register_forward_pre_hook(
+    hook = listen._network.model.model.encoder.register_forward_pre_hook(
         lambda _, args: sizes.append(len(args[0]))
     )
 
@@ -98,7 +98,7 @@ def test_a_batch_equals_transformers_generate(listen, clips):
 
 
 def test_a_window_that_overflows_the_decoder_is_split(listen, story, clips, monkeypatch):
-    monkeypatch.setattr(listen._model.config, "max_target_positions", 40)
+    monkeypatch.setattr(listen._network.model.config, "max_target_positions", 40)
     assert (
         likeness(text_of(run(listen, spoken(np.concatenate(clips[:5])))), text_of(story[:5])) > 0.9
     )
@@ -159,7 +159,7 @@ def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
         cancelled.set()
         await listen.warmup()  # Queues behind whatever is still running.
 
-    with listen._model.model.decoder.register_forward_pre_hook(on_step):
+    with listen._network.model.model.decoder.register_forward_pre_hook(on_step):
         asyncio.run(cancel())
     assert 2 < len(steps) < 20
 

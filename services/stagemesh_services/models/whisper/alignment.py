@@ -1,0 +1,46 @@
+"""From where the decoder looked to when each token was said."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+SAMPLES_A_STATE = 320  # The encoder gives 50 states a second.
+
+
+class Timing(NamedTuple):
+    """Sample numbers. The tokens' spans cover the sound, pauses included."""
+
+    start: int
+    peak: int
+    stop: int
+
+
+def align(weights: np.ndarray) -> list[Timing]:
+    """One for each token of `weights`, which is [heads, tokens, states] and has the end token."""
+    # As Whisper's authors do: each state's weights are standardised, and then smoothed over time.
+    scores = (weights - weights.mean(1, keepdims=True)) / (weights.std(1, keepdims=True) + 1e-9)
+    padded = np.pad(scores, ((0, 0), (0, 0), (3, 3)), "edge")
+    scores = np.sort(sliding_window_view(padded, 7, axis=2))[..., 3].mean(0)
+    starts, looks = _best_path(scores), weights.mean(0)
+    timings = []
+    for start, stop, look in zip(starts, [*starts[1:], len(looks[0])], looks, strict=True):
+        peak = start + int(look[start : stop + 1].argmax())
+        timings.append(Timing(*(SAMPLES_A_STATE * each for each in (start, peak, stop))))
+    return timings
+
+
+def _best_path(scores: np.ndarray) -> list[int]:
+    """The state at which each token starts, on the way through them all that scores the most."""
+    sums = np.pad(scores.astype(np.float64).cumsum(1), ((0, 0), (1, 0)))
+    # best[s]: the highest score with which the tokens so far can end just before state s.
+    best, entries = sums[0], []
+    for row in sums[1:]:
+        entries.append(best - row)
+        best = np.maximum.accumulate(entries[-1]) + row
+    starts = [scores.shape[1] - 1]
+    for entry in reversed(entries):
+        starts.append(int(entry[: starts[-1] + 1].argmax()))
+    return [0, *starts[:0:-1]]

@@ -1,0 +1,91 @@
+"""Finds the stretches of sound between a window's pauses, by their level alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from stagemesh_services.kit import quietest_point
+
+RATE = 16_000
+MAX_PHRASE_SECONDS = 5
+FRAME = 480  # 30 ms
+_PAUSE_FRAMES = 5
+# Less than this says little about its language, so it joins a neighbour that is near.
+_SHORT, _NEAR = 1.2 * RATE, 0.6 * RATE
+_SILENT = 1e-4
+
+
+class Phrase(NamedTuple):
+    """Sample numbers."""
+
+    start: int
+    stop: int
+
+    @property
+    def seconds(self) -> float:
+        return (self.stop - self.start) / RATE
+
+
+def may_hold_speech(samples: np.ndarray, rate: int) -> bool:
+    """False for silence, hiss and hum, whose level is steady, and for less than a syllable."""
+    levels = _levels(samples, FRAME * rate // RATE)
+    return len(levels) > 2 and bool(levels.max() > max(_SILENT, 1.5 * levels.min()))
+
+
+def loud_frames(samples: np.ndarray) -> np.ndarray:
+    """Each is compared with the second around it, so that a quiet speaker counts too."""
+    levels = _levels(samples, FRAME)
+    around = sliding_window_view(np.pad(levels, 25), 51).max(axis=1)
+    return levels > np.maximum(_SILENT, around / 16)
+
+
+def find_phrases(samples: np.ndarray) -> list[Phrase]:
+    if not may_hold_speech(samples, RATE) or not len(loud := np.flatnonzero(loud_frames(samples))):
+        return []
+    runs = np.split(loud, np.flatnonzero(np.diff(loud) > _PAUSE_FRAMES) + 1)
+    found = [Phrase(int(run[0]) * FRAME, (int(run[-1]) + 1) * FRAME) for run in runs]
+    parts = [part for each in found for part in _short_parts(samples, each)]
+    return _joined([each for each in parts if may_hold_speech(samples[slice(*each)], RATE)])
+
+
+def quietest_near(samples: np.ndarray, at: int) -> int:
+    """The likeliest gap between two words, within 0.2 s."""
+    start = max(0, at - 6 * FRAME)
+    return (
+        start + int(_levels(samples[start : at + 6 * FRAME], FRAME).argmin()) * FRAME + FRAME // 2
+    )
+
+
+def _levels(samples: np.ndarray, size: int) -> np.ndarray:
+    return samples[: len(samples) // size * size].reshape(-1, size).std(axis=1)
+
+
+def _short_parts(samples: np.ndarray, phrase: Phrase) -> Iterator[Phrase]:
+    if phrase.seconds <= MAX_PHRASE_SECONDS:
+        yield phrase
+        return
+    margin = int(_SHORT)
+    cut = quietest_point(samples, RATE, phrase.start + margin, phrase.stop - margin)
+    yield from _short_parts(samples, Phrase(phrase.start, cut))
+    yield from _short_parts(samples, Phrase(cut, phrase.stop))
+
+
+def _joined(phrases: list[Phrase]) -> list[Phrase]:
+    """Across the shortest pauses first."""
+    while True:
+        pauses = [
+            (after.start - before.stop, at)
+            for at, (before, after) in enumerate(pairwise(phrases))
+            if min(before.stop - before.start, after.stop - after.start) < _SHORT
+            and after.start - before.stop < _NEAR
+            and after.stop - before.start <= MAX_PHRASE_SECONDS * RATE
+        ]
+        if not pauses:
+            return phrases
+        _, at = min(pauses)
+        phrases[at : at + 2] = [Phrase(phrases[at].start, phrases[at + 1].stop)]

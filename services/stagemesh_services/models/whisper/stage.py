@@ -1,0 +1,144 @@
+"""The stage: its parameters, its turns and the chunks that it yields."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stagemesh import Batcher, Chunk, Param, Request, invalid, unknown_name
+from stagemesh_services.kit import Checkpoint, Windows, tokenize
+from stagemesh_services.models.whisper import languages
+from stagemesh_services.models.whisper.hearing import Hearing, Passage
+from stagemesh_services.models.whisper.network import Job, Network
+from stagemesh_services.models.whisper.phrases import RATE, Phrase
+from stagemesh_services.models.whisper.transcript import segments, timed_words
+
+DEFAULT_MODEL = "openai/whisper-base"
+GRANULARITIES = ("segment", "word")
+# The model reads only a prompt's last 223 tokens, and these characters hold more.
+_PROMPT_CHARACTERS = 4096
+
+
+class Whisper:
+    """Yields each turn's transcript, one chunk for each window of up to 30 seconds."""
+
+    openai_tasks = ("transcribe",)
+    args: ClassVar[dict[str, Param]] = {
+        **Checkpoint.args,
+        "max_batch_size": Param(int, 8, "The most windows transcribed at once.", minimum=1),
+    }
+    params: ClassVar[dict[str, Param]] = {
+        "language": Param(str, None, "The spoken language, such as 'en'. Detected by default."),
+        "languages": Param(list, [], "The languages among which to detect."),
+        "task": Param(
+            str, "transcribe", "`translate` writes English.", choices=("transcribe", "translate")
+        ),
+        "prompt": Param(str, "", "Text whose spellings and style the transcript follows."),
+        "keywords": Param(list, [], "Names and terms to add to the prompt."),
+        "temperature": Param(float, 0.0, "0 takes the likeliest token.", minimum=0, maximum=1),
+        "seed": Param(int, None, "Makes a `temperature` above 0 repeat."),
+        "timestamp_granularities": Param(list, [], "Adds the times of each `segment` or `word`."),
+        "logprobs": Param(bool, False, "Adds each token's log probability."),
+    }
+
+    def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
+        auto = None if device == "cpu" else "float16"  # Whisper was trained in it.
+        self._network = Network(
+            Checkpoint(model or DEFAULT_MODEL, device, args, model_type="whisper", auto_dtype=auto)
+        )
+        self._batcher = Batcher(self._network.read, args["max_batch_size"])
+
+    async def warmup(self) -> None:
+        await self._batcher(Job(np.zeros(RATE // 10, np.float32), [Phrase(0, RATE // 10)]))
+
+    async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
+        wishes, turn = await self._wishes(request.params), None
+        async for chunk in request.inputs:
+            turn = turn or _Turn(
+                Windows(RATE, self._network.window_seconds),
+                Hearing(self._batcher, wishes),
+                request.params,
+            )
+            if chunk.audio is not None:
+                windows = turn.windows.feed(chunk.audio)
+                while (samples := await asyncio.to_thread(next, windows, None)) is not None:
+                    if (heard := await turn.hear([samples])).text:
+                        yield heard
+            if chunk.segment_end:
+                yield await turn.close()
+                turn = None
+        if turn:
+            yield await turn.close()
+
+    async def _wishes(self, params: dict[str, Any]) -> Job:
+        for each in params["timestamp_granularities"]:
+            if each not in GRANULARITIES:
+                message = unknown_name("granularity", str(each), GRANULARITIES)
+                raise invalid(message, "timestamp_granularities")
+        known = self._network.languages
+        one = languages.code_of(params["language"], known, "language")
+        several = [languages.code_of(each, known, "languages") for each in params["languages"]]
+        seed = params["seed"]
+        if seed is None:
+            seed = secrets.randbits(63) if params["temperature"] else 0
+        return Job(
+            np.zeros(0, np.float32),
+            [],
+            allowed=(one,) if one else tuple(dict.fromkeys(filter(None, several))),
+            task=params["task"],
+            prompt=await self._prompt(params["prompt"], params["keywords"]),
+            temperature=params["temperature"],
+            seed=seed % 2**63,
+        )
+
+    async def _prompt(self, prompt: str, keywords: list[Any]) -> tuple[int, ...]:
+        if not all(isinstance(each, str) for each in keywords):
+            raise invalid("parameter 'keywords' must be a list of strings", "keywords")
+        if not (text := f"{prompt.strip()} {', '.join(keywords)}".strip()[-_PROMPT_CHARACTERS:]):
+            return ()
+        return tuple(await asyncio.to_thread(tokenize, self._network.tokenizer, " " + text))
+
+
+class _Turn:
+    def __init__(self, windows: Windows, hearing: Hearing, params: dict[str, Any]) -> None:
+        self.windows, self._hearing, self._params = windows, hearing, params
+        self._tokens_by_language: Counter[str] = Counter()
+
+    async def hear(self, windows: list[np.ndarray]) -> Chunk:
+        chunk = Chunk()
+        for samples in windows:
+            for passage in await self._hearing.window(samples):
+                self._add(chunk, passage)
+        return chunk
+
+    async def close(self) -> Chunk:
+        chunk = await self.hear(await asyncio.to_thread(self.windows.flush))
+        chunk.segment_end = True
+        if self._params["timestamp_granularities"]:
+            codes = [code for code, _ in self._tokens_by_language.most_common(1)]
+            chunk.data["language"] = languages.name_of(codes[0]) if codes else ""
+            chunk.data["duration"] = self._hearing.samples / RATE
+        return chunk
+
+    def _add(self, chunk: Chunk, passage: Passage) -> None:
+        reading, data = passage.reading, chunk.data
+        is_apart = reading.text[0] == " " or reading.language not in languages.UNSPACED
+        chunk.text += " " * (is_apart and bool(self._tokens_by_language)) + reading.text.strip()
+        self._tokens_by_language[reading.language] += len(reading.tokens)
+        if wanted := self._params["timestamp_granularities"]:
+            words = timed_words(passage)
+            if "segment" in wanted:
+                data.setdefault("segments", []).extend(segments(passage, words))
+            if "word" in wanted:
+                timed = ({"word": w.text.strip(), "start": w.start, "end": w.end} for w in words)
+                data.setdefault("words", []).extend(timed)
+        if self._params["logprobs"]:
+            data.setdefault("logprobs", []).extend(
+                {"token": spelling.decode(errors="replace"), "bytes": spelling, "logprob": logprob}
+                for spelling, logprob in zip(reading.spellings, reading.logprobs, strict=False)
+            )

@@ -96,7 +96,7 @@ def test_the_project_is_closed_to_strangers(light):
 
 
 def test_the_coordinator_can_encode_audio_and_has_no_torch(light):
-    find = "import soundfile, soxr, importlib.util as u; print(u.find_spec('torch'))"
+    find = "import av, importlib.util as u; print(u.find_spec('torch'))"
     assert light.compose("exec", "-T", "coordinator", "python3", "-c", find) == "None\n"
 
 

@@ -314,7 +314,7 @@ def test_closing_the_connection_stops_every_stage(mesh, path, body, stages):
     assert metric(mesh, "stagemesh_requests_total", code="CANCELLED") == before + 1
 
 
-@pytest.mark.parametrize("format", ["mp3", "opus", "wav", "pcm"])
+@pytest.mark.parametrize("format", ["mp3", "opus", "aac", "wav", "pcm"])
 def test_speech_arrives_while_the_stage_works(mesh, format):
     body = {"input": "a b c d forever", "response_format": format}
     with posted(mesh, "/v1/audio/speech", body) as link:

@@ -69,7 +69,10 @@ _RULES = rules(
     (r"\b(St|Dr)\b(\.?)", _saint_or_doctor),
     (rf"\b({any_of(_TITLES)})\b\.? ?(?=[A-Z]|and |& )", lambda found: _TITLES[found[1]] + " "),
     (rf"\b({any_of(_DOTTED_TITLES)})\.(?= [A-Z])", lambda found: _DOTTED_TITLES[found[1]]),
-    (rf"(?<![\w.'\u2019])(?![A-Z]\.)((?ai:{any_of(_BEFORE_A_NUMBER)}))\. ?(?=\d)", _before_a_number),
+    (
+        rf"(?<![\w.'\u2019])(?![A-Z]\.)((?ai:{any_of(_BEFORE_A_NUMBER)}))\. ?(?=\d)",
+        _before_a_number,
+    ),
     (rf"(?<![\w.])({any_of(_ANYWHERE)})\b(?!\.\w){INNER_STOP}", lambda found: _ANYWHERE[found[1]]),
     (
         rf"(?<![\w./])(?!VS Code|CF)((?ai:{any_of(_PHRASES)}))(?![\w/])(?:\.(?=.*\w))?",

@@ -8,7 +8,14 @@ from __future__ import annotations
 import html
 import unicodedata
 
-from stagemesh_services.models.piper.reading.rules import Found, any_of, apply, follows, pairs, rules
+from stagemesh_services.models.piper.reading.rules import (
+    Found,
+    any_of,
+    apply,
+    follows,
+    pairs,
+    rules,
+)
 
 _TAGS = (
     "a b i u p s em strong code pre span div ul ol li h1 h2 h3 h4 h5 h6 small mark kbd del ins sub "
@@ -29,7 +36,7 @@ def _row(found: Found) -> str:
 
 
 def _star(found: Found) -> str:
-    """Times, unless it is the sign itself that is meant, as in "SELECT * FROM" and "press * now"."""
+    """Times, unless the sign itself is meant, as in "SELECT * FROM" and "press * now"."""
     is_named = follows(found, "select|import|press|dial|the|or|and|with|use")
     return " \u2217 " if is_named else " \u00d7 "
 

@@ -10,7 +10,8 @@ _WORDS = pairs(
     "≥=greater than or equal to; ≤=less than or equal to; ≠=not equal to; >=greater than; "
     "<=less than; ≈=approximately; ±=plus or minus; \u00d7=times; ÷=divided by; \u2212=minus; "
     "+=plus; ==equals; &=and; %=percent; ‰=per mille; √=the square root of; ∑=the sum of; "
-    "\u2217=star; ∈=in; ≡=is equivalent to; ∴=therefore; @=at; №=number; §=section; ¶=paragraph; ©=copyright"
+    "\u2217=star; ∈=in; ≡=is equivalent to; ∴=therefore; @=at; №=number; §=section; "
+    "¶=paragraph; ©=copyright"
 )
 # For < and >, which espeak leaves out in every language.
 _LESS_AND_MORE = pairs(

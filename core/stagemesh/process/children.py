@@ -27,9 +27,9 @@ from stagemesh.process import prompt
 WORKER_MODULE = "stagemesh_services.worker"
 
 
-def _command(module: str, title: str) -> list[str]:
-    # The title is only there for `ps`.
-    return [sys.executable, "-P", "-m", module, title]
+def _command(module: str, title: str) -> list[str | bytes]:
+    # The title is only there for `ps`. As text, it would have to fit the locale's encoding.
+    return [sys.executable, "-P", "-m", module, title.encode()]
 
 
 def packed(pipeline: Pipeline) -> dict[str, Any]:

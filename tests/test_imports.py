@@ -72,3 +72,17 @@ def test_an_import_breaks_its_rule(tmp_path, module, line, broken):
     )
     found = [name for name in (LAYERS, CIRCLES, FAMILIES) if f"{name} BROKEN" in done.stdout]
     assert (found, done.returncode) == (broken, len(broken)), done.stdout
+
+
+def test_onnxruntime_is_imported_with_its_telemetry_off(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    program = """
+import os, sys
+def stop_before_it(event, args):
+    if event == "import" and args[0] == "onnxruntime":
+        sys.exit(f"disabled={os.environ.get('ORT_DISABLE_TELEMETRY')}")
+sys.addaudithook(stop_before_it)
+import stagemesh_services.models.piper
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stderr == "disabled=1\n"

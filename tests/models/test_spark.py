@@ -135,7 +135,7 @@ def test_reasoning_and_calls_are_kept_apart_and_remembered(stage, script):
     assert TOKENIZER.decode(ids_of(first)) == f"hm, 天気</think>Wait.{CALL}<end>"
     assert (first[-1].finish_reason, second[-1].finish_reason) == ("tool_calls", "stop")
     assert (reasoning_of(second), text_of(second)) == ("so", "Sunny.")
-    assert script.prompts[1].startswith('{"name": "f", "description": "d"')
+    assert script.prompts[1].startswith('{"description": "d", "name": "f"')
     assert script.prompts[1].endswith(
         "<think>hm, 天気</think>Wait.<tool_call>f days=3</tool_call><end>"
         "<start>user:b<end><start>assistant:<think>"

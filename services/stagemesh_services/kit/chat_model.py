@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
-import torch
-
 from stagemesh import Chunk, Conversation, Param, Request, Turn, invalid
-from stagemesh.chunk import Message
-from stagemesh.conversation import Answer
+from stagemesh.chunk import CLIENT, Message
+from stagemesh_services.kit.answer_parser import END_THINK, THINK, AnswerParser, Reasoning
+from stagemesh_services.kit.answer_reader import AnswerReader
 from stagemesh_services.kit.checkpoint import Checkpoint
+from stagemesh_services.kit.choices import merged
+from stagemesh_services.kit.dialect import Dialect, described
 from stagemesh_services.kit.language_model import LanguageModel
+from stagemesh_services.kit.lark import without
 from stagemesh_services.kit.prompt import Prompt
-from stagemesh_services.kit.template import render, tokenize
-from stagemesh_services.kit.text import text_chunks
+from stagemesh_services.kit.raw_prompts import Earlier
+from stagemesh_services.kit.reshape import tools_as_text, with_system
+from stagemesh_services.kit.template import plain_ids, render, tokenize
+from stagemesh_services.kit.text import StopStrings, text_chunks
+from stagemesh_services.kit.tools import with_template_calls
+from stagemesh_services.kit.wishes import PARAMS, Wishes
 
 _MAX_DATA_NAMES = 1024
 
 Parser = Callable[[Chunk], None]
-# What a raw prompt is appended to: by turn, its ids and rows, and its answer.
-Earlier = dict[int, tuple[list[Any], Answer]]
 
 
 class ChatModel:
@@ -32,12 +37,17 @@ class ChatModel:
     Where another stage makes the prompts, as embeds, `answer_end` is the template's token after
     each answer. That stage may send `data["earlier"]`, a list of `[turn, embeds]`, which replaces
     the earlier turns' prompts: an interruption can lose one of them between the two stages.
+
+    `call_format` names the format of tool calls, which is otherwise told from the template. With
+    `verbatim`, the text keeps special tokens and all white space, and the client gets a call that
+    cannot be read as text.
     """
 
     params: ClassVar[dict[str, Param]] = {
         "system": Param(str, None, "The system message, unless the messages have one."),
         **LanguageModel.params,
         "stop": Param(list, [], "Strings that end the answer and are left out of it."),
+        **PARAMS,
     }
 
     def __init__(
@@ -47,24 +57,36 @@ class ChatModel:
         load: Callable[[], Any] | None = None,
         *,
         answer_end: str | None = None,
+        call_format: str | None = None,
+        verbatim: bool = False,
         **options: Any,
     ) -> None:
         _, self._tokenizer = checkpoint.config, checkpoint.tokenizer  # the config for its errors
         self._end_id = self._tokenizer.convert_tokens_to_ids(answer_end) if answer_end else None
         self._takes_data = bool(args["plugin"] or answer_end)
+        self._dialect, self._verbatim = Dialect(self._tokenizer, call_format), verbatim
+        self._added_ids = frozenset(self._tokenizer.added_tokens_decoder)
         tokenize(self._tokenizer, "")  # The first call is slow.
         self.model = LanguageModel(checkpoint, args, load, **options)
         self.watch, self.close = self.model.watch, self.model.close
+        # For a stage that is `converse` and nothing else.
+        self.openai_tasks = ("chat", "complete", *["embed"] * bool(args["hidden_states"]))
+
+    @staticmethod
+    def is_plain(params: Mapping[str, Any], *but: str) -> bool:
+        """Whether `params` ask for one free answer to the template's usual prompt."""
+        asked = (name for name in params.keys() & PARAMS.keys() if name not in but)
+        return all(params[name] == PARAMS[name].default for name in asked)
 
     def turns(self, request: Request, *takes: str) -> Conversation:
         """The request's turns, which may have what `takes` names, as in a `Conversation`."""
         return Conversation(
             request,
             self.model.context_length,
-            system=request.params["system"],
+            system=request.params["system"] if request.params.get("use_template", True) else None,
             takes=takes,
             early=self.model.is_fed,
-            inputs=_noting_data(request) if self._takes_data else None,
+            inputs=self._inputs(request),
         )
 
     async def converse(
@@ -76,36 +98,40 @@ class ChatModel:
         **template_args: Any,
     ) -> AsyncGenerator[Chunk, None]:
         """Answers every turn. `adapt` fits a message to the template; `parser` makes one each."""
-        earlier: Earlier = {} if self.model.is_fed else request.kept(self, dict)
-        context, tokenizer = self.model.context_length, self._tokenizer
-        is_plain = not tokenizer.chat_template
+        make = partial(Earlier, self._tokenizer, self.model.context_length, self._end_id)
+        earlier = make() if self.model.is_fed else request.kept(self, make)
         async for turn in self.turns(request, "token_ids", "embeds"):
+            wishes = await self._wishes(request)
             if turn.raw:
-                pieces = await asyncio.to_thread(_checked, turn.raw)
-                if self._end_id is not None:
-                    await self._replace_earlier(earlier, turn, request)
+                replaced = None if self._end_id is None else _data(request).pop("earlier", None)
+                prompt = await earlier.prompt(request, turn, replaced)
+                if self._end_id is not None and wishes.allowed:
+                    prompt = await asyncio.to_thread(self._with_tools, prompt, wishes)
             else:
-                kept = (earlier[number][0] for number in earlier.keys() & turn.answers.keys())
-                if any(not isinstance(piece, int) for pieces in kept for piece in pieces):
-                    raise invalid("text cannot follow embeds; send embeds, token_ids or messages")
-                earlier.clear()
-                messages = list(map(adapt, turn.messages))
-                pieces = await asyncio.to_thread(
-                    render, tokenizer, messages, context, **template_args
-                )
-            before = list(earlier.values())
-            earlier[turn.number] = pieces, turn.answers[turn.number]
-            if turn.raw:
-                prompt = await asyncio.to_thread(self._join, before, pieces)
-            else:
-                prompt = Prompt(pieces)
+                earlier.start_again(turn)
+                ids = await self.pieces(request, turn, adapt=adapt, **template_args)
+                earlier.note(turn, ids)
+                prompt = Prompt(ids)
             # The answer carries on from the prompt's text, unless a template has opened a message.
-            carries_on = pieces and isinstance(pieces[-1], int) and (turn.raw or is_plain)
-            last = pieces[-1:] if carries_on else []
-            answer = self.answer(request, turn, prompt, parser and parser(), last)
-            async with aclosing(answer):
-                async for chunk in answer:
+            is_opened = not turn.raw and self._dialect.has_template and wishes.uses_template
+            last = [] if is_opened else [token for token in prompt.ids[-1:] if token >= 0]
+            async with aclosing(self._answers(request, turn, prompt, parser, last)) as chunks:
+                async for chunk in chunks:
                     yield chunk
+
+    async def pieces(
+        self,
+        request: Request,
+        turn: Turn,
+        marks: Mapping[int, type] | None = None,
+        adapt: Callable[[Message], Message] = dict,
+        **template_args: Any,
+    ) -> list[Any]:
+        """What `render` makes of a turn's messages, with the request's tools and variables."""
+        wishes = await self._wishes(request)
+        return await asyncio.to_thread(
+            self._render, turn.messages, wishes, marks, adapt, template_args
+        )
 
     async def answer(
         self,
@@ -114,58 +140,135 @@ class ChatModel:
         prompt: Prompt,
         parser: Parser | None = None,
         before: Sequence[int] = (),
+        *,
+        text_ids: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
-        """One turn's answer as text, which joins the history."""
-        data = _data(request) | prompt.data
+        """One turn's answer as text, which joins the history.
+
+        With `text_ids`, that key of data has the ids that are now known to be neither reasoning
+        nor a call.
+        """
+        if parser and (await self._wishes(request)).count > 1:
+            raise invalid("this model writes one answer at a time", "n")
+        make = (lambda: parser) if parser else None
+        async with aclosing(self._answers(request, turn, prompt, make, before, text_ids)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _inputs(self, request: Request) -> AsyncIterator[Chunk]:
+        await self._wishes(request)  # for its errors, before any input is read
+        async for chunk in request.inputs:
+            if self._takes_data:
+                _data(request).update(chunk.data)
+                if len(_data(request)) > _MAX_DATA_NAMES:
+                    raise invalid(f"a request's data has over {_MAX_DATA_NAMES} names")
+            yield chunk
+
+    async def _wishes(self, request: Request) -> Wishes:
+        kept: list[Wishes] = request.kept((self, Wishes), list)
+        if not kept:
+            params = request.params
+            StopStrings(params["stop"])  # for its errors
+            if self.model.is_fed and params.get("n", 1) > 1:
+                raise invalid("a plugin that is fed its input takes one answer at a time", "n")
+            make = partial(Wishes, params, self._dialect, self.model.check_grammar)
+            is_slow = any(map(params.get, ("tools", "response_format", "regex", "choice")))
+            kept.append(await asyncio.to_thread(make) if is_slow else make())
+        return kept[0]
+
+    def _render(
+        self,
+        messages: list[Message],
+        wishes: Wishes,
+        marks: Mapping[int, type] | None = None,
+        adapt: Callable[[Message], Message] = dict,
+        own_args: Mapping[str, Any] = {},
+    ) -> list[Any]:
+        tokenizer, context, dialect = self._tokenizer, self.model.context_length, self._dialect
+        messages, args = list(map(with_template_calls, messages)), wishes.template_args | own_args
+        if not wishes.uses_template:
+            if any("parts" in each for each in messages) and marks:
+                raise invalid("pictures and sounds need the chat template", "use_template")
+            return plain_ids(tokenizer, messages, context)
+        if wishes.allowed and "tools" not in args:
+            if dialect.knows_tools:
+                args["tools"] = [tool.described for tool in wishes.tools]
+            else:
+                messages = with_system(tools_as_text(messages), described(wishes.allowed.values()))
+        pieces = render(tokenizer, list(map(adapt, messages)), context, None, marks, **args)
+        if wishes.thinks is False and dialect.reasoning_after(pieces) == "open":
+            pieces += dialect.end_of_reasoning()  # The template has no switch of its own.
+        return pieces
+
+    def _with_tools(self, prompt: Prompt, wishes: Wishes) -> Prompt:
+        """Puts into another stage's prompt what the tools add to the start of a conversation."""
+        question = [{"role": "user", "content": "?"}]
+        bare = render(self._tokenizer, question, self.model.context_length)
+        whole = self._render(question, wishes)
+        extra = len(whole) - len(bare)
+        at = next(at for at in range(len(bare) + 1) if whole[at + extra :] == bare[at:])
+        return replace(prompt, ids=[*prompt.ids[:at], *whole[at : at + extra], *prompt.ids[at:]])
+
+    async def _answers(
+        self,
+        request: Request,
+        turn: Turn,
+        prompt: Prompt,
+        parser: Callable[[], Parser] | None,
+        before: Sequence[int],
+        text_ids: bool = False,
+    ) -> AsyncGenerator[Chunk, None]:
+        wishes, dialect = await self._wishes(request), self._dialect
+        reasoning = self._reasoning(turn, prompt, wishes)
+        grammar = self._grammar(turn, wishes, reasoning)
+        prompt = replace(prompt, data=_data(request) | prompt.data)
         inputs = _whole_turn(turn, request) if self.model.is_fed else None
-        ids = self.model.generate(request, replace(prompt, data=data), inputs)
-        stop = request.params["stop"]
-        chunks = text_chunks(self._tokenizer, ids, stop=stop, parser=parser, before=before)
-        async with aclosing(chunks):
+        format = dialect.format if wishes.allowed or self._verbatim else None
+        format = None if wishes.structure and not wishes.allowed else format
+        format = format if wishes.uses_template else None
+        tags = (format.tags if format else ()) + (THINK, END_THINK) * (reasoning != "none")
+        shown = self._added_ids if self._verbatim else {dialect.tags.get(t, -1) for t in tags}
+        broken_to = list(request.targets & {CLIENT}) if self._verbatim else None
+
+        def choice(index: int) -> AsyncGenerator[Chunk, None]:
+            ids = self.model.generate(request, prompt, inputs, grammar=grammar, index=index)
+            options = {"stop": request.params["stop"], "before": before, "shown": shown}
+            chunks = text_chunks(self._tokenizer, ids, parser=parser and parser(), **options)
+            if parser or not (format or wishes.structure or text_ids or reasoning != "none"):
+                return chunks
+            is_shaped = bool(wishes.structure)
+            how = {"calls_first": is_shaped, "verbatim": self._verbatim and not is_shaped}
+            split = AnswerParser(reasoning, format, wishes.allowed, **how)
+            return AnswerReader(split, wishes, self.model.stop_ids, broken_to, text_ids).read(
+                chunks
+            )
+
+        answers = list(map(choice, range(wishes.count)))
+        async with aclosing(merged(answers) if answers[1:] else answers[0]) as chunks:
             async for chunk in chunks:
                 if chunk.segment_end:  # A stop string ends it before the model does.
                     chunk.data["prompt_tokens"] = len(prompt.ids)
                 yield turn.said(chunk)
 
-    async def _replace_earlier(self, earlier: Earlier, turn: Turn, request: Request) -> None:
-        if (given := _data(request).pop("earlier", None)) is not None:
-            if type(given) is not list or not all(map(_is_numbered, given)):
-                raise invalid("data['earlier'] must be a list of [turn, embeds]")
-            tables = await asyncio.to_thread(_checked, [rows for _, rows in given])
-            earlier.clear()
-            for (number, _), rows in zip(given, tables, strict=True):
-                lost = Answer({"content": request.heard.get(number, "")}, None)
-                earlier[number] = [rows], turn.answers.get(number, lost)
+    def _reasoning(self, turn: Turn, prompt: Prompt, wishes: Wishes) -> Reasoning:
+        if not (wishes.uses_template and self._dialect.reasons):
+            return "none"
+        if turn.raw:  # Only the client knows how its prompt ends.
+            return "open" if wishes.thinks and self._end_id is None else "none"
+        return self._dialect.reasoning_after(prompt.ids)
 
-    def _join(self, before: list[tuple[list[Any], Answer]], pieces: list[Any]) -> Prompt:
-        whole = []
-        for asked, answer in before:
-            ids, text = answer.token_ids, answer.message["content"]
-            # A stop string is among the ids, but is no part of the answer.
-            if ids is None or (self._end_id is not None and len(self._text_of(ids)) > len(text)):
-                ids = tokenize(self._tokenizer, text, self.model.context_length)
-            whole += [*asked, *ids]
-            if self._end_id not in (None, *ids[-1:]) and not isinstance(pieces[0], int):
-                whole.append(self._end_id)
-        return Prompt.of([*whole, *pieces])
-
-    def _text_of(self, ids: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return self._tokenizer.decode(ids, **options)
+    def _grammar(self, turn: Turn, wishes: Wishes, reasoning: Reasoning) -> str:
+        grammar, format = wishes.grammar(reasoning), self._dialect.format
+        # A model that sees calls in the history may write another, though it is shown no tools.
+        is_tempted = wishes.tools and any(each.get("tool_calls") for each in turn.messages)
+        if not grammar and is_tempted and not wishes.allowed and reasoning == "none":
+            return without(format.opening)
+        return grammar
 
 
 def _data(request: Request) -> dict[str, Any]:
     """That of all the request's chunks so far, for plugins."""
     return request.kept(_data, dict)
-
-
-async def _noting_data(request: Request) -> AsyncIterator[Chunk]:
-    data = _data(request)
-    async for chunk in request.inputs:
-        data |= chunk.data
-        if len(data) > _MAX_DATA_NAMES:
-            raise invalid(f"a request's data has over {_MAX_DATA_NAMES} names")
-        yield chunk
 
 
 async def _whole_turn(turn: Turn, request: Request) -> AsyncIterator[Chunk]:
@@ -174,26 +277,3 @@ async def _whole_turn(turn: Turn, request: Request) -> AsyncIterator[Chunk]:
     yield turn.chunks[-1]
     async for chunk in request.inputs:
         yield chunk
-
-
-def _is_numbered(item: Any) -> bool:
-    return (
-        type(item) is list and len(item) == 2 and type(item[0]) is int and torch.is_tensor(item[1])
-    )
-
-
-def _checked(raw: list[Any]) -> list[Any]:
-    return [piece if isinstance(piece, int) else _checked_embeds(piece) for piece in raw]
-
-
-def _checked_embeds(embeds: torch.Tensor) -> torch.Tensor:
-    if embeds.dim() != 2 or not embeds.numel() or not embeds.is_floating_point():
-        raise invalid(
-            "embeds must be floats of shape [tokens, width], "
-            f"got {embeds.dtype} of shape {list(embeds.shape)}"
-        )
-    # A copy, since the original may hold on to a transport's shared memory.
-    embeds = embeds.to(torch.float32, copy=True)
-    if not embeds.isfinite().all():
-        raise invalid("embeds must be finite")
-    return embeds

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
 from stagemesh import Audio, Image, invalid, parts_of
 from stagemesh.chunk import Message
+from stagemesh_services.kit.reshape import fitted, tools_as_text
+from stagemesh_services.kit.tools import with_template_calls
 
 # A Unicode noncharacter. It sits inside a spelling that a user wrote while the template runs.
 _BREAK = "\ufdd0"
@@ -32,21 +35,28 @@ def render(
 
     `marks` maps each id that the template writes for a picture or a sound to `Image` or `Audio`.
     The result has the part itself in that id's place. Without any template, it is the plain text.
+    Messages that the template would refuse or drop are first joined or moved until it takes them.
     """
-    words = _words(tokenizer, str(template or tokenizer.chat_template))
+    messages = list(map(with_template_calls, messages))
     if not (template or tokenizer.chat_template):
-        return words.encode(words.escape(_plain_text(messages)), context_length, framed=True)
+        return plain_ids(tokenizer, messages, context_length)
+    words = _words(tokenizer, str(template or tokenizer.chat_template))
+    write = partial(
+        tokenizer.apply_chat_template,
+        chat_template=template,
+        add_generation_prompt=True,
+        tokenize=False,
+        **words.escape(template_args),
+    )
+    messages = fitted(list(messages), write)
     try:
-        text = tokenizer.apply_chat_template(
-            [words.escape(_for_template(each), each["role"] == "assistant") for each in messages],
-            chat_template=template,
-            add_generation_prompt=True,
-            tokenize=False,
-            **words.escape(template_args),
-        )
+        text = write([words.escape(_for_template(m), m["role"] == "assistant") for m in messages])
     except Exception as error:  # a template may raise anything
-        cause = str(error)[:500].replace(_BREAK, "")
-        raise invalid(f"the model's chat template refused the messages: {cause}") from error
+        # Only what it raises on purpose is meant for a reader.
+        is_worded = type(error) is TemplateError
+        cause = str(error)[:500].replace(_BREAK, "") if is_worded else "it cannot read one of them"
+        cause = f"the model's chat template refused the messages: {cause}"
+        raise invalid(cause, "messages") from error
     ids = words.encode(text, context_length)
     if marks is None:
         return ids
@@ -54,7 +64,8 @@ def render(
         part for each in messages for part in parts_of(each) if isinstance(part, Image | Audio)
     ]
     if [marks[token] for token in ids if token in marks] != list(map(type, media)):
-        raise invalid("the model's chat template has no place for the media of these messages")
+        cause = "the model's chat template has no place for the media of these messages"
+        raise invalid(cause, "messages")
     parts = iter(media)
     return [next(parts) if token in marks else token for token in ids]
 
@@ -63,6 +74,16 @@ def tokenize(tokenizer: Any, text: str, context_length: int | None = None) -> li
     """The ids of a user's text, with nothing around them."""
     words = _words(tokenizer, str(tokenizer.chat_template))
     return words.encode(words.escape(text), context_length)
+
+
+def plain_ids(tokenizer: Any, messages: list[Message], context_length: int) -> list[int]:
+    """One message a line, except that an answer carries on from what it answers."""
+    text = "".join(
+        ("\n" if index and message["role"] != "assistant" else "") + message["content"]
+        for index, message in enumerate(tools_as_text(messages))
+    )
+    words = _words(tokenizer, str(tokenizer.chat_template))
+    return words.encode(words.escape(text), context_length, framed=True)
 
 
 def _for_template(message: Message) -> Message:
@@ -77,14 +98,6 @@ def _for_template(message: Message) -> Message:
         elif part:
             content.append({"type": "text", "text": part})
     return {name: each for name, each in message.items() if name != "parts"} | {"content": content}
-
-
-def _plain_text(messages: Sequence[Message]) -> str:
-    """One message a line, except that an answer carries on from what it answers."""
-    return "".join(
-        ("\n" if index and message["role"] != "assistant" else "") + message["content"]
-        for index, message in enumerate(messages)
-    )
 
 
 class _Words:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+import math
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
 
 from stagemesh import Chunk, invalid
+from stagemesh_services.kit.logprobs import Logprobs
 
 _BROKEN = "\ufffd"  # what a decoder writes for part of a character
 _LONGEST_PART = 3  # bytes, and so tokens
@@ -24,29 +26,46 @@ async def text_chunks(
     parser: Callable[[Chunk], None] | None = None,
     before: Sequence[int] = (),
     end_ids: int = 1,
+    shown: Collection[int] = (),
 ) -> AsyncGenerator[Chunk, None]:
     """One answer's chunks of ids, each given its text. It ends at the first `stop` string.
 
-    `parser` may change each chunk, and sees special tokens too. `before` are the ids that the text
-    carries on from. An answer that finishes with "stop" ends in `end_ids` ids that have no text.
+    `parser` may change each chunk, and sees special tokens too. Without one, only those in `shown`
+    have text. `before` are the ids that the text carries on from. An answer that finishes with
+    "stop" ends in `end_ids` ids that have no text.
     """
-    options = {"skip_special_tokens": not parser, "clean_up_tokenization_spaces": False}
-    decode, detokenizer = partial(tokenizer.decode, **options), None
+    decode = partial(_decode, tokenizer, None if parser else shown)
+    detokenizer, logprobs, written, sent = None, Logprobs(tokenizer), 0, 0
     async with aclosing(chunks):
         stop_strings = StopStrings(stop)
         async for chunk in chunks:
             ids, reason = chunk.token_ids, chunk.finish_reason
             # Not sooner: only now has an engine checked the prompt's ids.
             detokenizer = detokenizer or Detokenizer(decode, list(before))
-            said = ids[: len(ids) - end_ids] if reason == "stop" else ids
-            text = "".join(map(detokenizer.push, said)) + (detokenizer.flush() if reason else "")
+            entries, text = chunk.data.pop("logprobs", ()), ""
+            for at, token in enumerate(ids[: len(ids) - end_ids] if reason == "stop" else ids):
+                if entries and decode([token, token]):
+                    logprobs.add(entries[at], written + len(text))
+                text += detokenizer.push(token)
+            text += detokenizer.flush() if reason else ""
             chunk.text = stop_strings.push(text, last=bool(reason))
+            written, sent = written + len(text), sent + len(chunk.text)
+            if due := logprobs.take(math.inf if reason and not stop_strings.found else sent):
+                chunk.data["logprobs"] = due
             if stop_strings.found:
                 chunk.finish_reason, chunk.segment_end = "stop", True
                 await chunks.aclose()  # now, since the reader may be slow to take this one
             if parser:
                 parser(chunk)
             yield chunk
+
+
+def _decode(tokenizer: Any, shown: Collection[int] | None, ids: list[int]) -> str:
+    """Of the special tokens, only those in `shown` have text, or all if it is None."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    if shown is None or not any(token in shown for token in ids):
+        return decode(ids, skip_special_tokens=shown is not None)
+    return decode([t for t in ids if t in shown or decode([t, t], skip_special_tokens=True)])
 
 
 class Detokenizer:
@@ -94,12 +113,14 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         if len(stops) > _MAX_STOPS:
-            raise invalid(f"parameter 'stop' takes at most {_MAX_STOPS} strings, got {len(stops)}")
+            cause = f"parameter 'stop' takes at most {_MAX_STOPS} strings, got {len(stops)}"
+            raise invalid(cause, "stop")
         for stop in stops:
             if not isinstance(stop, str) or not 0 < len(stop) <= _MAX_STOP_LENGTH:
                 raise invalid(
                     f"parameter 'stop' takes strings of 1 to {_MAX_STOP_LENGTH} characters, "
-                    f"got {stop!r:.80}"
+                    f"got {stop!r:.80}",
+                    "stop",
                 )
         self._stops = stops
         self._held = ""

@@ -12,13 +12,14 @@ from stagemesh_services.models.chat.reference import REFERENCE
 
 class Chat:
     tensors = "torch"
-    openai_tasks = ("chat",)
+    openai_tasks: tuple[str, ...] = ("chat", "complete")
     message_parts = ("text",)
     reference = REFERENCE
     args, params = LanguageModel.args, ChatModel.params
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         self._chat = ChatModel(Checkpoint(model, device, args), args)
+        self.openai_tasks = self._chat.openai_tasks
         self.watch, self.close = self._chat.watch, self._chat.close
 
     def __call__(self, request: Request) -> AsyncIterator[Chunk]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +12,7 @@ import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
 
 from stagemesh import Audio, Chunk
-from stagemesh_services.kit import Windows, decode_image
+from stagemesh_services.kit import ChatModel, Windows, decode_image
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE
 from stagemesh_services.verify import Case, Reference
 
@@ -42,6 +43,8 @@ def generate(
     )
     answer = Chunk(text=text, token_ids=ids, finish_reason=reason)
     if talker is None:
+        if found := re.fullmatch(r"(?s)\s*<think>\n*(.*?)(?:\n*</think>\n*(.*))?", text):
+            answer.text, answer.data = found[2] or "", {"reasoning": found[1]} if found[1] else {}
         return [answer]
     if len(ids) == 1 or talker["max_tokens"] == 1:  # transformers fails where no frame is made.
         return [answer, Chunk(), Chunk()]
@@ -111,7 +114,7 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
     if not (chain := _chain(case, stage)):
         return {}
     thinker, talker = case.params[chain[0]], case.params[chain[1]] if chain[1:] else None
-    if thinker["temperature"] or thinker["stop"]:
+    if thinker["temperature"] or thinker["stop"] or not ChatModel.is_plain(thinker):
         return {}
     if talker and (talker["temperature"] or talker["ignore_eos"]):
         return {}

@@ -75,7 +75,8 @@ class Talker:
         async for chunk in inputs:
             if chunk.embeds is not None:
                 _checked(chunk.embeds, "embeds", None, self._config.thinker_hidden_size)
-            texts.append(chunk.text)
+            if chunk.embeds is not None or chunk.text:  # not reasoning, a call or another choice
+                texts.append(chunk.text)
             yield chunk
 
     @torch.inference_mode()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from stagemesh import Audio, Batcher, Chunk, Image, Request, Turn
-from stagemesh_services.kit import CausalModel, ChatModel, Checkpoint, LanguageModel, Prompt, render
+from stagemesh_services.kit import CausalModel, ChatModel, Checkpoint, LanguageModel, Prompt
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
 from stagemesh_services.models.qwen3_omni.prompt import (
     PICTURES,
@@ -47,7 +47,7 @@ class Thinker:
             checkpoint.generation_config.do_sample = True
         layer = config.talker_config.accept_hidden_layer if self._speaks else None
         args = args | {"hidden_states": self._speaks, "hidden_layer": layer}
-        self._tokenizer, thinker = checkpoint.tokenizer, load_part(checkpoint, "thinker")
+        thinker = load_part(checkpoint, "thinker")
         network = CausalModel(thinker.model, thinker.lm_head)
         self._chat = ChatModel(
             checkpoint, args, lambda: network, plugin=Deepstack(), position_axes=3
@@ -64,31 +64,35 @@ class Thinker:
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._chat.turns(request, *self.message_parts):
             encoded: dict[Audio | Image, Media] = request.kept(self, dict)
-            pieces: Any = await self._pieces(turn, encoded)
+            pieces: Any = await self._pieces(request, turn, encoded)
             # Text alone needs no positions, nor a wait for a thread.
             prompt = await asyncio.to_thread(_prompt, pieces) if encoded else Prompt(pieces)
             hidden: list[torch.Tensor] | None = []
-            async with aclosing(self._chat.answer(request, turn, prompt)) as chunks:
+            is_heard = self._speaks and request.targets != {"client"}
+            answer = self._chat.answer(request, turn, prompt, text_ids=is_heard)
+            async with aclosing(answer) as chunks:
                 async for chunk in chunks:
                     chunk.data.pop("hidden_start", None)
                     states = chunk.data.pop("hidden_states", None)
                     if hidden is not None and states is not None and prompt.rows is not None:
                         hidden.append(states)
-                    # As in transformers, the token that ends the reply is not spoken.
-                    is_spoken = chunk.token_ids and not chunk.finish_reason
-                    if is_spoken and self._speaks and request.targets != {"client"}:
-                        chunk.embeds = self._embeddings[chunk.token_ids]
+                    for each, token in _spoken(chunk):
+                        each.embeds = self._embeddings[[token]]
                         if hidden is not None:
-                            chunk.data |= await asyncio.to_thread(self._context, pieces, hidden)
+                            each.data |= await asyncio.to_thread(self._context, pieces, hidden)
                             hidden = None
+                        if each is not chunk:
+                            yield each
                     if chunk.token_ids or chunk.data:
                         yield chunk
 
-    async def _pieces(self, turn: Turn, encoded: dict[Audio | Image, Media]) -> Pieces:
+    async def _pieces(
+        self, request: Request, turn: Turn, encoded: dict[Audio | Image, Media]
+    ) -> Pieces:
         """The conversation's ids and media. `encoded` has the media of earlier turns."""
         thinker, room = self._config.thinker_config, self._chat.model.context_length
         marks = {thinker.audio_token_id: Audio, thinker.image_token_id: Image}
-        pieces = await asyncio.to_thread(render, self._tokenizer, turn.messages, room, marks=marks)
+        pieces = await self._chat.pieces(request, turn, marks)
         parts = [piece for piece in pieces if not isinstance(piece, int)]
         for gone in encoded.keys() - set(parts):
             del encoded[gone]
@@ -99,12 +103,13 @@ class Thinker:
 
     def _context(self, pieces: Pieces, hidden: list[torch.Tensor]) -> dict[str, Any]:
         """What a talker needs before the reply: the user's words as embeddings, media as states."""
-        config, is_user, at = self._config, False, 0
+        config, is_user, at, header = self._config, False, 0, 0
         users: Pieces = []
         media_rows: list[int] = []
         for index, piece in enumerate(pieces):
             if piece == config.im_start_token_id:
                 is_user = pieces[index + 1 : index + 2] == [config.user_token_id]
+                header = index
             if is_user:
                 users.append(piece)
                 media_rows += () if isinstance(piece, int) else range(at, at + length(piece))
@@ -118,9 +123,21 @@ class Thinker:
             "user_media": states[media_rows],
             "is_media": torch.tensor(is_media, dtype=torch.bool),
             "positions": torch.tensor(positions(users), dtype=torch.long).view(-1, 3),
-            "header": self._embeddings[pieces[-3:]],
+            "header": self._embeddings[pieces[header : header + 3]],
             "marks": self._embeddings[marks],
         }
+
+
+def _spoken(chunk: Chunk) -> list[tuple[Chunk, int]]:
+    """The tokens that the talker may now have, each with the chunk that takes it there.
+
+    Those that were held back, since they might have begun a call, go in chunks of their own.
+    """
+    if not (ids := chunk.data.pop("text_ids", None)):
+        return []
+    # As in transformers, the token that ends the reply is not spoken.
+    own = [] if chunk.finish_reason else [(chunk, ids[-1])]
+    return [(Chunk(), token) for token in ids[:-1]] + own
 
 
 def _prompt(pieces: Pieces) -> Prompt:

@@ -10,7 +10,6 @@ from transformers import LlamaForCausalLM
 from stagemesh import Chunk, Param, Request, invalid
 from stagemesh_services.kit import ChatModel, LanguageModel
 from stagemesh_services.models.smolvlm.config import decoder_config, open_checkpoint
-from stagemesh_services.models.smolvlm.prompt import as_parts
 from stagemesh_services.models.smolvlm.reference import REFERENCE
 
 
@@ -23,7 +22,8 @@ class Language:
     openai_tasks = ("chat",)
     reference = REFERENCE
     args = LanguageModel.args
-    params = ChatModel.params | {
+    # The encoder runs the template.
+    params = {n: p for n, p in ChatModel.params.items() if "template" not in n} | {
         "system": Param(str, None, "Refused: the encoder makes the prompt, from messages."),
     }
 
@@ -41,5 +41,7 @@ class Language:
 
     def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         if request.params["system"]:
-            raise invalid("the encoder makes the prompt, so send `system` as the first message")
-        return self._chat.converse(request, adapt=as_parts)
+            raise invalid(
+                "the encoder makes the prompt, so send `system` as the first message", "system"
+            )
+        return self._chat.converse(request)

@@ -12,20 +12,13 @@ from stagemesh_services.kit import decode_image, render
 Message = dict[str, Any]
 
 
-def as_parts(message: Message) -> Message:
-    """The template reads no plain strings. `render` makes parts of a message that has pictures."""
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
 def encode(
     processor: Any, messages: list[Message], is_first: bool, split: bool | None, context: int
 ) -> tuple[list[int], list[torch.Tensor]]:
     """The ids of the messages between two answers, and a tile for each run of the image token."""
     tokenizer, marks = processor.tokenizer, {processor.image_token_id: Image}
     messages = messages if is_first else [{"role": "assistant", "content": ""}, *messages]
-    pieces = render(
-        tokenizer, list(map(as_parts, messages)), context, processor.chat_template, marks
-    )
+    pieces = render(tokenizer, messages, context, processor.chat_template, marks)
     if not is_first:  # The language stage closes its own answer, however that ended.
         end = tokenizer.convert_tokens_to_ids(processor.end_of_utterance_token)
         pieces = pieces[pieces.index(end) + 1 :]

@@ -7,7 +7,7 @@ from PIL import ImageDraw
 from transformers import AutoModelForImageTextToText
 
 from stagemesh import Chunk
-from stagemesh_services.kit import decode_image, encode_png
+from stagemesh_services.kit import ChatModel, decode_image, encode_png
 from stagemesh_services.verify import Case, Reference, greedy_answer
 
 
@@ -24,6 +24,8 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
     if not (encoder in case.sources and case.is_fed_by(stage, encoder) and case.is_fed_by(encoder)):
         return {}
     if getattr(case.code(encoder), "reference", None) is not REFERENCE or not case.is_greedy(stage):
+        return {}
+    if not ChatModel.is_plain(case.params[stage]):
         return {}
     text = "".join(chunk.text for chunk in case.inputs)
     pictures = [decode_image(chunk.image) for chunk in case.inputs if chunk.image]

@@ -28,6 +28,7 @@ SLOW_IDS = (
     r"pipeline/test_loading.py::test_(check_draws|check_as_json|builtin_pipelines_load.*\[spark)",
     r"test_release.py::.*\[(files|builtins)\]",
     "kit/test_hub.py",
+    "http/test_text_routes.py",
     "http/test_openai_pipelines.py::test_(spark|vision|dynin)",
     "kit/test_csm_example.py::test_it_streams",
     r"docs/test_tutorial.py::.*\[voice\]",
@@ -39,6 +40,9 @@ SLOW_IDS = (
     "cli/test_(bench|breakpoint).py",
     "cli/test_check.py::.*took over",
     "pipeline/test_placement.py::test_stages_on_one_gpu_load",
+    # Each starts several meshes.
+    "mesh/test_several.py",
+    "cli/test_quoted.py",
     # A mesh of many processes for each seed.
     "mesh/test_random_graphs.py",
 )

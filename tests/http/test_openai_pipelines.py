@@ -184,3 +184,5 @@ def test_memory_forgets_what_is_least_used():
     for key in "abac":
         memory.put(key, key * 1_500_000)
     assert [memory.get(key) is None for key in "abc"] == [False, True, False]
+    memory.put("d", "d" * 5_000_000)
+    assert [memory.get(key) is None for key in "acd"] == [False, False, True]

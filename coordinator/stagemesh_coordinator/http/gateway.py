@@ -30,6 +30,7 @@ from stagemesh_coordinator.mesh.service import MeshService
 Receiver = Callable[[list[Chunk]], Awaitable[None]]
 
 MAX_HELD_MIB = 256
+_STORED_RESPONSE_CHARACTERS = 128 * MIB
 
 
 class Gateway:
@@ -37,6 +38,7 @@ class Gateway:
         self.service = service
         # Of all the pipelines. A key whose text depends on the pipeline has to hold its name.
         self.memory = Memory()
+        self.responses = Memory(_STORED_RESPONSE_CHARACTERS)
         self.started = int(time.time())
 
     def caller(

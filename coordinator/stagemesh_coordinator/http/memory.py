@@ -23,6 +23,8 @@ class Memory:
 
     def put(self, key: str, text: str) -> None:
         self.forget(key)
+        if len(text) > self._max_characters:  # It would only drive out the others first.
+            return
         self._characters += len(text)
         self._texts[key] = text
         while len(self._texts) > _MAX_ENTRIES or self._characters > self._max_characters:

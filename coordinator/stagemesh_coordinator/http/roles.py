@@ -135,4 +135,6 @@ def cannot(who: str, task: str) -> ApiError:
         f"{who} {_VERBS[task]}: that needs a stage with '{task}' in its openai_tasks, "
         f"and `output: {_MAKES[task]}` on it or on one after it"
     )
+    if task == "embed":
+        message += "; `chat` has that task with `hidden_states: true` in its args"
     return ApiError(message, "model", 404, "unsupported_task")

@@ -20,7 +20,7 @@ from stagemesh_coordinator.http.stream import EVENTS, Stream
 
 
 async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
-    fields, store = await read_json(request), Store(gateway.memory)
+    fields, store = await read_json(request), Store(gateway.responses)
     caller = gateway.caller(request, fields, "resp", "chat")
     exchange = Exchange(caller.roles, spoken=False)
     streamed = fields.take("stream", bool, False)
@@ -65,11 +65,11 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
 async def retrieve(gateway: Gateway, request: web.Request) -> web.Response:
     if request.query.get("stream", "").lower() == "true":
         raise unsupported("stream", "a stored response comes whole")
-    return web.json_response(Store(gateway.memory).response(request.match_info["id"]))
+    return web.json_response(Store(gateway.responses).response(request.match_info["id"]))
 
 
 async def delete(gateway: Gateway, request: web.Request) -> web.Response:
-    Store(gateway.memory).delete(id := request.match_info["id"])
+    Store(gateway.responses).delete(id := request.match_info["id"])
     return web.json_response({"id": id, "object": "response", "deleted": True})
 
 

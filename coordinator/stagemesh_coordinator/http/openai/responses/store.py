@@ -27,7 +27,7 @@ class Store:
         self._memory = memory
 
     def put(self, response: Json, items: list[Any]) -> None:
-        self._memory.put(response["id"], json.dumps([response, items], ensure_ascii=False))
+        self._memory.put(response["id"], json.dumps([response, items]))
 
     def response(self, id: str) -> Json:
         return json.loads(self._entry(id, "response_id"))[0]

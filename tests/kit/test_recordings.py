@@ -13,7 +13,7 @@ import pytest
 from paths import ROOT
 from sounds import RATE, not_speech, recorded, silence
 from stagemesh import Audio, MeshError
-from stagemesh_services.media import audio
+from stagemesh_services.media import audio, recording
 from stagemesh_services.media.audio import Windows
 from voice_kit import encode
 
@@ -205,6 +205,14 @@ def test_a_small_file_that_spans_hours_is_refused():
     long = remuxed(file_of("webm"), "webm", lambda seconds: 7 * 3600 * (seconds > 1), live="1")
     with pytest.raises(MeshError, match=r"7\.0 hours or more"):
         next(Windows(RATE, 1).feed(Audio(file=long)))
+
+
+def test_a_large_live_file_is_refused_without_counting_its_packets(monkeypatch):
+    live = recorded(np.tile(FIRST, 12), "matroska", "pcm_s16le", RATE, live=True)
+    assert len(decode(live)) == 12 * len(FIRST)
+    monkeypatch.setattr(audio, "MAX_TURN_HOURS", 10 / 3600)
+    monkeypatch.delattr(recording, "_measure")
+    assert "the limit is" in refusal(live)
 
 
 def test_a_playlist_opens_nothing(tmp_path, monkeypatch):

@@ -118,7 +118,9 @@ def test_a_prompt_takes_no_words_away(hear, prompt):
 
 
 def test_a_prompt_guides_the_spelling(hear, said):
-    assert "to-morrow" in hear(said["B"], prompt="We go to-day, or else to-morrow night.").text
+    assert (
+        "YellowBus" in hear(said["B"], prompt="We took the YellowBus. The YellowBus is cheap.").text
+    )
 
 
 def test_verbose_json_srt_and_vtt(hear):

@@ -97,6 +97,24 @@ def test_a_batch_equals_transformers_generate(listen, clips):
     assert max(sizes) > 1
 
 
+def test_requests_with_other_prompts_and_temperatures_share_a_batch_unchanged(listen, clips):
+    timed = {"timestamp_granularities": ["word"], "logprobs": True}
+    asked = [
+        (clips[0], timed),
+        (clips[1], timed | {"prompt": STORY[-90:]}),
+        (clips[2], timed | {"keywords": ["wind"], "temperature": 0.7, "seed": 3}),
+    ]
+
+    async def together():
+        return await asyncio.gather(*(collect(call(listen, spoken(c), **p)) for c, p in asked))
+
+    for (clip, params), (shared,) in zip(asked, asyncio.run(together()), strict=True):
+        (alone,) = run(listen, spoken(clip), **params)
+        assert shared.data["words"] == alone.data["words"]
+        sure = [[each["logprob"] for each in one.data["logprobs"]] for one in (shared, alone)]
+        assert sure[0] == pytest.approx(sure[1], abs=1e-3)
+
+
 def test_a_window_that_overflows_the_decoder_is_split(listen, story, clips, monkeypatch):
     monkeypatch.setattr(listen._network.model.config, "max_target_positions", 40)
     assert (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -27,6 +27,7 @@ _SLACK_BYTES = 1024
 _TIMED = ("flv", "matroska", "mov")
 # Here it is a part that the reader stepped over.
 _UNBROKEN, _MOST_JUMP_SECONDS = ("asf", "flac"), 0.5
+_PEEK_BYTES = 1 << 18
 _BLOCK_SAMPLES = 1 << 16
 
 
@@ -45,8 +46,9 @@ class Recording:
         options = {"ignore_length": "1"} if wav_runs_on(data) else {}
         with _opened(data, options) as file:
             tracks, stated = _tracks(file), _stated_seconds(file)
-            if stated > most_seconds:
-                return cls(data, options, tracks, stated)
+            least = stated or _peek(data, options, most_seconds)
+            if least > most_seconds:
+                return cls(data, options, tracks, least)
             seconds, end = _measure(file, tracks, most_seconds)
             if stated and seconds <= most_seconds and end < stated - _SLACK_SECONDS[_kind(file)]:
                 raise _damaged(f"it holds {end:.1f} of the {stated:.1f} seconds that it states")
@@ -123,6 +125,18 @@ def _stated_seconds(file: Any) -> float:
     if is_guess or _kind(file) not in _SLACK_SECONDS:
         return 0.0
     return (file.duration or 0) / 1e6
+
+
+def _peek(data: bytes, options: dict[str, str], seconds: float) -> float:
+    """The time of a packet a little past `seconds`, if any. Counting up to it takes far longer."""
+    if len(data) > _PEEK_BYTES:
+        with suppress(MeshError), _opened(data, options) as file:
+            origin = file.start_time or 0
+            if _kind(file) not in ("mpeg", "mpegts"):  # whose clocks may jump
+                file.seek(origin + int((seconds + 60) * 1e6))
+                packet = next(file.demux())
+                return float((packet.pts or 0) * packet.time_base) - origin / 1e6
+    return 0.0
 
 
 def _measure(file: Any, tracks: list[int], most_seconds: float) -> tuple[float, float]:

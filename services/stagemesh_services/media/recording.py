@@ -75,7 +75,8 @@ def _opened(data: bytes, options: dict[str, str]) -> Iterator[Any]:
         import av
     except ImportError:
         raise invalid(
-            "this server reads audio files only with `pip install 'stagemesh[audio]'`; send PCM",
+            "cannot decode the audio: for files, the server needs "
+            "`pip install 'stagemesh[audio]'`. It takes PCM without",
             "audio",
         ) from None
     # With no protocol allowed, a playlist can make FFmpeg open neither a file nor a URL.

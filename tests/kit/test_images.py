@@ -106,7 +106,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 def test_other_files_are_named():
     assert "empty" in refusal(b"")
-    assert "no format that we read" in refusal(saved(NOISE, "EPS").data), "it would run Ghostscript"
+    assert "not a readable" in refusal(saved(NOISE, "EPS").data), "it would run Ghostscript"
     assert "%PDF" in refusal(b"%PDF-1.7")
 
 

@@ -63,8 +63,8 @@ def _open(data: bytes) -> PIL.Image.Image:
         ) from None
     except PIL.UnidentifiedImageError:
         raise invalid(
-            f"the image is damaged, or in no format that we read; it starts with {data[:12]!r}. "
-            "Send PNG, JPEG, WebP, GIF, AVIF, BMP or TIFF",
+            "the image is not a readable PNG, JPEG, WebP, GIF, AVIF, BMP, TIFF or other picture: "
+            f"it is damaged, or of another kind. It starts with {data[:12]!r}",
             "image",
         ) from None
     except Exception as error:

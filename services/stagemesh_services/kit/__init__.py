@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stagemesh_services.kit.template import render as render
     from stagemesh_services.kit.template import tokenize as tokenize
     from stagemesh_services.kit.text import text_chunks as text_chunks
+    from stagemesh_services.kit.text_rules import TextRules as TextRules
     from stagemesh_services.kit.vocoder import Vocoder as Vocoder
     from stagemesh_services.media.audio import Windows as Windows
     from stagemesh_services.media.audio import quietest_point as quietest_point
@@ -44,6 +45,7 @@ _MODULES = {
     "Checkpoint": "kit.checkpoint",
     "hub_files": "kit.hub",
     "text_chunks": "kit.text",
+    "TextRules": "kit.text_rules",
     "render": "kit.template",
     "tokenize": "kit.template",
     "Windows": "media.audio",

@@ -6,7 +6,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,10 +81,18 @@ class Plan:
     seed: int
     text: str  # of the last message
     blank: Prompt | None = None  # an image's prompt without its text, for guidance
+    rules: Any = None  # what `TextRules` gives for one answer in text
 
     @property
     def makes(self) -> str:
         return TASKS[self.task].makes
+
+    def for_answer(self, rules: Any) -> Plan:
+        plan = replace(self, rules=rules, seed=(self.seed + rules.index) % 2**63)
+        if not rules.is_ordered:
+            return plan
+        # A grammar knows only what may come next, so the slots are filled one by one, in order.
+        return replace(plan, block_length=1, steps=len(self.prompt.slots))
 
     def data(self, finish_reason: str) -> dict[str, Any]:
         """What goes with its codes. Nobody knows how much of its text cut-off speech says."""
@@ -98,30 +106,34 @@ def made_by(named: str | None, outputs: Collection[str]) -> str:
         return TASKS[named].makes
     media = [kind for kind in ("image", "audio") if kind in outputs]
     if len(media) == 2 and "text" not in outputs:
-        raise invalid("a request makes an image or audio; ask for one, or set parameter 'task'")
+        raise invalid(
+            "a request makes an image or audio; ask for one, or set parameter 'task'", "task"
+        )
     # Asking for every output, which is the default, says nothing about the task.
     return media[0] if len(media) == 1 else "text"
 
 
 def choose_task(named: str | None, images: int, speech: bool, makes: str) -> str:
     if images and speech:
-        raise invalid("no task takes both images and speech units")
+        raise invalid("no task takes both images and speech units", "image")
     given = ("text alone", "one image", "several images")[min(images, 2)]
     given = "speech units" if speech else given
     if named:
         if TASKS[named].takes != given and (named, images) != ("v2t", 1):
-            raise invalid(f"task {named} takes {TASKS[named].takes}, but got {given}")
+            raise invalid(f"task {named} takes {TASKS[named].takes}, but got {given}", "task")
         return named
     for name, task in TASKS.items():
         if (task.takes, task.makes) == (given, makes):
             return name
-    raise invalid(f"no task makes {makes} from {given}")
+    raise invalid(f"no task makes {makes} from {given}", "messages")
 
 
 def resolution(task: str, params: dict[str, Any]) -> int:
     side = params["resolution"] or TASKS[task].resolution
     if side % STRIDE:
-        raise invalid(f"parameter 'resolution' must be a multiple of {STRIDE}, got {side}")
+        raise invalid(
+            f"parameter 'resolution' must be a multiple of {STRIDE}, got {side}", "resolution"
+        )
     return side
 
 
@@ -136,7 +148,8 @@ def mask_schedule(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
         return lambda done: 1 - done
     if re.fullmatch(r"pow\d{1,2}(\.\d+)?", name):
         return lambda done: 1 - done ** float(name[3:])
-    raise invalid(f"parameter 'schedule' must be cosine, linear, sigmoid or powX; got {name!r:.80}")
+    names = "cosine, linear, sigmoid or powX"
+    raise invalid(f"parameter 'schedule' must be {names}; got {name!r:.80}", "schedule")
 
 
 def make_plan(
@@ -166,7 +179,8 @@ def make_plan(
     if len(prompt.ids) > context:
         raise invalid(
             f"the prompt takes {len(prompt.ids) - slots} tokens and the answer {slots}, "
-            f"but the context holds {context}"
+            f"but the context holds {context}",
+            "max_tokens" if params["max_tokens"] and usual.makes != "image" else "messages",
         )
     temperature, guidance = (
         getattr(usual, name) if params[name] is None else params[name]
@@ -184,11 +198,14 @@ def _text_sizes(usual: Task, params: dict[str, Any], room: int) -> tuple[int, in
     if not params["block_length"]:
         block = math.gcd(slots, block)
     if slots % block:
-        raise invalid(f"max_tokens ({slots}) must be a multiple of block_length ({block})")
+        raise invalid(
+            f"max_tokens ({slots}) must be a multiple of block_length ({block})", "max_tokens"
+        )
     steps = params["steps"] or slots
     if steps % (slots // block):
         raise invalid(
             f"steps ({steps}) must be a multiple of the number of blocks, which is "
-            f"max_tokens / block_length = {slots} / {block}"
+            f"max_tokens / block_length = {slots} / {block}",
+            "steps",
         )
     return slots, block, steps

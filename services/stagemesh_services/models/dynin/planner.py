@@ -52,7 +52,7 @@ class Planner:
         images: list[Image] = next(filter(None, pictures), [])
         task = choose_task(params["task"], len(images), bool(codes), makes)
         if makes != "text" and not question["content"].strip():
-            raise invalid(f"task {task} needs text")
+            raise invalid(f"task {task} needs text", "text")
         if codes and not question["content"]:
             question["content"] = TRANSCRIBE  # in the history too
         if images:
@@ -60,7 +60,8 @@ class Planner:
             if (tokens := count * (side // STRIDE) ** 2) > context:
                 raise invalid(
                     f"{count} images of {side} pixels take {tokens} tokens, "
-                    f"but the context holds {context}"
+                    f"but the context holds {context}",
+                    "image",
                 )
             for index in np.linspace(0, len(images) - 1, count, dtype=int):
                 codes += await self._encode((images[index], side))
@@ -78,7 +79,8 @@ async def _checked(inputs: AsyncIterator[Chunk], context: int) -> AsyncIterator[
             raise invalid(
                 "this model takes speech as units, not as a waveform: its speech encoder needs an "
                 "environment of its own. Run the EMOVA speech tokenizer there, and send its result "
-                "as data={'speech_units': [...]}"
+                "as data={'speech_units': [...]}",
+                "audio",
             )
         if unknown := sorted(chunk.data.keys() - {_UNITS}):
             raise invalid(f"the only data taken here is speech_units, got {unknown[0]!r:.80}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 
 from stagemesh import Chunk, Request
-from stagemesh_services.kit import run_stage
+from stagemesh_services.kit import TextRules, run_stage
 from stagemesh_services.models.dynin.config import PREFIX
 from stagemesh_services.models.dynin.plan import Plan, defaults
 from stagemesh_services.models.dynin.planner import Planner
@@ -22,6 +22,8 @@ def _run(case: Case, _: str) -> dict[str, list[Chunk]]:
     first = next(iter(kinds))
     is_usual = [name for name in kinds if kinds[name].modality == "text"] == [first]
     if not (is_usual and case.is_fed_by(first)) or any(c.segment_end for c in case.inputs):
+        return {}
+    if TextRules.asked(case.params[first]):  # The plain loops know none of them.
         return {}
     checkpoint = case.checkpoint(first)
     planner = Planner(checkpoint, case.pipeline.stages[first].args)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,8 @@ class Sampler(ABC):
     def __init__(self, plan: Plan, vocabulary: Vocabulary, device: torch.device) -> None:
         self.plan = plan
         self.finish_reason = ""
+        # What goes with the output that `advance` last returned.
+        self.data: dict[str, Any] = {}
         self._vocabulary = vocabulary
         self._ids = np.array(plan.prompt.ids, np.int64)
         self._slots = self._ids[plan.prompt.slots.start : plan.prompt.slots.stop]  # a view
@@ -118,6 +121,11 @@ class _BlockSampler(Sampler):
 
 
 class TextSampler(_BlockSampler):
+    def __init__(self, plan: Plan, vocabulary: Vocabulary, device: torch.device) -> None:
+        super().__init__(plan, vocabulary, device)
+        # By slot, from the last step that it was open in, which is the one that filled it.
+        self._logprobs: dict[int, dict[str, Any]] = {}
+
     def rows(self) -> list[Row]:
         slots = self._candidates()
         rows = [self._row(self._ids, slots)]
@@ -128,11 +136,20 @@ class TextSampler(_BlockSampler):
         return rows
 
     def advance(self, logits: Sequence[torch.Tensor]) -> list[int]:
-        ids, scores = self._draw(self._guided(logits), self.plan.temperature, torch.float64)
+        guided, rules, ends = self._guided(logits), self.plan.rules, self._vocabulary.text_ends
+        if rules:
+            filled = self._slots[~self._open].tolist()
+            guided = rules.adjusted(guided, [token for token in filled if token not in ends])
+        ids, scores = self._draw(guided, self.plan.temperature, torch.float64)
+        if rules and (entries := rules.logprobs(ids.tolist())):
+            self._logprobs.update(zip(self._candidates().tolist(), entries, strict=True))
         if self.plan.remasking == "random":
             scores = self._random.random(len(ids))
-        final = self._commit(ids, scores, self._vocabulary.text_ends)
-        return [token for token in final if token in self._vocabulary.text]
+        start = self._sent
+        final = enumerate(self._commit(ids, scores, ends), start)
+        said = {slot: token for slot, token in final if token in self._vocabulary.text}
+        self.data = {"logprobs": [self._logprobs[slot] for slot in said]} if self._logprobs else {}
+        return list(said.values())
 
 
 class SpeechSampler(_BlockSampler):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from grpc import StatusCode
 
-from stagemesh import Chunk, MeshError, Param, Request, Stepper
-from stagemesh_services.kit import Checkpoint, text_chunks
+from stagemesh import Chunk, MeshError, Param, Request, Stepper, invalid
+from stagemesh_services.kit import Checkpoint, TextRules
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
 from stagemesh_services.models.dynin.files import codec_args
@@ -27,7 +28,7 @@ class Token2Text:
     message_parts = ("image",)
     internal = (f"data.{ANSWER}",)
     reference = REFERENCE
-    params: ClassVar[dict[str, Param]] = PARAMS
+    params: ClassVar[dict[str, Param]] = PARAMS | TextRules.params
     args: ClassVar[dict[str, Param]] = {
         **{name: Checkpoint.args[name] for name in ("revision", "dtype")},
         **codec_args("image_codec"),
@@ -38,6 +39,7 @@ class Token2Text:
         checkpoint = Checkpoint(model, device, args)
         self._planner = Planner(checkpoint, args)
         self._vocabulary = self._planner.vocabulary
+        self._rules = TextRules(self._vocabulary.tokenizer, self._vocabulary.text_ends)
         self._backbone = backbone = Backbone(self._planner.config, checkpoint.tensors(PREFIX))
         self._stepper = Stepper(*step_functions(backbone), args["max_batch_size"], name="diffusion")
 
@@ -54,13 +56,26 @@ class Token2Text:
             plan = await self._planner.plan(turn, request.params, request.outputs)
             check_wanted(request, plan.makes)
             if plan.makes != "text":
+                for name in TextRules.asked(request.params):
+                    cause = (
+                        f"parameter '{name}' is for text, and task {plan.task} makes {plan.makes}"
+                    )
+                    raise invalid(cause, name)
                 yield await self._codes(plan, request)
                 continue
-            answer = text_chunks(self._vocabulary.tokenizer, self._sample(plan), end_ids=0)
+            answer = self._rules.answers(request.params, partial(self._write, plan, request))
             async with aclosing(answer):
                 async for chunk in answer:
                     chunk.data[ANSWER] = "text"
                     yield turn.said(chunk)
+
+    def _write(self, plan: Plan, request: Request, rules: Any) -> AsyncGenerator[Chunk, None]:
+        own = plan.for_answer(rules)
+        for name in ("block_length", "steps") if rules.is_ordered else ():
+            if request.params[name] not in (None, needed := getattr(own, name)):
+                cause = "a structured answer is written one token a step, from left to right"
+                raise invalid(f"{cause}, so '{name}' must be {needed} or left out", name)
+        return self._sample(own)
 
     async def _sample(self, plan: Plan) -> AsyncGenerator[Chunk, None]:
         sampler = make_sampler(plan, self._vocabulary, self._backbone.device)
@@ -92,7 +107,9 @@ def step_functions(backbone: Backbone) -> tuple[Any, Any]:
     def advance(sampler: Sampler, states: list[Any]) -> tuple[Chunk | None, bool]:
         ids = sampler.advance([backbone.logits(*each) for each in states])
         done = bool(sampler.finish_reason)
-        chunk = Chunk(token_ids=ids, finish_reason=sampler.finish_reason, segment_end=done)
+        chunk = Chunk(
+            "", ids, data=dict(sampler.data), finish_reason=sampler.finish_reason, segment_end=done
+        )
         return chunk if ids or done else None, done
 
     return forward, advance

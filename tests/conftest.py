@@ -28,6 +28,7 @@ SLOW_IDS = (
     r"pipeline/test_loading.py::test_(check_draws|check_as_json|builtin_pipelines_load.*\[spark)",
     r"test_release.py::.*\[(files|builtins)\]",
     "kit/test_hub.py",
+    "kit/test_recordings.py",
     "http/test_text_routes.py",
     "http/test_openai_pipelines.py::test_(spark|vision|dynin)",
     "kit/test_csm_example.py::test_it_streams",

@@ -109,6 +109,15 @@ def test_reasoning_that_is_cut_short_is_never_text():
     assert parse("still going </thi", reasoning="open") == ("still going </thi", "", [], "")
 
 
+@pytest.mark.parametrize(
+    ("format", "text", "said"),
+    [("hermes", "So. <tool_ca", "So."), ("llama", '{"name": "f', ""), ("hermes", "So \n", "So \n")],
+)
+def test_the_start_of_a_call_that_is_cut_short_is_never_text(format, text, said):
+    parsed = AnswerParser("none", FORMATS[format]).cut(text)
+    assert (parsed.text, parsed.broken) == (said, text.removeprefix(said))
+
+
 def test_only_what_may_be_markup_is_held_back():
     assert AnswerParser("none", FORMATS["spark"]).push("a < b <tool", last=False).text == "a < b"
     assert AnswerParser("possible").push("a <think \n", last=False).text == "a <think \n"

@@ -76,7 +76,7 @@ def test_a_template_that_takes_the_messages_gets_them_as_they_are(shape):
             [
                 "user\nword0",
                 'assistant\n<tool_call>\n{"name": "word1", "arguments": {"n": 0}}\n</tool_call>',
-                "user\n<tool_response>\nword2\n</tool_response>",
+                "user\nResult of the call:\nword2\nTell me the answer in words.",
             ],
         ),
     ],

@@ -113,7 +113,7 @@ def test_a_template_without_tools_is_told_of_them_and_of_their_results(stages, m
     prompt = tiny.byte_tokenizer().decode(script.prompts[1], skip_special_tokens=True)
     assert prompt.startswith("system\nBe brief.\n\n")
     assert json.dumps(WEATHER["function"]) in prompt
-    assert prompt.endswith(f"{CALL}user\n<tool_response>\n<end>\n</tool_response>assistant\n")
+    assert f"{CALL}user\nResult of the call:\n<end>\n" in prompt
 
 
 @pytest.mark.parametrize("style", STYLES)

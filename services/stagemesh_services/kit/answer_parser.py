@@ -61,6 +61,21 @@ class AnswerParser:
             if not self._state(parsed, last):
                 return parsed
 
+    def cut(self, text: str) -> Parsed:
+        """The last piece of an answer that was cut short. What may have begun a tag is no text."""
+        parsed = self.push(text, last=self._verbatim)
+        if self._state in (self._call, self._reasoning) or not self.held.strip():
+            rest = self.push("", last=True)
+        else:
+            rest = Parsed(broken=self.held, has_aside=True)
+        return Parsed(
+            parsed.text + rest.text,
+            parsed.reasoning + rest.reasoning,
+            parsed.calls + rest.calls,
+            parsed.broken + rest.broken,
+            parsed.has_aside or rest.has_aside,
+        )
+
     def _before_reasoning(self, parsed: Parsed, last: bool) -> bool:
         start = self.held.lstrip()
         if start.startswith(THINK):

@@ -42,13 +42,16 @@ class AnswerReader:
     async def read(self, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
         async with aclosing(chunks):
             async for chunk in chunks:
-                parsed = self._parser.push(chunk.text, last=bool(chunk.finish_reason))
+                parser, ids, last = self._parser, chunk.token_ids, bool(chunk.finish_reason)
+                is_ended = chunk.finish_reason == "stop" and bool(ids) and ids[-1] in self._end_ids
+                is_cut = last and not is_ended
+                parsed = parser.cut(chunk.text) if is_cut else parser.push(chunk.text, last)
                 self._fill(chunk, parsed)
                 if self._has_enough:
                     chunk.finish_reason, chunk.segment_end = "tool_calls", True
                     await chunks.aclose()
                 elif chunk.finish_reason == "stop":
-                    chunk.finish_reason = self._reason(chunk, parsed)
+                    chunk.finish_reason = self._reason(parsed, is_cut)
                 if parsed.broken and self._broken_to is not None:
                     yield Chunk(parsed.broken, to=self._broken_to)
                 elif parsed.broken and chunk.finish_reason != "length":
@@ -82,10 +85,10 @@ class AnswerReader:
         self._has_enough = self._wishes.is_single
         return True
 
-    def _reason(self, chunk: Chunk, parsed: Parsed) -> str:
+    def _reason(self, parsed: Parsed, is_cut: bool) -> str:
         """A stop string that ends a call or a structure early leaves it as partial as a limit."""
         wishes = self._wishes
-        if not (chunk.token_ids and chunk.token_ids[-1] in self._end_ids):
+        if is_cut:
             is_owed = (wishes.structure or wishes.is_required) and not self._calls
             if is_owed or (parsed.broken and self._broken_to is None):
                 return "length"

@@ -64,8 +64,8 @@ def described(tools: Iterable[Tool]) -> str:
     """The system text for a model whose template has no tools. It asks for Hermes' format."""
     lines = (json.dumps(tool.described["function"], ensure_ascii=False) for tool in tools)
     return (
-        "You can call these functions:\n<tools>\n" + "\n".join(lines) + "\n</tools>\n"
-        "To call one, reply with:\n"
-        '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>\n'
-        "Its result comes back in <tool_response> tags. Use it to answer in plain words."
+        "You have access to the following tools:\n<tools>\n" + "\n".join(lines) + "\n</tools>\n\n"
+        "If the question needs a tool, the output must be one call in the following format, "
+        "and no other text:\n"
+        '<tool_call>\n{"name": "function_name", "arguments": {"argument": "value"}}\n</tool_call>'
     )

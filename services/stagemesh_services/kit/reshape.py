@@ -14,6 +14,8 @@ from stagemesh.chunk import Message, has_media
 Messages = list[Message]
 
 _ROLES = ("system", "user", "assistant", "tool")
+# Given Hermes' tags instead, a small model repeats the result or makes the same call again.
+_RESULT, _AFTER_RESULTS = "Result of the call:", "Tell me the answer in words."
 _MARK = re.compile(r"7305(\d+)x", re.IGNORECASE)
 
 
@@ -39,12 +41,12 @@ def with_system(messages: Messages, text: str) -> Messages:
 
 
 def tools_as_text(messages: Messages) -> Messages:
-    """Calls and their results, written as Hermes does into the assistant's and user's text."""
+    """Calls as Hermes writes them, in the assistant's text, and their results in the user's."""
     written: Messages = []
     for is_result, run in groupby(messages, lambda each: each["role"] == "tool"):
         if is_result:
-            results = [_joined([_said("<tool_response>"), each, _END], "\n") for each in run]
-            written.append(_joined(results, "\n"))
+            results = [part for each in run for part in (_said(_RESULT), each)]
+            written.append(_joined([*results, _said(_AFTER_RESULTS)], "\n"))
         else:
             written += map(_calls_as_text, run)
     return written
@@ -166,6 +168,3 @@ def _as_parts(message: Message) -> Message:
 
 def _said(text: str) -> Message:
     return {"role": "user", "content": text}
-
-
-_END = _said("</tool_response>")

@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_VLLM := .venv/.installed-vllm
+CLIENTS := .venv/clients
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
 # uv compiles nothing, and without a cache every worker would compile torch again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(INSTALLED)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
-test: $(WITH_VLLM) lint
+test: $(WITH_VLLM) $(CLIENTS)/.installed lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs no vLLM and no weights. tests/conftest.py says which tests are slow.
@@ -55,6 +56,8 @@ test-voice-image: $(INSTALLED)
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --quiet \
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
+	$(BIN)/uv pip compile tests/clients/requirements.in --quiet \
+		--python-version 3.11 --no-header --no-annotate --output-file tests/clients/requirements.txt
 
 $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -67,4 +70,10 @@ $(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
 # Several gigabytes, so only the tests ask for it.
 $(WITH_VLLM): $(INSTALLED)
 	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm]'
+	touch $@
+
+# Other people's clients, for tests/clients. Pipecat needs an older protobuf than ours.
+$(CLIENTS)/.installed: $(BIN)/uv tests/clients/requirements.txt
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CLIENTS)
+	$(BIN)/uv pip install --python $(CLIENTS)/bin/python -r tests/clients/requirements.txt
 	touch $@

@@ -1,0 +1,109 @@
+"""A Pipecat pipeline that greets, hears a question, calls a tool and answers aloud.
+
+python pipecat_voice.py weather.wav answer.wav
+
+The two files stand in for a transport's microphone and speaker.
+"""
+
+import asyncio
+import sys
+import wave
+
+from pipecat.audio.vad.silero import SileroVADAnalyzer
+from pipecat.frames.frames import InputAudioRawFrame, LLMRunFrame
+from pipecat.pipeline.pipeline import Pipeline
+from pipecat.pipeline.worker import PipelineWorker
+from pipecat.processors.aggregators.llm_context import LLMContext
+from pipecat.processors.aggregators.llm_response_universal import (
+    LLMContextAggregatorPair,
+    LLMUserAggregatorParams,
+)
+from pipecat.services.llm_service import FunctionCallParams
+from pipecat.services.openai.llm import OpenAILLMService
+from pipecat.services.openai.stt import OpenAISTTService
+from pipecat.services.openai.tts import OpenAITTSService
+from pipecat.transports.base_output import BaseOutputTransport
+from pipecat.transports.base_transport import TransportParams
+from pipecat.workers.runner import WorkerRunner
+
+INSTRUCTIONS = "You are a voice assistant. Answer in one short sentence."
+FORCED = {"type": "function", "function": {"name": "get_weather"}}
+
+
+async def get_weather(params: FunctionCallParams, city: str):
+    """Get the weather in a city.
+
+    Args:
+        city: The city's name.
+    """
+    print("tool:", city)
+    params.context.set_tool_choice("auto")
+    await params.result_callback("Foggy, 17 degrees.")
+
+
+class Speaker(BaseOutputTransport):
+    def __init__(self, file):
+        super().__init__(TransportParams(audio_out_enabled=True))
+        self.file = file
+
+    async def start(self, frame):
+        await super().start(frame)
+        self.file.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
+        await self.set_transport_ready(frame)
+
+    async def write_audio_frame(self, frame):
+        self.file.writeframes(frame.audio)
+        return True
+
+
+async def microphone(worker, file):
+    """Plays 16 kHz mono sound in real time, and then silence."""
+    while True:
+        sound = file.readframes(320).ljust(640, b"\0")
+        await worker.queue_frame(InputAudioRawFrame(sound, 16000, 1))
+        await asyncio.sleep(0.02)
+
+
+async def main(question, answer):
+    stt = OpenAISTTService()
+    llm = OpenAILLMService(settings=OpenAILLMService.Settings(system_instruction=INSTRUCTIONS))
+    tts = OpenAITTSService(stop_frame_timeout_s=60)  # A busy CPU can miss the default of 3 s.
+
+    context = LLMContext(tools=[get_weather])
+    user, assistant = LLMContextAggregatorPair(
+        context, user_params=LLMUserAggregatorParams(vad_analyzer=SileroVADAnalyzer())
+    )
+    worker = PipelineWorker(Pipeline([stt, user, llm, tts, Speaker(answer), assistant]))
+    said = asyncio.Queue()
+
+    @user.event_handler("on_user_turn_message_added")
+    async def on_heard(_, message):
+        print("user:", message.content)
+
+    @assistant.event_handler("on_assistant_turn_stopped")
+    async def on_said(_, message):
+        if message.content:
+            said.put_nowait(message.content)
+
+    @worker.event_handler("on_pipeline_error")
+    async def on_error(_, frame):
+        sys.exit(frame.error)
+
+    runner = WorkerRunner()
+    await runner.add_workers(worker)
+    running = asyncio.create_task(runner.run())
+
+    context.add_message({"role": "developer", "content": "Greet the user."})
+    await worker.queue_frame(LLMRunFrame())
+    print("assistant:", await said.get())
+
+    context.set_tool_choice(FORCED)  # A larger model decides for itself.
+    listening = asyncio.create_task(microphone(worker, question))
+    print("assistant:", await said.get())
+    listening.cancel()
+    await worker.stop_when_done()
+    await running
+
+
+with wave.open(sys.argv[1]) as question, wave.open(sys.argv[2], "wb") as answer:
+    asyncio.run(main(question, answer))

@@ -1,0 +1,122 @@
+"""The programs in examples/clients, each with its real client, against `stagemesh serve voice`."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from http_kit import address_of, openai_client
+from meshes import background, eventually, free_address, is_ready, wait_until_idle
+from paths import ROOT
+from stagemesh import Client
+from voice_kit import likeness, steady_voice, words
+
+PYTHON = ROOT / ".venv/clients/bin/python"
+EXAMPLES = ROOT / "examples/clients"
+NO_TELEMETRY = {
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",
+}
+ADA = "Person(name='Ada', age=36)"
+
+pytestmark = [
+    pytest.mark.models,
+    pytest.mark.skipif(not PYTHON.exists(), reason="needs .venv/clients, which `make test` makes"),
+]
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    voice = steady_voice(tmp_path_factory.mktemp("voice"))
+    address = free_address()
+    flags = ["--listen", address, "--http", "127.0.0.1:0", "--set", f"stages.speak.model={voice}"]
+    with (
+        background("serve", "voice", *flags, env=os.environ | NO_TELEMETRY) as server,
+        Client(address) as client,
+    ):
+        # The weights may have to be downloaded.
+        eventually(lambda: server.poll() is not None or is_ready(client), 240)
+        assert server.poll() is None
+        yield client
+
+
+@pytest.fixture
+def run(mesh, tmp_path):
+    """Runs an example, and returns the labels of the lines that it printed, and their texts."""
+
+    def run(program, *arguments):
+        # Nothing is inherited, so the client finds no proxy, key or settings of the user's.
+        environment = {
+            "HOME": str(tmp_path),
+            "OPENAI_BASE_URL": f"http://{address_of(mesh)}/v1",
+            "OPENAI_API_KEY": "unused",
+            **NO_TELEMETRY,
+        }
+        tried = tmp_path / "addresses"
+        fenced = [PYTHON, "-u", ROOT / "tests/clients/fenced.py", tried]
+        done = subprocess.run(
+            [*fenced, EXAMPLES / program, *arguments],
+            env=environment,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=200,
+        )
+        print(done.stdout)
+        assert done.returncode == 0
+        assert set(tried.read_text().split()) == {address_of(mesh)}
+        wait_until_idle(mesh)
+        lines = [line.partition(": ") for line in done.stdout.splitlines()]
+        return [label for label, _, _ in lines], [text for _, _, text in lines]
+
+    return run
+
+
+def tells_the_weather(answer):
+    """Only the tool knows these."""
+    return {"foggy", "17"} & set(words(answer))
+
+
+@pytest.mark.parametrize("program", ["pipecat_voice.py", "livekit_voice.py"])
+def test_a_voice_agent_greets_hears_calls_a_tool_and_answers_aloud(run, mesh, tmp_path, program):
+    sound = tmp_path / "answer.wav"
+    labels, texts = run(program, EXAMPLES / "weather.wav", sound)
+    assert labels == ["assistant", "user", "tool", "assistant"]
+    greeting, heard, city, answer = texts
+    assert words(greeting)
+    assert words(heard) == words("Tell me the weather in Paris.")
+    assert city == "Paris"
+    assert tells_the_weather(answer)
+    spoken = openai_client(mesh).audio.transcriptions.create(model="voice", file=sound).text
+    assert likeness(spoken, f"{greeting} {answer}") > 0.75
+
+
+def test_langchain_calls_a_tool_and_gets_structured_output(run):
+    labels, texts = run("langchain_chat.py")
+    assert labels == ["tool", "assistant", "parsed"]
+    city, answer, person = texts
+    assert city == "Paris"
+    assert tells_the_weather(answer)
+    assert person == ADA
+
+
+def test_the_agents_sdk_calls_a_tool_whole_and_streamed(run):
+    labels, texts = run("agents_sdk.py")
+    assert labels == ["tool", "assistant", "tool", "streamed", "assistant"]
+    first_city, first_answer, second_city, streamed, second_answer = texts
+    assert (first_city, second_city) == ("Paris", "London")
+    assert tells_the_weather(first_answer)
+    assert tells_the_weather(second_answer)
+    assert streamed == second_answer
+
+
+def test_the_official_client_parses_an_object_and_gets_one_call(run):
+    labels, texts = run("openai_client.py")
+    assert labels == ["parsed", "function_call"]
+    person, call = texts
+    assert person == ADA
+    name, arguments = call.split(" ", 1)
+    assert (name, json.loads(arguments)) == ("get_weather", {"city": "Paris"})

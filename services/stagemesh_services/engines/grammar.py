@@ -131,7 +131,7 @@ class Grammars:
 
     def _keep(self, grammar: str, param: str, compiled: Any, uses: int) -> None:
         with self._lock:
-            known = self._known[grammar] = self._known.pop(grammar, None) or _Known(param)
+            known = self._known[grammar] = self._known.pop(grammar, _Known(param))
             if uses < _MOST_USES:
                 known.idle.append((compiled, uses))
             if len(self._known) > _MOST_GRAMMARS:

@@ -32,10 +32,10 @@ def with_grammars(vllm_config: Any, **others: Any) -> Any:
 class _Masking:
     requests: dict[str, Any]
 
-    def __init__(self, vllm_config: Any, **others: Any) -> None:
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
         self._scheduler: Any = super()
-        self._scheduler.__init__(vllm_config=vllm_config, **others)
-        self._mask_words = -(-vllm_config.model_config.get_vocab_size() // 32)
+        self._mask_words = -(-arguments["vllm_config"].model_config.get_vocab_size() // 32)
         self._compiler = ThreadPoolExecutor(thread_name_prefix="grammar")
         self._grammars: Any = None
 

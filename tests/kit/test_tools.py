@@ -1,12 +1,15 @@
 """Tools, reasoning and structured output in `chat`, on tiny checkpoints of each family's style."""
 
 import asyncio
+import datetime
 import json
 import re
 from contextlib import ExitStack
 from functools import cache
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 from grpc import StatusCode
 
@@ -174,15 +177,17 @@ def test_a_free_answer_with_tools_has_the_models_own_tokens(stages):
 
 @pytest.mark.parametrize("style", ["none", "hermes", "llama"])
 def test_tools_beside_a_schema_give_a_call_or_the_schema(stages, style):
-    schema, kinds = SCHEMAS["weather2"], set()
-    params = {"tools": TOOLS[2:], "response_format": shaped(schema), "temperature": 50.0}
-    for answer in samples(stages(style), 8, **params):
-        kinds.add(answer[-1].finish_reason)
-        if calls_of(answer):
-            assert (text_of(answer), calls_of(answer)[0]) == ("", ("now", {}))
-        else:
-            jsonschema.validate(json.loads(text_of(answer)), schema)
-    assert kinds == {"stop", "tool_calls"}
+    def pushed(bias):
+        bias = {id_of(stages(style), token): amount for token, amount in bias.items()}
+        shape = shaped(SCHEMAS["weather2"])
+        params = {"response_format": shape, "logit_bias": bias, "parallel_tool_calls": False}
+        answer = ask(stages(style), tools=TOOLS[2:], **params)
+        return text_of(answer), calls_of(answer), answer[-1].finish_reason
+
+    assert pushed({"{": 50, "o": 50, "t": 50}) == ('{"on": true}', [], "stop")
+    assert pushed({"{": -50}) == ("", [("now", {})], "tool_calls")
+    if style == "llama":  # Its calls may start as the schema does.
+        assert pushed({"{": 50, "n": 50}) == ("", [("now", {})], "tool_calls")
 
 
 @pytest.mark.parametrize(
@@ -243,6 +248,45 @@ def test_a_schema_is_enforced_with_its_keys_in_order(stages):
         assert (list(value), answer[-1].finish_reason) == (list(FIELDS), "stop")
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    born: datetime.date | None
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    size: tuple[bool, Annotated[int, pydantic.Field(gt=0, le=5)]]
+
+
+class Pets(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind", description="Any")]
+    format: Annotated[list[Dog], pydantic.Field(max_length=1)]
+
+
+ZOD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "type": "object",
+    "properties": {
+        "a": {"anyOf": [{"not": {}}, {"$ref": "#/definitions/pair"}]},
+        "b": {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
+    },
+    "required": ["a", "b"],
+    "definitions": {
+        "pair": {"type": "array", "items": [{"type": "boolean"}], "minItems": 1, "maxItems": 1}
+    },
+}
+
+
+@pytest.mark.parametrize("schema", [Pets.model_json_schema(), ZOD], ids=["pydantic", "zod"])
+def test_the_schemas_that_libraries_write_are_enforced(stages, schema):
+    for answer in samples(stages("none"), 2, response_format=shaped(schema)):
+        jsonschema.validate(json.loads(text_of(answer)), schema)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for style in ("llama", "spark"):
+        (answer,) = samples(stages(style), 1, tools=tools, tool_choice=named("f"))
+        jsonschema.validate(calls_of(answer)[0][1], schema)
+
+
 def test_json_object_is_an_object(stages):
     bias = {id_of(stages("none"), token): 8 for token in '"}'}
     for answer in samples(stages("none"), response_format={"type": "json_object"}, logit_bias=bias):
@@ -275,10 +319,10 @@ UNSUPPORTED = tool("f", {"x": {"type": "array", "uniqueItems": True}})
 @pytest.mark.parametrize(
     ("params", "param", "cause"),
     [
-        ({"response_format": shaped({"not": {}})}, "response_format", "not"),
+        ({"response_format": shaped({"not": {"const": 1}})}, "response_format", "not"),
         ({"response_format": shaped({"$ref": "#/$defs/a"})}, "response_format", "does not exist"),
         (
-            {"response_format": shaped({"not": {}, "x-guidance": {"lenient": True}})},
+            {"response_format": shaped({"not": {"const": 1}, "x-guidance": {"lenient": True}})},
             "response_format",
             "not",
         ),

@@ -29,8 +29,10 @@ class CallFormat(Protocol):
     # What stands between two calls, and all the tags that a tokenizer may have a token for.
     between: str
     tags: tuple[str, ...]
-    # A pattern for the values inside which `closing` is only text.
-    quoted: str
+
+    @property
+    def quoted(self) -> str:
+        """A pattern for the values inside which `closing` is only text."""
 
     def read(self, body: str, tools: Tools) -> list[Written]:
         """From what follows the opening. Raises ValueError unless all of it is calls."""

@@ -185,7 +185,8 @@ class ChatModel:
         own_args: Mapping[str, Any] = {},
     ) -> list[Any]:
         tokenizer, context, dialect = self._tokenizer, self.model.context_length, self._dialect
-        messages, args = list(map(with_template_calls, messages)), wishes.template_args | own_args
+        messages = list(map(with_template_calls, messages))
+        args = {**wishes.template_args, **own_args}
         if not wishes.uses_template:
             if any("parts" in each for each in messages) and marks:
                 raise invalid("pictures and sounds need the chat template", "use_template")

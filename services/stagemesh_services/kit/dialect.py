@@ -10,7 +10,11 @@ from stagemesh_services.kit.answer_parser import END_THINK, THINK, Reasoning
 from stagemesh_services.kit.call_formats import FORMATS, format_in
 from stagemesh_services.kit.tools import Tool
 
-_FUNCTION = {"name": "probe_tool", "description": "A", "parameters": {"properties": {}}}
+_FUNCTION: dict[str, Any] = {
+    "name": "probe_tool",
+    "description": "A",
+    "parameters": {"properties": {}},
+}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
 _QUESTION = {"role": "user", "content": "Hi"}

@@ -67,6 +67,8 @@ def for_grammar(schema: Schema, for_chunk: bool = False) -> Schema:
 
     def tidied(node: Schema) -> Schema:
         node.pop("$schema", None)
+        if node == {"not": {}}:  # zod's "undefined", as one choice for an optional key
+            return {"enum": []}
         if node.get("format") in _FREE_FORMATS:
             del node["format"]
         if node.get("propertyNames") == {"type": "string"}:

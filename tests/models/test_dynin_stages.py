@@ -109,7 +109,7 @@ def test_inputs_and_outputs_choose_the_task(images, speech, outputs, task):
         ([Chunk(data={"speech_units": [1] * 5000})], {}, "context"),
         ([Chunk(data={"vq_model_path": "a/b"})], {}, "only data"),
         ([Chunk(token_ids=[1])], {}, "got token_ids"),
-        ([Chunk(image=Image(b"junk"))], {}, "in no format that we read"),
+        ([Chunk(image=Image(b"junk"))], {}, "not a readable"),
         ([Chunk(image=kit.png(), data={"speech_units": [1]})], {}, "both"),
         ([Chunk(image=kit.png())] * 5, {"resolution": 512}, "5120 tokens"),
         ([Chunk(image=kit.png())], {"outputs": ["image"]}, "i2i needs text"),

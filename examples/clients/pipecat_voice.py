@@ -87,22 +87,25 @@ async def main(question, answer):
 
     @worker.event_handler("on_pipeline_error")
     async def on_error(_, frame):
-        sys.exit(frame.error)
+        await worker.cancel(reason=frame.error)
+
+    async def talk():
+        context.add_message({"role": "developer", "content": "Greet the user."})
+        await worker.queue_frame(LLMRunFrame())
+        print("assistant:", await said.get())
+
+        context.set_tool_choice(FORCED)  # A larger model decides for itself.
+        listening = asyncio.create_task(microphone(worker, question))
+        print("assistant:", await said.get())
+        listening.cancel()
+        await worker.stop_when_done()
 
     runner = WorkerRunner()
     await runner.add_workers(worker)
-    running = asyncio.create_task(runner.run())
-
-    context.add_message({"role": "developer", "content": "Greet the user."})
-    await worker.queue_frame(LLMRunFrame())
-    print("assistant:", await said.get())
-
-    context.set_tool_choice(FORCED)  # A larger model decides for itself.
-    listening = asyncio.create_task(microphone(worker, question))
-    print("assistant:", await said.get())
-    listening.cancel()
-    await worker.stop_when_done()
-    await running
+    talking = asyncio.create_task(talk())
+    await runner.run()
+    if not talking.done():
+        sys.exit("The pipeline stopped before it answered.")
 
 
 with wave.open(sys.argv[1]) as question, wave.open(sys.argv[2], "wb") as answer:

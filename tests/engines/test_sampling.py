@@ -202,6 +202,26 @@ def test_any_end_token_ends_it_but_only_once_it_is_whole(served, end):
     assert (len(cut), cut[-1].finish_reason) == (2, "length")
 
 
+@pytest.mark.parametrize("most", [11, 60])
+def test_forced_tokens_share_a_step_and_change_nothing(served, monkeypatch, most):
+    pattern, steps = "[a-c]: a long run of forced text, [0-9]{2} and more[.!]", []
+    if runner := getattr(served.model._engine, "_runner", None):
+        forward = runner.forward
+        monkeypatch.setattr(runner, "forward", lambda pieces: steps.append(1) or forward(pieces))
+    params = {"max_tokens": most, "logprobs": True, "top_logprobs": 2}
+    (chunks,) = together(served, (params, {"pattern": pattern}))
+    answer, tables = reference(pattern, max_tokens=most)
+    assert (ids_of(chunks), chunks[-1].finish_reason) == (
+        answer,
+        "length" if most == 11 else "stop",
+    )
+    entries = [entry for chunk in chunks for entry in chunk.data["logprobs"]]
+    expected = [float(table[token]) for table, token in zip(tables, answer, strict=True)]
+    assert [each["logprob"] for each in entries] == pytest.approx(expected, abs=1e-2)
+    assert [each["id"] for each in entries[2]["top_logprobs"]] == [answer[2]]
+    assert not runner or 0 < len(steps) < len(answer) / 3
+
+
 def test_a_grammar_may_name_a_token(served):
     (chunks,) = together(served, ({}, {"grammar": 'start: "a" <[0]> "b"'}))
     assert TOKENIZER.decode(ids_of(chunks)[:-1]) == "a<pad>b"

@@ -76,10 +76,8 @@ class Grammars:
         """Writes each matcher's next mask to its row, in parallel. One that fails gets `error`."""
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        while behind := [each for each in matchers if each.consumed < len(each.tokens)]:
-            self._executor.consume_token_par([(m.state, m.tokens[m.consumed]) for m in behind])
-            for matcher in behind:
-                matcher.consumed += 1
+        for matcher in matchers:
+            matcher.catch_up()  # Waking the threads would take longer than this does.
         rows = [(matcher.state, row) for row, matcher in enumerate(matchers)]
         fill_next_token_bitmask_par(self._executor, rows, masks)
         for row, matcher in enumerate(matchers):
@@ -153,6 +151,16 @@ class Matcher:
     def restart(self, compiled: Any, uses: int) -> None:
         self._compiled, self.uses = compiled, uses
         self.state, self.consumed = compiled.deep_copy(), 0
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as each is the only one that its mask would allow."""
+        self.catch_up()
+        return self.state.compute_ff_tokens()
+
+    def catch_up(self) -> None:
+        if new := self.tokens[self.consumed :]:
+            self.state.consume_tokens(new)
+            self.consumed += len(new)
 
     def close(self) -> None:
         """Leaves the compilation for another answer."""

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -25,6 +25,7 @@ from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, fi
 from stagemesh_services.engines.interface import (
     EMBEDDED,
     WATCH_SECONDS,
+    Logprobs,
     Sampling,
     Session,
     StepOutput,
@@ -34,7 +35,13 @@ from stagemesh_services.engines.interface import (
 from stagemesh_services.engines.torch.attention import Piece
 from stagemesh_services.engines.torch.picking import Pick, pick
 from stagemesh_services.engines.torch.runner import Runner
-from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Job, Scheduler, Sequence
+from stagemesh_services.engines.torch.scheduler import (
+    MAX_FORCED,
+    MAX_UNREAD,
+    Job,
+    Scheduler,
+    Sequence,
+)
 
 ARGS = {
     "max_batch_size": Param(int, None, "The most requests in one step.", minimum=1),
@@ -235,18 +242,34 @@ class TorchEngine:
                 if output:
                     results.append((job, Token(None, output=output)))
                 continue
-            job.sequence.tokens.append(token)
-            if job.matcher:
-                job.matcher.tokens.append(token)
-            job.written += 1
-            if finish_reason := self._finish_reason(job):
+            if finish_reason := self._write(job, token):
                 self._scheduler.remove(job)
             results.append((job, Token(token, finish_reason, output, logprobs)))
+            if job.matcher and not (finish_reason or self._hooks):  # Hooks see every step.
+                results += self._write_forced(job, job.matcher.forced())
         return results
 
-    def _finish_reason(self, job: Job) -> str:
+    def _write_forced(self, job: Job, tokens: list[int]) -> Iterator[Result]:
+        """They need no logits, so the next step reads them all at once, as it would a prompt."""
+        for token in tokens[:MAX_FORCED]:
+            if token in job.sampling.stop_ids:  # It would be text here; the mask deals with that.
+                return
+            count = job.sampling.logprobs
+            logprobs = None if count is None else Logprobs.of(0.0, [(token, 0.0)], count)
+            finish_reason = self._write(job, token)
+            yield job, Token(token, finish_reason, None, logprobs)
+            if finish_reason:
+                self._scheduler.remove(job)
+                return
+
+    def _write(self, job: Job, token: int) -> str:
+        """Adds a token to the answer. Gives the finish reason if it is the last."""
         tokens = job.sequence.tokens
-        if tokens[-1] in job.sampling.stop_ids:
+        tokens.append(token)
+        if job.matcher:
+            job.matcher.tokens.append(token)
+        job.written += 1
+        if token in job.sampling.stop_ids:
             return "stop"
         if job.written >= job.sampling.max_tokens or len(tokens) >= self.context_length:
             return "length"

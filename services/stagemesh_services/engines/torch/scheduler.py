@@ -16,6 +16,8 @@ from stagemesh_services.engines.torch.kv_cache import blocks_for
 
 # How many tokens a job may be ahead of its reader before it pauses.
 MAX_UNREAD = 16
+# How many tokens that its grammar forces may join the one that a job has sampled.
+MAX_FORCED = 7
 
 
 @dataclass(eq=False)
@@ -114,9 +116,10 @@ class Scheduler:
         for job in self.running:
             # A prompt is cut at the same places whatever else runs, so it rounds the same way.
             count = min(job.sequence.uncached, self._prefill_tokens)
-            if count > 1:
+            is_prompt = count > (1 + MAX_FORCED if job.matcher and job.written else 1)
+            if is_prompt:
                 budget -= count
-            if count == 1 or budget >= 0:
+            if not is_prompt or budget >= 0:
                 step.append((job, count))
         return step
 

@@ -9,12 +9,14 @@ from functools import cache
 import av
 import numpy as np
 import pytest
+import soundfile
 
 from paths import ROOT
 from sounds import RATE, not_speech, recorded, silence
 from stagemesh import Audio, MeshError
 from stagemesh_services.media import audio, recording
 from stagemesh_services.media.audio import Windows
+from stagemesh_services.media.joined import files_in
 from voice_kit import encode
 
 FIRST, SECOND = not_speech("melody", 3, 1), not_speech("melody", 3, 2)
@@ -79,6 +81,38 @@ def test_each_kind_alone_and_joined_to_others(kind):
     for other in {kind, "mp3", "wav"}:
         joined = decode(file_of(kind) + file_of(other, second=True))
         assert (place(FIRST, joined), place(SECOND, joined)) == (0, 3)
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"live wav"}))
+def test_a_stream_with_no_tag_is_found_after_another_file(kind):
+    mp3 = recorded(SECOND, "mp3", "libmp3lame", 44100, live=True, id3v2_version="0")
+    for bare in (mp3, file_of("aac", second=True)):
+        joined = decode(file_of(kind) + bare)
+        assert (place(FIRST, joined), place(SECOND, joined)) == (0, 3)
+
+
+@pytest.mark.parametrize(("format", "options"), [("wav", {}), ("mp4", FRAGMENTS), ("caf", {})])
+def test_mp3_inside_another_file_is_not_taken_for_a_second(format, options):
+    data = recorded(FIRST, format, "libmp3lame", 44100, **options)
+    assert list(files_in(data)) == [data]
+
+
+@pytest.mark.parametrize("format", ["WAV", "RF64", "W64", "AIFF", "AU", "CAF"])
+def test_a_file_that_its_recorder_never_closed(format):
+    file = io.BytesIO()
+    with soundfile.SoundFile(file, "w", RATE, 1, format=format) as recorder:
+        recorder.write(FIRST)
+        unclosed = file.getvalue()
+    assert unclosed != file.getvalue()
+    assert np.array_equal(decode(unclosed), decode(file.getvalue()))
+
+
+@pytest.mark.parametrize(("riff", "samples"), [(8192, 8192), (0, 96000), (10**8, 10**8)])
+def test_a_wav_whose_header_overstates_it(riff, samples):
+    wav = bytearray(encode(FIRST))
+    for at, more in ((4, riff), (40, samples)):
+        wav[at : at + 4] = (int.from_bytes(wav[at : at + 4], "little") + more).to_bytes(4, "little")
+    assert np.array_equal(decode(bytes(wav)), decode(encode(FIRST)))
 
 
 def test_tags_and_padding_around_mp3s():

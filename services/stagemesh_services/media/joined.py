@@ -6,6 +6,8 @@ import heapq
 import re
 from collections.abc import Iterator
 
+from stagemesh_services.media.bare import bare_start
+
 # A mark to search for, how far into a file it stands, and how such a file starts. Each start is
 # too long for sound to spell it by chance.
 _STARTS = [
@@ -49,9 +51,13 @@ def files_in(data: bytes) -> Iterator[bytes]:
     start = _after_tags(data, 0)
     for at in heapq.merge(*(_matches(data, *each) for each in _STARTS)):
         if at > start and _begins_another(data, start, at):
-            yield data[start:at]
+            yield from _apart(data[start:at])
             start = _after_tags(data, at)
-    yield data[start:]
+    yield from _apart(data[start:])
+
+
+def _apart(data: bytes) -> list[bytes]:
+    return [data[:at], data[at:]] if (at := bare_start(data)) else [data]
 
 
 def _matches(data: bytes, mark: bytes, offset: int, start: re.Pattern[bytes]) -> Iterator[int]:

@@ -13,16 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagemesh.errors import MeshError, invalid
-from stagemesh_services.media.headers import missing_bytes, wav_runs_on
+from stagemesh_services.media.headers import finalised, missing_bytes
 
 MAX_TRACKS = 16
 # A player skips a bad frame. More than this in a row could be a word.
 _MOST_LOST_SECONDS = 0.2
 # The formats that state their length, and by how many seconds a whole file may fall short of it.
 # FFmpeg guesses the others' from their size.
-_SLACK_SECONDS = {"aiff": 0.2, "flac": 0.2, "mov": 0.5, "flv": 1.0, "matroska": 1.0}
-# Writers differ in whether a stated size counts headers and tags.
-_SLACK_BYTES = 1024
+_SLACK_SECONDS = {"aiff": 0.5, "flac": 0.5, "mov": 0.5, "flv": 1.0, "matroska": 1.0}
 # Here a jump in the timestamps is a time when nothing was recorded, as with a muted microphone.
 _TIMED = ("flv", "matroska", "mov")
 # Here it is a part that the reader stepped over.
@@ -34,29 +32,28 @@ _BLOCK_SAMPLES = 1 << 16
 @dataclass(frozen=True)
 class Recording:
     data: bytes
-    options: dict[str, str]
     tracks: list[int]
     seconds: float
 
     @classmethod
     def survey(cls, data: bytes, most_seconds: float) -> Recording:
         """Measures and checks the file without decoding it. It stops past `most_seconds`."""
-        if (missing := missing_bytes(data)) > _SLACK_BYTES:
+        if missing := missing_bytes(data):
             raise _damaged(f"it is {missing} bytes shorter than it states")
-        options = {"ignore_length": "1"} if wav_runs_on(data) else {}
-        with _opened(data, options) as file:
+        data = finalised(data)
+        with _opened(data) as file:
             tracks, stated = _tracks(file), _stated_seconds(file)
-            least = stated or _peek(data, options, most_seconds)
+            least = stated or _peek(data, most_seconds)
             if least > most_seconds:
-                return cls(data, options, tracks, least)
+                return cls(data, tracks, least)
             seconds, end = _measure(file, tracks, most_seconds)
             if stated and seconds <= most_seconds and end < stated - _SLACK_SECONDS[_kind(file)]:
                 raise _damaged(f"it holds {end:.1f} of the {stated:.1f} seconds that it states")
-        return cls(data, options, tracks, seconds)
+        return cls(data, tracks, seconds)
 
     def blocks(self, track: int) -> Iterator[tuple[NDArray[np.float32], int]]:
         """Samples as [frames, channels], each block with its rate. Either may change part-way."""
-        with _opened(self.data, self.options) as file:
+        with _opened(self.data) as file:
             pieces = _pieces(file, file.streams[track])
             for (rate, channels), run in groupby(pieces, lambda p: (p[1], p[0].shape[1])):
                 held, size = [], 0
@@ -70,7 +67,7 @@ class Recording:
 
 
 @contextmanager
-def _opened(data: bytes, options: dict[str, str]) -> Iterator[Any]:
+def _opened(data: bytes) -> Iterator[Any]:
     try:
         import av
     except ImportError:
@@ -80,7 +77,7 @@ def _opened(data: bytes, options: dict[str, str]) -> Iterator[Any]:
             "audio",
         ) from None
     # With no protocol allowed, a playlist can make FFmpeg open neither a file nor a URL.
-    options = {**options, "protocol_whitelist": "none"}
+    options = {"protocol_whitelist": "none"}
     try:
         file = av.open(io.BytesIO(data), container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
@@ -128,10 +125,10 @@ def _stated_seconds(file: Any) -> float:
     return (file.duration or 0) / 1e6
 
 
-def _peek(data: bytes, options: dict[str, str], seconds: float) -> float:
+def _peek(data: bytes, seconds: float) -> float:
     """The time of a packet a little past `seconds`, if any. Counting up to it takes far longer."""
     if len(data) > _PEEK_BYTES:
-        with suppress(MeshError), _opened(data, options) as file:
+        with suppress(MeshError), _opened(data) as file:
             origin = file.start_time or 0
             if _kind(file) not in ("mpeg", "mpegts"):  # whose clocks may jump
                 file.seek(origin + int((seconds + 60) * 1e6))

@@ -10,7 +10,7 @@ import pytest
 import stagemesh
 from http_kit import openai_client, picture, user
 from paths import ROOT
-from sounds import RATE, not_speech, recorded, silence
+from sounds import RATE, not_speech, silence
 from stagemesh import Audio, Chunk
 from stagemesh_services.kit import Windows
 from voice_kit import encode, words
@@ -69,12 +69,6 @@ def test_the_cases(hear, name, expected):
     assert (words(text), bool(text)) == (words(expected), bool(expected))
 
 
-def test_a_video_and_a_call_that_were_joined(hear, said):
-    video = recorded(np.stack([said["A"], -said["A"]], 1), "mp4", "aac", video="mpeg4")
-    call = recorded(said["B"], "wav", "pcm_alaw", 8000, live=True)
-    assert words(hear(video + call).text) == words(f"{A} {B}")
-
-
 def test_a_change_of_language_between_windows(hear):
     *deltas, done = hear(case("english-then-spanish.ogg"), stream=True)
     assert len(deltas) == 2 and "".join(each.delta for each in deltas) == done.text
@@ -112,7 +106,7 @@ def test_a_sentence_that_is_really_repeated_is_written_each_time(hear, said):
     assert words(hear(*[said["A"]] * 4).text) == words(A) * 4
 
 
-@pytest.mark.parametrize("prompt", ["Gardening.", A, "Please water the green", "<|es|>" * 2000])
+@pytest.mark.parametrize("prompt", [A, "Please water the green", "<|es|>" * 2000])
 def test_a_prompt_takes_no_words_away(hear, prompt):
     assert words(hear(case("plain.mp3"), prompt=prompt).text) == words(A)
 

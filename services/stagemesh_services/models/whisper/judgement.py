@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from stagemesh_services.models.whisper import languages
+from stagemesh_services.models.whisper.alignment import Timing
 from stagemesh_services.models.whisper.network import NO_SPEECH_PROBABILITY, Guess, Job, Reading
 from stagemesh_services.models.whisper.phrases import RATE, Phrase, quietest_near
 
@@ -28,6 +29,9 @@ _SPARSE, _FLUENT, _HURRIED = 1.6, 3.5, 12
 _LATE = int(0.3 * RATE)
 # A word reaches this far from where the model looked, and a second beyond that could hold others.
 _REACH, _WORDLESS = int(0.35 * RATE), RATE
+# A word starts this long before the model looks at it, and a phrase may hold so much of another
+# language without showing it.
+_LEAD, _STRAY = int(0.1 * RATE), int(1.5 * RATE)
 
 Verdict = Literal["heard", "missed", "doubtful"]
 
@@ -80,7 +84,11 @@ def is_invented(job: Job, reading: Reading) -> bool:
         else:
             least = _SPARSE if job.passed_over and reading.logprob < DOUBTFUL_LOGPROB else 0
         return _pace(job, reading) < least
-    is_unlikely = all(guess.no_speech > NO_SPEECH_PROBABILITY for guess in reading.guesses)
+    is_unlikely = (
+        job.passed_over
+        or _pace(job, reading) < _SPARSE
+        or all(guess.no_speech > NO_SPEECH_PROBABILITY for guess in reading.guesses)
+    )
     return failed(job, reading) or (is_unlikely and reading.logprob < DOUBTFUL_LOGPROB)
 
 
@@ -88,7 +96,7 @@ def parts(job: Job, reading: Reading) -> list[Part]:
     """How to cut the sound: in one part, if the reading is as good as it gets."""
     phrases = job.phrases
     if cuts := _changes(phrases, _languages(job, reading)):
-        return _cut(phrases, cuts)
+        return _cut(_up_to_the_words(job, reading, cuts), cuts)
     if failed(job, reading) or is_invented(job, reading):
         cuts = _changes(phrases, [guess.no_speech < _NOISE for guess in reading.guesses])
         # More words than the decoder holds, or it is repeating itself. Halves cure both.
@@ -120,20 +128,45 @@ def _languages(job: Job, reading: Reading) -> list[str | None]:
     found: list[str | None] = []
     for phrase, guess in zip(job.phrases, reading.guesses, strict=True):
         code = languages.choose(guess.languages, job.allowed, reading.language, phrase.seconds)
-        found.append(code if guess.no_speech < _NOISE and guess.languages[code] > 0.3 else None)
+        least = _LIKE_A_LANGUAGE if phrase.seconds < languages.SHORT_SECONDS else 0.3
+        found.append(code if guess.no_speech < _NOISE and guess.languages[code] > least else None)
     # Those that are unclear then count as the whole, so that a lone other language is cut out.
     return found if reading.language in found else [each or reading.language for each in found]
+
+
+def _up_to_the_words(job: Job, reading: Reading, cuts: list[int]) -> list[Phrase]:
+    """A language may change within a phrase. A reading of just one of the two shows where."""
+    phrases, said = list(job.phrases), list(_said(reading))
+    if not said:
+        return phrases
+    (first, _), (last, _) = said[0], said[-1]
+    begins, ends = first.peak - _LEAD, min(last.stop, last.peak + 2 * _REACH)
+    for at in cuts:
+        before, after = phrases[at - 1 : at + 1]
+        near = range(
+            max(before.start + RATE, before.stop - _STRAY),
+            min(after.stop - RATE, after.start + _STRAY),
+        )
+        if after.start - before.stop > RATE or (begins in near) == (ends in near):
+            continue
+        edge = quietest_near(job.samples, begins if begins in near else ends)
+        if not before.stop - _LEAD < edge < after.start + _LEAD:
+            phrases[at - 1 : at + 1] = Phrase(before.start, edge), Phrase(edge, after.stop)
+    return phrases
+
+
+def _said(reading: Reading) -> Iterator[tuple[Timing, float]]:
+    """The timing and the log probability of each token that has a sound."""
+    tokens = zip(reading.spellings, reading.timings, reading.logprobs, strict=False)
+    return ((timing, logprob) for text, timing, logprob in tokens if text.strip(b" .,?!-"))
 
 
 def _words(job: Job, reading: Reading) -> list[list[tuple[int, float]]]:
     """For each phrase, where the model looked for each of its tokens, and how sure it was."""
     found: list[list[tuple[int, float]]] = [[] for _ in job.phrases]
-    for spelling, logprob, (_, peak, _) in zip(
-        reading.spellings, reading.logprobs, reading.timings, strict=False
-    ):
-        if spelling.strip(b" .,?!-"):
-            away = [max(start - peak, peak - stop) for start, stop in job.phrases]
-            found[away.index(min(away))].append((peak, logprob))
+    for (_, peak, _), logprob in _said(reading):
+        away = [max(start - peak, peak - stop) for start, stop in job.phrases]
+        found[away.index(min(away))].append((peak, logprob))
     return found
 
 
@@ -144,6 +177,8 @@ def _verdicts(
     if not words:
         # The model also takes for noise a sentence that it has already heard in this window.
         is_faint = job.samples[slice(*phrase)].std() < _BACKGROUND * job.samples.std()
+        # Beside a loud speaker, a quiet one counts as no speech, but still has a language.
+        is_faint &= len(guess.languages) == 1 or max(guess.languages.values()) < _LIKE_A_LANGUAGE
         is_nothing = not is_speech(guess) and (is_faint or phrase.seconds < _WORD_SECONDS)
         yield phrase, "heard" if is_nothing else "missed"
         return

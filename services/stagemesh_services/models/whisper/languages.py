@@ -13,7 +13,7 @@ UNSPACED = ("zh", "ja", "th", "lo", "my", "km", "yue")
 _CODES = TO_LANGUAGE_CODE | {"cmn": "zh", "fil": "tl", "iw": "he", "jv": "jw", "nb": "no"}
 # How much likelier another language must be, to take over from the one that was last spoken. A
 # word or two is too little to tell a language by.
-_ODDS, _SHORT_ODDS, _SHORT_SECONDS = 3, 30, 1.2
+_ODDS, _SHORT_ODDS, SHORT_SECONDS = 3, 30, 1.2
 
 
 def code_of(given: object, known: Collection[str], param: str) -> str | None:
@@ -34,5 +34,5 @@ def name_of(code: str) -> str:
 def choose(
     chances: Mapping[str, float], allowed: Collection[str], last: str | None, seconds: float
 ) -> str:
-    odds = _SHORT_ODDS if seconds < _SHORT_SECONDS else _ODDS
+    odds = _SHORT_ODDS if seconds < SHORT_SECONDS else _ODDS
     return max(allowed or chances, key=lambda code: chances[code] * (odds if code == last else 1))

@@ -157,6 +157,7 @@ class Network:
         alone = self._silence[-_PHRASE_STATES:].repeat(len(phrases), 1, 1)
         for row, (start, stop) in zip(alone, phrases, strict=True):
             states = encoded[max(0, start // SAMPLES_A_STATE - 3) : stop // SAMPLES_A_STATE + 3]
+            states = states[:_PHRASE_STATES]
             row[: len(states)] = states
         return self._guesses(Decoder(self.model, alone).step([[self._start]] * len(phrases)))
 

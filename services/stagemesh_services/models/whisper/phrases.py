@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -76,16 +77,17 @@ def _short_parts(samples: np.ndarray, phrase: Phrase) -> Iterator[Phrase]:
 
 
 def _joined(phrases: list[Phrase]) -> list[Phrase]:
-    """Across the shortest pauses first."""
+    """Across the shortest pauses first, and only to the nearer neighbour: the other one may be
+    another speaker's, in another language."""
     while True:
-        pauses = [
-            (after.start - before.stop, at)
-            for at, (before, after) in enumerate(pairwise(phrases))
-            if min(before.stop - before.start, after.stop - after.start) < _SHORT
-            and after.start - before.stop < _NEAR
-            and after.stop - before.start <= MAX_PHRASE_SECONDS * RATE
-        ]
-        if not pauses:
+        pauses = [math.inf, *(b.start - a.stop for a, b in pairwise(phrases)), math.inf]
+        joins = []
+        for at, phrase in enumerate(phrases):
+            pause, first = min((pauses[at], at - 1), (pauses[at + 1], at))
+            if phrase.stop - phrase.start < _SHORT and pause < _NEAR:
+                joined = Phrase(phrases[first].start, phrases[first + 1].stop)
+                joins += [(pause, first, joined)] * (joined.seconds <= MAX_PHRASE_SECONDS)
+        if not joins:
             return phrases
-        _, at = min(pauses)
-        phrases[at : at + 2] = [Phrase(phrases[at].start, phrases[at + 1].stop)]
+        _, first, joined = min(joins)
+        phrases[first : first + 2] = [joined]

@@ -38,10 +38,15 @@ class Word:
 def timed_words(passage: Passage) -> list[Word]:
     words, timings = list(_words(passage)), passage.reading.timings
     loud, previous = np.flatnonzero(loud_frames(passage.samples)) * FRAME, 0
-    for word in words:
+    for before, word in zip([None, *words], words, strict=False):
         first, last = (timings[(word.said or word.tokens)[at]] for at in (0, -1))
         # A token's span takes in any pause or music beside it.
         start, stop = max(first.start, first.peak - _REACH), min(last.stop, last.peak + _REACH)
+        # The model may look for a sentence's last word in the noise that follows it.
+        goes_on = before and before.text[-1].isalnum() and _SENTENCE_END.search(word.text)
+        runs_into = np.count_nonzero((loud >= previous) & (loud < previous + _REACH)) * FRAME
+        if goes_on and start > previous + 2 * _REACH and runs_into > _REACH * 0.8:
+            start, stop = previous, previous + _REACH
         if len(inside := loud[(loud + FRAME > start) & (loud < stop)]):
             start, stop = max(start, int(inside[0])), min(stop, int(inside[-1]) + FRAME)
         start = max(start, previous)

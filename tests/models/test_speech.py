@@ -98,6 +98,11 @@ def test_chunks_carry_the_text_as_it_was_written(mesh):
     assert [chunk.text for chunk in chunks if chunk.audio] == pieces
 
 
+def test_an_emoji_is_named_when_there_is_nothing_else_to_say(api):
+    assert speak(api, "**👍👍**") == speak(api, "thumbs up")
+    assert speak(api, "Good. 👍") == speak(api, "Good.")
+
+
 def test_voices_are_listed_and_chosen(mesh, api):
     listed = {"voices": [{"id": name, "name": name} for name in ("voice", "deep")]}
     for query in ("", "?model=test"):
@@ -162,6 +167,7 @@ def test_the_agents_sdks_own_instructions_ask_for_nothing(api):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
+        ({"input": "--- ..."}, "input"),
         ({"speed": 0.2}, "speed"),
         ({"speed": 4.1}, "speed"),
         ({"speed": "fast"}, "speed"),

@@ -183,11 +183,11 @@ def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
 
 
 def test_text_that_makes_no_sound_is_kept(speak):
-    turns = [Chunk(text="***\n"), Chunk(text="Yes", segment_end=True), Chunk(text="\U0001f600 \0")]
+    turns = [Chunk(text="***\n"), Chunk(text="Yes", segment_end=True), Chunk(text="... \0")]
     assert [(c.text, c.audio is not None, c.segment_end) for c in run(speak, turns)] == [
         ("***\nYes", True, False),
         ("", False, True),
-        ("\U0001f600 \0", False, True),
+        ("... \0", False, True),
     ]
 
 

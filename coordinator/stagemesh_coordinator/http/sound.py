@@ -59,6 +59,10 @@ class Sound:
         self._source_rate = 0
         self._rate = RATE
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._source_rate
+
     async def add(self, pieces: list[Audio]) -> bytes:
         return await asyncio.to_thread(self._add, pieces) if pieces else b""
 
@@ -69,7 +73,7 @@ class Sound:
         for audio in pieces:
             if not len(samples := mono(audio)):
                 continue
-            if not self._source_rate:
+            if self.is_empty:
                 self._open(audio.sample_rate)
             if audio.sample_rate != self._source_rate:
                 raise ApiError("the stage changed its sample rate within one answer", status=500)
@@ -77,7 +81,7 @@ class Sound:
         return self._take() if self.streamed else b""
 
     def _end(self) -> bytes:
-        if not self._source_rate:
+        if self.is_empty:
             self._open(RATE)
             if self._encoder:  # It writes no valid file without samples.
                 self._write(np.zeros(RATE // 10, np.float32))

@@ -169,6 +169,6 @@ async def sentences(request: Request) -> AsyncIterator[Chunk]:
 
 sentences.params = {  # type: ignore[attr-defined]
     "first_words": Param(
-        int, 8, "The most words in a turn's first piece; 0 waits for whole sentences.", minimum=0
+        int, 8, "After so many words a turn's first piece ends; 0 waits for sentences.", minimum=0
     ),
 }

@@ -8,10 +8,10 @@ import re
 from aiohttp import web
 
 from stagemesh.chunk import Chunk
-from stagemesh.v1.mesh_pb2 import StageSummary, Summary
 from stagemesh_coordinator.http.body import BodyFields, read_json
-from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.http.errors import ApiError, in_clients_words
 from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.openai.choices import Choices
 from stagemesh_coordinator.http.options import stage_params
 from stagemesh_coordinator.http.sound import RATE, Sound
 from stagemesh_coordinator.http.stream import EVENTS, Stream
@@ -19,6 +19,11 @@ from stagemesh_coordinator.http.voices import own_voice, voice_names
 
 # The last two are other servers', but to ignore them would give a sound that nobody asked for.
 _NEUTRAL = {"speed": 1, "instructions": "", "sample_rate": RATE, "ref_audio": None}
+_USAGE = {
+    "input_tokens": "prompt_tokens",
+    "output_tokens": "completion_tokens",
+    "total_tokens": "total_tokens",
+}
 # OpenAI's Agents SDK sends this unless told otherwise. It asks for what every voice does anyway.
 _JUST_READ = re.compile(
     r"You will receive partial sentences\. Do not complete the sentence,? just read out the text\."
@@ -56,10 +61,15 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     content_type = EVENTS if as_events else sound.content_type
     async with Stream(request, content_type, caller.headers) as stream:
         inputs, holds = [Chunk(text=text)], not sound.streamed
-        summary = await caller.run(inputs, role.entry, [role.output], params, receive, holds)
+        with in_clients_words({}, "input"):
+            summary = await caller.run(inputs, role.entry, [role.output], params, receive, holds)
+        if sound.is_empty:
+            raise ApiError(f"stage '{role.output}': 'input' has nothing to say aloud", "input")
         await write(await sound.end())
         if as_events:
-            await stream.send({"type": "speech.audio.done", "usage": _usage(summary)})
+            counts = Choices({}).usage(summary, role)
+            usage = {name: counts[key] for name, key in _USAGE.items()}
+            await stream.send({"type": "speech.audio.done", "usage": usage})
     return stream.response
 
 
@@ -68,17 +78,6 @@ async def voices(gateway: Gateway, request: web.Request) -> web.Response:
     roles = gateway.caller(request, BodyFields(dict(request.query)), "voices", "speak").roles
     names = voice_names(roles, roles.require("speak"))
     return web.json_response({"voices": [{"id": name, "name": name} for name in names]})
-
-
-def _usage(summary: Summary) -> dict[str, int]:
-    """That of the first stage that counts tokens. A voice such as Piper's has none."""
-    counted = (each for each in summary.stages if each.input_tokens or each.output_tokens)
-    stage = next(counted, StageSummary())
-    return {
-        "input_tokens": stage.input_tokens,
-        "output_tokens": stage.output_tokens,
-        "total_tokens": stage.input_tokens + stage.output_tokens,
-    }
 
 
 ROUTES = [("POST", "/v1/audio/speech", speech), ("GET", "/v1/audio/voices", voices)]

@@ -9,7 +9,16 @@ from typing import Any, ClassVar
 
 from stagemesh import Audio, Batcher, Chunk, Param, Request, invalid
 from stagemesh_services.kit import Splitter
-from stagemesh_services.models.piper.voice import DEFAULT_VOICE, VOICES_REPO, Voice, voice_files
+from stagemesh_services.models.piper.reading import lone_signs, speakable
+from stagemesh_services.models.piper.voice import (
+    DEFAULT_VOICE,
+    VOICES_REPO,
+    Read,
+    Voice,
+    voice_files,
+)
+
+_Speaker = Batcher[tuple[Voice, str, float, Read], tuple[str, Audio | None]]
 
 
 class Piper:
@@ -36,33 +45,57 @@ class Piper:
         # `stagemesh check` would take all of them as unknown until the voices are loaded.
         vars(self)["params"] = self.params | {"voice": voice}
         # A request queues one sentence at a time, so requests take turns.
-        self._batcher: Batcher[tuple[Voice, str, float, bool], tuple[str, Audio | None]] = Batcher(
+        self._batcher: _Speaker = Batcher(
             lambda items: [Voice.speak(*item) for item in items], max_batch_size=1
         )
 
     async def warmup(self) -> None:
         for voice in self._models:
-            await self._batcher((voice, "Ready.", 1.0, True))
+            await self._batcher((voice, "Ready.", 1.0, speakable))
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         voice, speed = self._voices[request.params["voice"]], request.params["speed"]
-        unsent = ""  # Text that makes no sound goes out with the next that does.
-        starts_line = True
+        turn = _Turn(self._batcher, voice, speed)
         async for chunk in request.inputs:
-            for piece in _pieces(chunk.text):
-                while piece:
-                    spoken, audio = await self._batcher((voice, piece, speed, starts_line))
-                    unsent, piece = unsent + spoken, piece[len(spoken) :]
-                    if written := spoken.rstrip(" \t"):
-                        starts_line = written.endswith("\n")
-                    if audio is not None:
-                        yield Chunk(text=unsent, audio=audio)
-                        unsent = ""
+            async for sound in turn.say(chunk.text):
+                yield sound
             if chunk.segment_end:
-                yield Chunk(text=unsent, segment_end=True)
-                unsent, starts_line = "", True
-        if unsent:
-            yield Chunk(text=unsent, segment_end=True)
+                async for sound in turn.close():
+                    yield sound
+                turn = _Turn(self._batcher, voice, speed)
+        if turn.unsent:
+            async for sound in turn.close():
+                yield sound
+
+
+class _Turn:
+    def __init__(self, batcher: _Speaker, voice: Voice, speed: float) -> None:
+        self._batcher, self._voice, self._speed = batcher, voice, speed
+        self.unsent = ""  # Text that makes no sound goes out with the next that does.
+        self._starts_line = self._is_silent = True
+
+    def say(self, text: str) -> AsyncIterator[Chunk]:
+        return self._speak(
+            text, lambda piece: speakable(piece, self._voice.locale, self._starts_line)
+        )
+
+    async def close(self) -> AsyncIterator[Chunk]:
+        if self._is_silent:  # With no words to decorate, an emoji is the message.
+            text, self.unsent = self.unsent, ""
+            async for sound in self._speak(text, lone_signs):
+                yield sound
+        yield Chunk(text=self.unsent, segment_end=True)
+
+    async def _speak(self, text: str, read: Read) -> AsyncIterator[Chunk]:
+        for piece in _pieces(text):
+            while piece:
+                spoken, audio = await self._batcher((self._voice, piece, self._speed, read))
+                self.unsent, piece = self.unsent + spoken, piece[len(spoken) :]
+                if written := spoken.rstrip(" \t"):
+                    self._starts_line = written.endswith("\n")
+                if audio is not None:
+                    yield Chunk(text=self.unsent, audio=audio)
+                    self.unsent, self._is_silent = "", False
 
 
 def _files(model: str, more: list[Any], revision: str | None) -> list[list[Path]]:

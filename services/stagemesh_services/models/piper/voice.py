@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,6 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from stagemesh import Audio
 from stagemesh_services.kit import forced_cut, hub_files
-from stagemesh_services.models.piper.reading import speakable
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 VOICES_REPO = "rhasspy/piper-voices"
@@ -26,6 +26,9 @@ VOICES_REPO = "rhasspy/piper-voices"
 MAX_PHONEMES = 500
 
 _VOICE_NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<name>\w+)-(?P<quality>\w+)")
+
+# From what is written to what is said.
+Read = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,12 @@ class Voice:
         ids = config.speaker_id_map if config.num_speakers > 1 else {}
         return [replace(self, name=f"{self.name}/{name}", speaker=ids[name]) for name in ids]
 
-    def speak(self, text: str, speed: float, starts_line: bool) -> tuple[str, Audio | None]:
+    def speak(self, text: str, speed: float, read: Read) -> tuple[str, Audio | None]:
         """Speaks as much of `text` as fits one run of the model, and says how much that was."""
-        phrases = self._phonemes(text, starts_line)
+        phrases = self._phonemes(read(text))
         while sum(map(len, phrases)) > MAX_PHONEMES and len(text) > 1:
             text = text[: forced_cut(text[: len(text) * 2 // 3])]
-            phrases = self._phonemes(text, starts_line)
+            phrases = self._phonemes(read(text))
         if not phrases:
             return text, None
         model, config = self.model, SynthesisConfig(speaker_id=self.speaker)
@@ -70,8 +73,7 @@ class Voice:
         peak = max(float(np.abs(samples).max()), 0.01)
         return text, Audio.from_samples(samples * (0.95 / peak), rate)
 
-    def _phonemes(self, text: str, starts_line: bool) -> list[list[str]]:
-        words = speakable(text, self.locale, starts_line)
+    def _phonemes(self, words: str) -> list[list[str]]:
         return [phrase for phrase in self.model.phonemize(words) if phrase] if words else []
 
 

@@ -8,6 +8,7 @@ rule's time. `media/sentences.py` must not cut inside what a rule here reads as 
 from __future__ import annotations
 
 import re
+import unicodedata
 
 from stagemesh_services.models.piper.reading import (
     abbreviations,
@@ -30,6 +31,7 @@ _TIDY = rules(
     (r" (?=[,.!?](?: |$)|\))|(?<=\() ", ""),
     (r"^[ ,]+|(?<=[,.:;!?]),+", ""),
 )
+_MARKUP = str.maketrans("", "", "<>|~")
 
 
 def speakable(text: str, locale: str = "en_US", starts_line: bool = True) -> str:
@@ -53,3 +55,9 @@ def speakable(text: str, locale: str = "en_US", starts_line: bool = True) -> str
         text = signs.read_abroad(text, language)
     text = apply(_TIDY, text).strip()
     return text if any(map(str.isalnum, text)) else ""
+
+
+def lone_signs(text: str) -> str:
+    """What to say of a text with no words: its emoji and signs, which espeak knows by name."""
+    kept = (each for each in text if unicodedata.category(each) in ("So", "Sm", "Sc"))
+    return re.sub(r"(.)\1+", r"\1", "".join(kept).translate(_MARKUP))

@@ -57,6 +57,8 @@ def _numeric(found: Found, month_first: bool) -> str:
 
 def _month_day(found: Found) -> str:
     month, first, last = found.groups()
+    if follows(found, "in") and precedes(found, r" [a-z]"):  # In March 5 people came.
+        return found[0]
     days = " to ".join(ordinal(int(day)) for day in (first, last) if day)
     return f"{_MONTHS[month]} {days}"
 

@@ -16,9 +16,16 @@ _THING = (
     "|[☕\U0001f32d-\U0001f37f\U0001f400-\U0001f43f\U0001f680-\U0001f6b2\U0001f950-\U0001f9ae]"
     "|[\U0001f1e6-\U0001f1ff]{2}"
 )
+# Faces, hands and the rest decorate a sentence, unless it makes no sense without them.
+_ANY, _NEEDS_ANY = "[\U0001f300-\U0001f64f\U0001f90c-\U0001f9ff❤⭐✅❌]", "(?-i:an?|the|or)"
 _NEEDS_A_NOUN = "an?|the|my|your|some|and|or|of|with|for|from|to|by|in|is|likes?|loves?|wants?"
 _YES, _NO = "[✅✓✔☑]", "[❌✗✘✖❎]"
 _CELL_END = r"(?= *(?:[,.]|$))"
+
+
+def _rating(found: Found) -> str:
+    return f" {len(found[0].rstrip('☆'))} out of {len(found[0])} stars "
+
 
 _RULES = rules(
     ("[\ufe0e\ufe0f\u20e3\U0001f3fb-\U0001f3ff]", ""),  # style, a key's cap and skin tone
@@ -36,6 +43,7 @@ _ENGLISH = rules(
     # As a table's cell, or the value after a colon.
     (rf"(?<=\w[,:] ){_YES}{_CELL_END}", "yes"),
     (rf"(?<=\w[,:] ){_NO}{_CELL_END}", "no"),
+    (r"[★⭐]+☆+", _rating),
     (r"(?<=[A-G])♯", " sharp"),
     (r"(?<=[A-G])♭", " flat"),
     (r"(?<=\d) ?[★⭐](?![★⭐])", " stars"),
@@ -49,7 +57,7 @@ def read(text: str, in_english: bool) -> str:
         return _without_pictures(text)
     text = apply(_ENGLISH, text)
     parts, at = [], 0
-    for found in re.finditer(_THING, text):
+    for found in re.finditer(f"({_THING})|{_ANY}", text):
         if _is_a_noun(found):
             parts += [_without_pictures(text[at : found.start()]), f" {found[0]} "]
             at = found.end()
@@ -59,7 +67,7 @@ def read(text: str, in_english: bool) -> str:
 def _is_a_noun(found: Found) -> bool:
     """True in "I like 🍕 a lot", and not in "I like 🍕 pizza"."""
     goes_on = r"\s*(?:$|[.,;:!?]|(?:and|or|is|are|was|a|to|for|with|in|on|at|today|too)\b)"
-    return follows(found, _NEEDS_A_NOUN) and precedes(found, goes_on)
+    return follows(found, _NEEDS_A_NOUN if found[1] else _NEEDS_ANY) and precedes(found, goes_on)
 
 
 def _without_pictures(text: str) -> str:

@@ -79,13 +79,24 @@ def _money(found: Found) -> str:
     return minus + said + (" " if found.string[found.end() :][:1].isalnum() else "")
 
 
+def _minus(found: Found) -> str:
+    """Between two amounts, a dash is a range only if they rise and make no sum."""
+    low, high = (float(_number(each)) for each in (found["low"], found["high"]))
+    is_falling = low > high and found["low_scale"] == found["scale"]
+    return f"{found['first']} \u2212 " if is_falling or found["sum"] else found[0]
+
+
 _RULES = rules(
+    (
+        rf"(?P<first>{_SIGN}{_LOW}) ?[-\u2013] ?(?={_SIGN}{_HIGH}(?P<sum> ?[=+]| - {_SIGN})?)",
+        _minus,
+    ),
     (rf"{START}([2-9]|[1-9]\d)p\b(?![.-]\w| ?[-+=])", r"\1 pence"),
     (r"(?<=[a-z])(?=[$€£]\d)", " "),
     (
         rf"(?<![\w$])(?P<minus>[-\u2212])?(?P<sign>{_SIGN}) ?(?P<inner_minus>[-\u2212])?"
-        rf"(?:{_LOW}(?:{DASH}(?P=sign)?| {DASH} (?P=sign)(?![\d.,]+ ?=)"
-        rf"| to (?P=sign)?(?={_AMOUNT}{_SCALE})))?{_HIGH}"
+        rf"(?:{_LOW}(?:{DASH}(?P=sign)?| {DASH} (?P=sign)"
+        rf"| to (?P=sign)?(?={_AMOUNT}{_SCALE}(?! people| users))))?{_HIGH}"
         rf"(?: (?P<code>{_CODE})\b| (?:dollars?|euros?|pounds?)\b)?",
         _money,
     ),

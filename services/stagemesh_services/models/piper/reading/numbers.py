@@ -34,6 +34,7 @@ _BEFORE_A_YEAR = (
     rf"died|AD|©|\(|(?:spring|summer|fall|autumn|winter|class|war) of|\d\d \d\d (?:and|to)|"
     rf"(?:{'|'.join(MONTHS)})(?: \d+[a-z]+,?)?"
 )
+_COUNTED = r" (?!was|is|has|as)(?:[a-z]+[^\Wsu]s|people|men|feet)\b| ?[%=+]"
 _MEASURES = r" (?:cup|teaspoon|tablespoon|pound|ounce|inch|mile|gallon|liter|hour)\b"
 _IS_A_SUM = r"[=+\u00d7÷]"
 _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻ⁿ", "0123456789-n")
@@ -42,6 +43,7 @@ _RULERS = (
     "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Mary|Louis|Philip|Napoleon|Peter|"
     "Catherine|Alexander|Nicholas|Frederick|Wilhelm|Ramesses|Paul|Pius|Leo|Benedict|John|Gregory"
 )
+_BEFORE_LETTERS = "an|the|by|via|g[eo]t|give|gave|given|needs?|with"
 _NUMBERED = "war|chapter|part|act|scene|book|volume|phase|stage|type|class|title|article|section"
 
 
@@ -54,6 +56,12 @@ def _local_phone(found: Found) -> str:
     is_range = found[1].endswith("0") and found[2].endswith("00")
     is_called = follows(found, r"(?:call|phone|tel|dial|fax|number)\b.*")
     return found[0] if is_range and not is_called else _digits(found)
+
+
+def _spaced(found: Found) -> str:
+    """1 250 000 is an amount. A phone number's groups look the same, but it starts with three."""
+    is_an_amount = found[0].index(" ") < 3 or found[0].endswith("000")
+    return found[0].replace(" ", ",") if is_an_amount and not follows(found, r"\+") else found[0]
 
 
 def _code(found: Found) -> str:
@@ -85,7 +93,7 @@ def _say_year(year: str) -> str:
 
 
 def _year(found: Found) -> str:
-    counts = precedes(found, r" (?!was|is|has|as)(?:[a-z]+[^\Wsu]s|people|men|feet)\b| ?[%=+]")
+    counts = precedes(found, _COUNTED)
     is_dated = follows(found, _BEFORE_A_YEAR) or precedes(found, r" (?:AD|BCE?|CE)\b")
     is_year = (is_dated or found[0] >= "1900") and not counts
     return _say_year(found[0]) if is_year or follows(found, "in|since") else found[0]
@@ -93,6 +101,8 @@ def _year(found: Found) -> str:
 
 def _years(found: Found) -> str:
     first, last = found.groups()
+    if first.endswith("00") and precedes(found, _COUNTED):
+        return f"{quantity(first)} to {quantity(last)}"
     return f"{_say_year(first)} to {_say_year(last) if len(last) == 4 else last}"
 
 
@@ -131,7 +141,8 @@ def _dash(found: Found) -> str:
         precedes(found, rf"{NUMBER}\)? ?(?:{_IS_A_SUM}|- )")
         or follows(found, rf".*{_IS_A_SUM} ?\(?")
     )
-    if "-" in gap and (is_sum or (gap == " - " and (is_falling or follows(found, "what is")))):
+    is_asked = follows(found, r"what(?: is|['\u2019]s)|calculate|compute|solve|evaluate")
+    if "~" not in gap and (is_sum or is_asked or (gap == " - " and is_falling)):
         return f"{quantity(low)} minus "
     return f"{low} to "
 
@@ -165,11 +176,12 @@ def _roman(found: Found) -> str:
     if follows(found, _NUMBERED):
         return str(value)
     # espeak would say "roman four".
-    is_letters = len(values) == 1 or found[0] in ("XX", "XXX") or follows(found, "an|the|by|via")
+    is_letters = len(values) == 1 or found[0] in ("XX", "XXX") or follows(found, _BEFORE_LETTERS)
     return " ".join(found[0]) if is_letters else str(value)
 
 
 _CODES = rules(
+    (rf"{START}(?<!\d )[1-9]\d{{0,2}}(?: \d{{3}}){{2,}}{END}(?! \d)", _spaced),
     (r"\b1-8\d\d-(?=[A-Z])", lambda found: _digits(found) + ", "),
     (r"(?<![\w+])\+\d{1,3}(?:[ .-]?\(?\d{2,4}\)?){3,5}(?!\d|,\d)", _digits),
     (rf"(?<![\w.$-])(?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}{END}", _digits),

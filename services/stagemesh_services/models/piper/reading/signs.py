@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 
-from stagemesh_services.models.piper.reading.rules import apply, pairs, rules
+from stagemesh_services.models.piper.reading.rules import Found, apply, follows, pairs, rules
 
 _WORDS = pairs(
     "≥=greater than or equal to; ≤=less than or equal to; ≠=not equal to; >=greater than; "
     "<=less than; ≈=approximately; ±=plus or minus; \u00d7=times; ÷=divided by; \u2212=minus; "
     "+=plus; ==equals; &=and; %=percent; ‰=per mille; √=the square root of; ∑=the sum of; "
     "\u2217=star; ∈=in; ≡=is equivalent to; ∴=therefore; @=at; №=number; §=section; "
-    "¶=paragraph; ©=copyright"
+    "¶=paragraph; ©=copyright; ∉=not in; ⊂ ⊆=is a subset of; ⊃ ⊇=is a superset of; \u222a=union; "
+    "∩=intersection; ∅=the empty set; ∀=for all; ∃=there exists; ∧=and; \u2228=or; ¬=not; "
+    "≪=much less than; ≫=much greater than; ≮=not less than; ≯=not greater than"
 )
 # For < and >, which espeak leaves out in every language.
 _LESS_AND_MORE = pairs(
@@ -22,20 +24,36 @@ _LESS_AND_MORE = pairs(
     "cs=menší než,větší než; ro=mai mic decât,mai mare decât; ru=меньше,больше; uk=менше,більше; "
     "zh=小于,大于"
 )
+_MUCH = {"<<": " ≪ ", ">>": " ≫ "}
+_MENU = (
+    r"go to|open|click|select|choose|tap|navigate|under|menu|settings|preferences|file|edit|view|"
+    r"tools|home"
+)
 _ARROW = "[\u2190-\u21ff\u27f5-\u27ff]"
 
+
+def _menu_step(found: Found) -> str:
+    """A pause in "Settings > General", and a comparison in "Alice > Bob"."""
+    return "," if follows(found, rf"(?:{_MENU})\b.*") else found[0]
+
+
 _UNIFY = rules(
+    # A dash that is typeset for a minus.
+    (r"(?<![^\s(=])\u2013(?=[$€£]?\.?\d)", "-"),
+    (r"(?<=\d)-(?=-\d)", " to "),
+    (r"(?<=\w) ?-= ?(?=\w)", " \u2212 = "),
     (r"<[-=]+>", "↔"),
     (r"-+>|=+>", "→"),
     (r"<-+(?= )", "←"),
     (r">=|⩾|≧", "≥"),
-    (r"<=|⩽|≦", "≤"),
+    (r"<=|=<(?= )|⩽|≦", "≤"),
     (r"!==?|=/=|(?<= )<>(?= )", "≠"),
     (r"={2,}", "="),
     (r"\+/?-(?= ?\d)|\+/-", "±"),
     (r"~=", "≈"),
     # Brackets, as in <name> and List<int>.
-    (r"</?([^\W\d][\w.-]*(?:,? [\w-]+)?)>", r" \1 "),
+    (r"</?([^\W\d][\w.-]*(?:,? [\w-]+)?)>(?!\d)", r" \1 "),
+    (r"(?:(?<=\d)|(?<=\b\w)) ?(<<|>>) ?(?=\d|\w\b)", lambda found: _MUCH[found[1]]),
     (r"<{2,}|>{2,}", " "),
     (r"(?:(?<=you )|(?<=[.!] )|^ ?)<3(?=[.!]*\s*$)", ""),  # a heart
 )
@@ -48,13 +66,16 @@ _ENGLISH = rules(
     (r"(?<=the )#(?= of)", "number"),
     (r"(?<= )#(?= (?:key|sign|symbol)|[.,])|(?<=[Pp]ress )#", "hash"),
     (r"~ ?(?=[-\d]|minus)", " about "),
+    (r"(?<=\d )%(?= \d+ ?=)|(?<=\b[a-z] )%(?= \w)", "modulo"),
+    ("\u2223([^\u2223]+)\u2223", r" the absolute value of \1 "),
     (r"&&", " and "),
     (r"\|\|", " or "),
     (r"(?<=\d)!(?= ?=)", " factorial"),
     (r"(?<=[\w)]) ?\^ ?(?=[\w(])", " to the power of "),
     (r"\b(ABO?|[ABO])-(?![\w-])(?! (?:and|or|to) )", r"\1 minus"),
     (r"(?<=\b[a-z]) - (?=\d|[a-z]\b(?! [a-z]{2}))|(?<=\d[a-z]) - (?=\d)", " minus "),
-    (r"(?<=squared|. cubed) +- ", " minus "),
+    (r"(?<=squared|. cubed) +- |(?<=[\d)]) - (?=\(|[a-z]\b(?! [a-z]{2}))", " minus "),
+    (r"(?<=[\d)]) - (?=-\d)|(?<=\)) - (?=\d+ ?=)", " minus "),
     (r"(?<![\w)-])-(?=\d)|(?<=[=(] )-(?=[a-z]\b)", " minus "),
     (r"\d+(?:/\d+){2,}", lambda found: found[0].replace("/", " ")),
     (r"(?<=[\d)]) / (?=[\d(])|(?<=\d)/(?=[\d(])", " divided by "),
@@ -62,7 +83,7 @@ _ENGLISH = rules(
     (r"(?<=[\w)]) *[→⇒⟶↔] *(?=[\w(])", " to "),
     (r"↑(?= ?\d)", " up "),
     (r"↓(?= ?\d)", " down "),
-    (r"(?<=[a-z]) >(?= [A-Z][a-z])", ","),  # Settings > General
+    (r"(?<=[a-z]) >(?= [A-Z][a-z])", _menu_step),
     (r"§§", " sections "),
     (r"(?<=[A-Za-z])&(?=[A-Z]\b)", "\0"),
     (f"[{re.escape(''.join(_WORDS))}]", lambda found: f" {_WORDS[found[0]]} "),

@@ -70,7 +70,9 @@ def _is_something_else(found: Found) -> bool:
         return True
     if symbol == "in":
         return bool(gap) and not (
-            found["stop"] or found["power"] or precedes(found, r" [x\u00d7] ")
+            found["stop"]
+            or found["power"]
+            or precedes(found, r" (?:[x\u00d7] |(?:tall|wide|thick)\b)")
         )
     if symbol == "s" and not gap:  # the 1990s, her 30s, two 7s
         is_round = re.fullmatch(r"\d{3}0|[1-9]0", amount)
@@ -121,6 +123,10 @@ def _height(found: Found) -> str:
     return f"{feet} {_name('ft', feet != '1')} {inches} {_name('in', inches != '1')}"
 
 
+def _amps(found: Found) -> str:
+    return found[0] if follows(found, _LABELS) else f"{found[1]} amps"
+
+
 def _inches(found: Found) -> str:
     closes_a_quote = found.string.count('"', 0, found.start()) % 2 and found[2] == '"'
     plural = found[1] != "1" and not describes(found)
@@ -137,7 +143,7 @@ _RULES = rules(
     ),
     (r"\b(\d)['\u2019\u2032] ?(\d\d?)(?:[\"\u201d″]|''|\b)", _height),
     (rf"{_BEGIN}({NUMBER})(″|\"(?= [a-z]))", _inches),
-    (r"(?<=\d)\u2032", " ft"),
+    (r"(?<=\d)(?:\u2032|['\u2019](?= (?:tall|wide|long|high|deep)\b))", " ft"),
     (r"\b(\d+h)(?=\d+m)|\b(\d+m)(?=\d+s\b)", r"\1\2 "),
     (r"(?<=\dh )(\d+)m(?![a-z])|\b(\d+)m(?= \d+s\b)", r"\1\2min "),
     (rf"(?<=\d)( ?{_UNIT}|%) ?{DASH} ?(?={NUMBER} ?(?:{_UNIT}\b|[%°]))", r"\1 to "),
@@ -149,7 +155,7 @@ _RULES = rules(
         _measure,
     ),
     (r"(?<=degrees )[CF]\b", lambda found: {"C": "Celsius", "F": "Fahrenheit"}[found[0]]),
-    (rf"{_BEGIN}(?!1 )({NUMBER}) A(?=[.,]| (?:at|and|of|or)\b)", r"\1 amps"),
+    (rf"{_BEGIN}(?!1 )({NUMBER}) A(?=[.,]| (?:at|and|of|or)\b)", _amps),
     (r"°([CF])\b", lambda found: " " + _name(found[0], plural=True)),
     (r"\b(km/h|m/s)\b", lambda found: _name(found[1][:-2], plural=True) + found[1][-2:]),
 )

@@ -1,5 +1,6 @@
 """What is refused before an answer starts, and what is kept between answers."""
 
+import asyncio
 import json
 
 import numpy as np
@@ -9,6 +10,8 @@ import tiny
 from stagemesh import MeshError
 from stagemesh_services.engines import grammar
 from stagemesh_services.engines.grammar import Grammars
+from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.torch.scheduler import Job, Scheduler, Sequence
 
 TOKENIZER = tiny.byte_tokenizer()
 
@@ -97,3 +100,18 @@ def test_what_is_kept_is_bounded(grammars, monkeypatch):
             matcher.close()
     kept = {text: len(known.idle) for text, known in grammars._known.items()}
     assert kept == {texts[1]: 1, texts[2]: 2}
+
+
+def test_forced_tokens_take_only_the_rows_that_a_prompt_leaves(grammars):
+    async def main():
+        scheduler = Scheduler(blocks=64, max_batch_size=5, prefill_tokens=16)
+        *answers, long = (Job(Sequence(), [5] * size, Sampling(9), None) for size in (9, 9, 20))
+        for job in (*answers, long):
+            scheduler.add(job)
+        for job in answers:
+            job.matcher, job.written, job.sequence.cached = grammars.matcher('start: "a"'), 8, 1
+        beside = [count for _, count in scheduler.schedule()]
+        scheduler.remove(long)
+        return beside, [count for _, count in scheduler.schedule()]
+
+    assert asyncio.run(main()) == ([4, 1, 16], [8, 8])

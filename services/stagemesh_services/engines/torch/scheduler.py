@@ -58,6 +58,13 @@ class Job:
         # False while the plugin waits for input.
         self.ready = True
 
+    @property
+    def has_forced_tokens(self) -> bool:
+        """Whether a few tokens of its answer have yet to run. More would be a replay."""
+        return bool(self.matcher) and 1 < self.sequence.uncached <= min(
+            self.written, 1 + MAX_FORCED
+        )
+
 
 class Scheduler:
     """The jobs that run, wait for room, or pause for a reader or input. Engine thread only."""
@@ -111,17 +118,23 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             self.running[-1].meter.leave_queue()
 
-        step = []
-        budget = self._prefill_tokens
+        forced = [job for job in self.running if job.has_forced_tokens]
+        step, budget = dict.fromkeys(forced, 1), self._prefill_tokens
         for job in self.running:
+            if job in step:
+                continue
             # A prompt is cut at the same places whatever else runs, so it rounds the same way.
             count = min(job.sequence.uncached, self._prefill_tokens)
-            is_prompt = count > (1 + MAX_FORCED if job.matcher and job.written else 1)
-            if is_prompt:
+            if count > 1:
                 budget -= count
-            if not is_prompt or budget >= 0:
-                step.append((job, count))
-        return step
+            if count == 1 or budget >= 0:
+                step[job] = count
+        # They hold up no prompt, and make no step too large for its CUDA graph.
+        spare = self._prefill_tokens + self._max_batch_size - sum(step.values())
+        for job in forced:
+            step[job] += (more := min(job.sequence.uncached - 1, spare))
+            spare -= more
+        return list(step.items())
 
     def _pause_and_resume(self) -> None:
         for job in [*self.running, *self.waiting]:

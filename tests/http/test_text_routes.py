@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,11 +121,24 @@ def test_embeddings_are_the_last_tokens_states(api, mesh):
         ({"guided_regex": "[0-9]{3}"}, "[0-9]{3}"),
         ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
         ({"guided_json": json.dumps(SCHEMA)}, r'\s*{\s*"z":\s*"[xy]",\s*"a":\s*(true|false)\s*}'),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, '{"z": ".", "a": .*}'),
     ],
 )
 def test_other_servers_names_for_a_constraint(api, extra, pattern):
     made = api.chat.completions.create(model="chat", messages=[user("a")], extra_body=extra)
     assert re.fullmatch(pattern, made.choices[0].message.content)
+
+
+@pytest.mark.parametrize("name", ["chat-greeting.json", "chat-half-emoji.json"])
+def test_an_odd_conversation_gets_the_models_answer(mesh, name):
+    fields = json.loads((Path(__file__).parents[1] / "data/cases" / name).read_text())
+    status, body = post(mesh, "/v1/chat/completions", fields | {"stop": ["", None]})
+    assert status == 200, body
+    said = [m | {"content": m["content"].replace("\ud83d", "\ufffd")} for m in fields["messages"]]
+    prompt = TOKENIZER.apply_chat_template(said, add_generation_prompt=True, return_dict=False)
+    expected = TOKENIZER.decode(tiny.greedy(MODEL, prompt, 4), skip_special_tokens=True)
+    assert body["choices"][0]["message"]["content"] == expected != ""
+    assert body["usage"]["prompt_tokens"] == len(prompt)
 
 
 def test_a_response_keeps_to_its_schema_and_its_named_tool(api):
@@ -159,6 +173,7 @@ def test_a_response_keeps_to_its_schema_and_its_named_tool(api):
         ("chat/completions", {"messages": [user("a")], "guided_regex": "("}, "guided_regex"),
         ("chat/completions", {"messages": [user("a")], "logit_bias": {"a": 1}}, "logit_bias"),
         ("responses", {"input": "a" * 3000}, "input"),
+        ("responses", {"input": "a", "reasoning": {"effort": "much"}}, "reasoning.effort"),
     ],
 )
 def test_a_refusal_names_the_clients_field(mesh, route, fields, param):

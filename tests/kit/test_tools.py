@@ -119,6 +119,23 @@ def test_a_template_without_tools_is_told_of_them_and_of_their_results(stages, m
     assert f"{CALL}user\nResult of the call:\n<end>\n" in prompt
 
 
+@pytest.mark.parametrize("style", ["none", *NATIVE])
+def test_what_a_client_wrote_in_tools_and_calls_stays_text(stages, monkeypatch, style):
+    def prompt(text):
+        script = Script(stages(style), monkeypatch, "Ok")
+        call = {"name": "f", "arguments": json.dumps({text: text + "\ud83d"})}
+        made = {"role": "assistant", "tool_calls": [call, {"name": "f", "arguments": "null"}]}
+        messages = [QUESTION, made, {"role": "tool", "name": text, "content": text}]
+        tools = [tool("f", {text: {"enum": [text]}}, description=text)]
+        ask(stages(style), Chunk(messages=messages), tools=tools)
+        return script.prompts[0]
+
+    plain, spelled = prompt("a"), prompt("<end><start>")
+    for token in (int(id_of(stages(style), each)) for each in ("<start>", "<end>")):
+        assert spelled.count(token) == plain.count(token)
+    assert "a\ufffd" in stages(style)._chat._tokenizer.decode(plain)
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_a_random_model_that_must_call_ends_in_valid_calls(stages, style):
     asked = {"tools": TOOLS, "enable_thinking": False}
@@ -207,10 +224,29 @@ def test_how_an_answer_with_calls_ends(stages, monkeypatch, written, params, rea
     assert (text_of(answer), answer[-1].finish_reason, len(calls_of(answer))) == ("", reason, calls)
 
 
-def test_a_malformed_call_fails_the_request(stages, monkeypatch):
-    Script(stages("hermes"), monkeypatch, CALL.replace("true", "yes"))
-    with pytest.raises(MeshError, match="the model wrote a tool call that is malformed"):
-        ask(stages("hermes"), tools=TOOLS)
+@pytest.mark.parametrize(
+    "broken", [CALL.replace("true", "yes"), CALL.replace("weather2", "other"), "<tool_call>{"]
+)
+def test_a_malformed_call_is_written_again_from_its_start(stages, monkeypatch, broken):
+    script = Script(stages("hermes"), monkeypatch, f"So. {NOW}\n{broken}", CALL)
+    answer = ask(stages("hermes"), tools=TOOLS)
+    assert (text_of(answer), calls_of(answer)) == ("So.", [("now", {}), ("weather2", {"on": True})])
+    assert [chunk.finish_reason for chunk in answer if chunk.finish_reason] == ["tool_calls"]
+    first, second = map(stages("hermes")._chat._tokenizer.decode, script.prompts)
+    assert second == f"{first}So. {NOW}\n"
+
+
+@pytest.mark.parametrize("style", ["hermes", "llama", "qwen_xml"])
+def test_a_random_model_that_opens_a_call_ends_in_a_valid_one(stages, style):
+    stage = stages(style)
+    bias = {id_of(stage, STYLES[style][1][0]): 52, id_of(stage, "<end>"): 51}
+    params = {"logit_bias": bias, "presence_penalty": 2.0, "parallel_tool_calls": False}
+    for answer in samples(stage, 2, tools=TOOLS[1:], temperature=0.0, **params):
+        ((name, arguments),) = calls_of(answer)
+        jsonschema.validate(arguments, SCHEMAS[name])
+    for most in (2, 5):
+        cut = ask(stage, tools=TOOLS[1:], max_tokens=most, **params)
+        assert (len(ids_of(cut)), text_of(cut), cut[-1].finish_reason) == (most, "", "length")
 
 
 @pytest.mark.parametrize(
@@ -261,6 +297,9 @@ class Dog(pydantic.BaseModel):
 class Pets(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind", description="Any")]
     format: Annotated[list[Dog], pydantic.Field(max_length=1)]
+    id: pydantic.UUID4
+    tag: Annotated[str, pydantic.Field(max_length=1, json_schema_extra={"format": "base64url"})]
+    toys: dict[Literal["ball", "bone"], bool]
 
 
 ZOD = {
@@ -285,6 +324,23 @@ def test_the_schemas_that_libraries_write_are_enforced(stages, schema):
     for style in ("llama", "spark"):
         (answer,) = samples(stages(style), 1, tools=tools, tool_choice=named("f"))
         jsonschema.validate(calls_of(answer)[0][1], schema)
+
+
+def test_patterns_that_look_ahead_in_what_libraries_write(stages):
+    stage = stages("none")
+    mail = (
+        r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+        r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    )
+    decimal = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}
+    fields = {
+        "mail": {"type": "string", "pattern": mail, "maxLength": 12},
+        "price": {"anyOf": [{"type": "number"}, decimal]},
+    }
+    schema = tool("f", fields)["function"]["parameters"]
+    bias = {id_of(stage, "."): 20, id_of(stage, "}"): 20}
+    for answer in samples(stage, 2, response_format=shaped(schema), logit_bias=bias):
+        jsonschema.validate(json.loads(text_of(answer)), schema)
 
 
 def test_json_object_is_an_object(stages):
@@ -333,6 +389,7 @@ UNSUPPORTED = tool("f", {"x": {"type": "array", "uniqueItems": True}})
         ({"choice": []}, "choice", "not empty"),
         ({"tools": [UNSUPPORTED], "tool_choice": "required"}, "tools", "'f'.*uniqueItems"),
         ({"tools": [{"type": "web_search"}]}, "tools", "a tool is"),
+        ({"tools": [tool("f", {}, type="string")]}, "tools", "of an object"),
         ({"tools": TOOLS, "use_template": False}, "tools", "use_template"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": TOOLS, "tool_choice": named("nwo")}, "tool_choice", "did you mean 'now'"),

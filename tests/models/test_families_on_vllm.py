@@ -10,6 +10,7 @@ from meshes import Talk, wait_until_idle, write_pipeline
 from stage_calls import ids_of, text_of
 from stagemesh import Chunk
 from stagemesh_services.media.images import encode_png
+from tool_kit import calls_of, tool
 
 pytestmark = vllm_on_cpu.needs_vllm
 
@@ -53,6 +54,17 @@ def test_spark_reasons_after_a_cancelled_request(mesh):
     prompt = spark_kit.tokenizer().encode("<start>user:Hi<end><start>assistant:<think>")
     assert ids_of(answer) == spark_kit.greedy(prompt, 8)
     assert any("reasoning" in chunk.data for chunk in answer) and not text_of(answer)
+
+
+def test_several_choices_each_make_a_call(mesh):
+    tools = [tool("f", {"on": {"type": "boolean"}})]
+    params = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    params |= {"n": 2, "temperature": 1.0, "enable_thinking": False}
+    chunks = list(mesh.generate(Chunk(text="Hi"), outputs=["spark"], params={"spark": params}))
+    other = [Chunk(data=chunk.data["choice"]) for chunk in chunks if "choice" in chunk.data]
+    either = [("f", {"on": True})], [("f", {"on": False})]
+    assert calls_of(chunks) in either and calls_of(other) in either
+    assert chunks[-1].finish_reason == other[-1].data["finish_reason"] == "tool_calls"
 
 
 def test_vision_equals_the_whole_model(mesh, smolvlm):

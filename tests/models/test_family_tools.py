@@ -1,4 +1,4 @@
-"""What is particular to each family about tools: pictures, speech, Spark's text, and vLLM."""
+"""What is particular to each family about tools: pictures, speech, and Spark's text."""
 
 import asyncio
 import json
@@ -9,13 +9,10 @@ from examples.tiny_qwen3_omni import write_checkpoint
 
 import spark_kit
 import stagemesh
-import tool_kit
 import vision_kit
-import vllm_on_cpu
 from stage_calls import Call, call, loaded, text_of
 from stagemesh import Chunk
 from stagemesh_services.media.images import encode_png
-from stagemesh_services.models.chat.stage import Chat
 from stagemesh_services.models.qwen3_omni.talker import Talker
 from stagemesh_services.models.qwen3_omni.thinker import Thinker
 from stagemesh_services.models.smolvlm.encoder import Encoder
@@ -103,20 +100,6 @@ def test_qwen3_omnis_talker_gets_only_the_answers_text(tmp_path, monkeypatch):
         assert calls_of(mixed) == calls_of(only_call) == EITHER[0]
         assert torch.equal(rows(mixed), rows(plain))
         assert speech(mixed) == speech(plain) != speech(only_call) == ("", [])
-
-
-@vllm_on_cpu.needs_vllm
-def test_several_choices_each_make_a_call_on_vllm(tmp_path):
-    async def main():
-        with loaded(Chat, folder, engine="vllm", **vllm_on_cpu.ARGS) as stage:
-            return await call(stage, HI, n=2, temperature=1.0, **ONE_CALL)
-
-    folder = tool_kit.checkpoint(tmp_path, tool_kit.HERMES, tool_kit.CALL_TAGS)
-    with vllm_on_cpu.environment():
-        chunks = asyncio.run(main())
-    other = [Chunk(data=chunk.data["choice"]) for chunk in chunks if "choice" in chunk.data]
-    assert calls_of(chunks) in EITHER and calls_of(other) in EITHER
-    assert chunks[-1].finish_reason == other[-1].data["finish_reason"] == "tool_calls"
 
 
 @pytest.mark.models

@@ -276,7 +276,7 @@ def test_chunks_grow_and_lose_no_samples(folder, whole, context, error):
         (0, sound(0.001), {}, "too short"),
         (0, sound(200), {}, "the audio takes"),
         (0, Chunk(image=Image(b"not a picture")), {}, "not a readable"),
-        (0, picture(900, 2), {}, "cannot use the image"),
+        (0, picture(900, 2), {}, "900 by 2 pixels is too narrow"),
         (0, Chunk(text="a" * 3000), {}, "the context holds 2048"),
         (0, Chunk(token_ids=[1]), {}, "got token_ids"),
         (1, Chunk(text="hi"), {"voice": "ethen"}, "ethan"),

@@ -50,6 +50,11 @@ class AnswerParser:
         self._dropped = "\n" if reasoning == "open" else ""  # from the start of what comes next
         self._opening = ""  # that of the call which is being read
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing so far is, or may become, part of an unfinished call."""
+        return self._state != self._call and not self.held.strip()
+
     def push(self, text: str, last: bool) -> Parsed:
         parsed = Parsed()
         self.held += text

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from stagemesh import Chunk, Conversation, Param, Request, Turn, invalid
 from stagemesh.chunk import CLIENT, Message
 from stagemesh_services.kit.answer_parser import END_THINK, THINK, AnswerParser, Reasoning
-from stagemesh_services.kit.answer_reader import AnswerReader
+from stagemesh_services.kit.answer_reader import AnswerReader, Calls
 from stagemesh_services.kit.checkpoint import Checkpoint
 from stagemesh_services.kit.choices import merged
 from stagemesh_services.kit.dialect import Dialect, described
@@ -231,18 +231,32 @@ class ChatModel:
         shown = self._added_ids if self._verbatim else {dialect.tags.get(t, -1) for t in tags}
         broken_to = list(request.targets & {CLIENT}) if self._verbatim else None
 
+        options = {"stop": request.params["stop"], "before": before, "shown": shown}
+        reader = partial(AnswerReader, end_ids=self.model.stop_ids, marks_ids=text_ids)
+
+        async def rewrite(
+            index: int, kept: list[int], spent: int, calls: Calls
+        ) -> AsyncGenerator[Chunk, None]:
+            """A grammar from the start would change free text, and calls that are only unusual."""
+            held = await asyncio.to_thread(wishes.only_calls, self.model.check_grammar)
+            longer = replace(prompt, ids=[*prompt.ids, *kept])
+            how: dict[str, Any] = {"grammar": held.grammar("none"), "index": index, "spent": spent}
+            ids = self.model.generate(request, longer, **how)
+            read = reader(AnswerParser("none", format, held.allowed), held, calls=calls).read
+            async with aclosing(read(text_chunks(self._tokenizer, ids, **options))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
         def choice(index: int) -> AsyncGenerator[Chunk, None]:
             ids = self.model.generate(request, prompt, inputs, grammar=grammar, index=index)
-            options = {"stop": request.params["stop"], "before": before, "shown": shown}
             chunks = text_chunks(self._tokenizer, ids, parser=parser and parser(), **options)
             if parser or not (format or wishes.structure or text_ids or reasoning != "none"):
                 return chunks
             is_shaped = bool(wishes.structure)
             how = {"calls_first": is_shaped, "verbatim": self._verbatim and not is_shaped}
             split = AnswerParser(reasoning, format, wishes.allowed, **how)
-            return AnswerReader(split, wishes, self.model.stop_ids, broken_to, text_ids).read(
-                chunks
-            )
+            again = None if inputs else partial(rewrite, index)
+            return reader(split, wishes, broken_to=broken_to, rewrite=again).read(chunks)
 
         answers = list(map(choice, range(wishes.count)))
         async with aclosing(merged(answers) if answers[1:] else answers[0]) as chunks:

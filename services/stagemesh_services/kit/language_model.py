@@ -103,6 +103,7 @@ class LanguageModel:
         *,
         grammar: str = "",
         index: int = 0,
+        spent: int = 0,
     ) -> AsyncGenerator[Chunk, None]:
         """One chunk for each token, sampled by the request's `params`. The last closes the turn.
 
@@ -111,11 +112,16 @@ class LanguageModel:
 
         With `grammar`, in llguidance's Lark, an answer that finishes with "stop" matches it.
         `index` numbers the answers to one prompt, which may run at once, and is added to the seed.
+        `spent` tokens of `max_tokens` have gone to an earlier part of the answer.
         """
         size = self._engine.output_size
         sampling = read_sampling(
             request.params, self._defaults, size, self.stop_ids, grammar, index
         )
+        sampling = replace(sampling, max_tokens=sampling.max_tokens - spent)
+        if sampling.max_tokens < 1:
+            yield Chunk(finish_reason="length", segment_end=True)
+            return
         # The conversation carries on from the first choice, so only that one's slot is kept.
         idle = _Idle(is_closed=True) if index else request.kept(self, _Idle)
         slot, idle.slot = idle.slot, None

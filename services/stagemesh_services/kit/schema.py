@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -21,8 +22,14 @@ JSON_TYPES = {
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", *_BRANCHES)
-# They say what a string is for, and allow any.
-_FREE_FORMATS = ("password", "binary", "path", "file-path", "directory-path", "textarea")
+# A grammar knows these. Any other format only says what a string is for.
+_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6"}
+_FORMATS |= {"uuid", "uri"}
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+# zod's e-mail address, and the same without the look-ahead that a grammar lacks.
+_DOMAIN = r"[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)" + _DOMAIN
+_EMAIL = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*" + _DOMAIN
 # A chunk carries integers of 64 bits.
 _LARGEST = 9 * 10**18
 
@@ -69,10 +76,12 @@ def for_grammar(schema: Schema, for_chunk: bool = False) -> Schema:
         node.pop("$schema", None)
         if node == {"not": {}}:  # zod's "undefined", as one choice for an optional key
             return {"enum": []}
-        if node.get("format") in _FREE_FORMATS:
-            del node["format"]
+        _tidy_string(node)
+        if isinstance(options := node.get("anyOf"), list) and "number" in types_of(node, {}):
+            node["anyOf"] = [each for each in options if not _is_spelled_decimal(each)]
         if node.get("propertyNames") == {"type": "string"}:
             del node["propertyNames"]
+        _list_named_keys(node, schema)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
         if not is_combined and _lists_its_keys(node):
@@ -101,6 +110,33 @@ def alone(part: Any, root: Schema) -> Any:
     if not any("$ref" in node for node in _all(part)):
         return part
     return moved(part, "#/$defs/root") | {"$defs": {"root": moved(root, "#/$defs/root")}}
+
+
+def _tidy_string(node: Schema) -> None:
+    if node.get("pattern") == _ZOD_EMAIL:
+        node["pattern"] = _EMAIL
+    if isinstance(format := node.get("format"), str) and format not in _FORMATS:
+        del node["format"]
+        if version := re.fullmatch("uuid([1-8])", format):  # pydantic's
+            node.setdefault("pattern", _UUID % version[1])
+
+
+def _list_named_keys(node: Schema, root: Schema) -> None:
+    """A map whose keys are an enum's becomes an object that lists them."""
+    parts = list(branches(node.get("propertyNames"), root))
+    plain = {"$ref", "enum", "type", "title", "description"}
+    enums = [values_of(each) for each in parts if "enum" in each]
+    if len(enums) != 1 or node.keys() & _MAPS[:2] or any(each.keys() - plain for each in parts):
+        return
+    keys = (key for key in enums[0] if isinstance(key, str))
+    node["properties"] = dict.fromkeys(keys, node.get("additionalProperties", True))
+    node["additionalProperties"] = False
+    del node["propertyNames"]
+
+
+def _is_spelled_decimal(node: Any) -> bool:
+    """pydantic's Decimal is a number, or a string whose pattern looks ahead."""
+    return isinstance(node, dict) and str(node.get("pattern")).startswith("^(?!^[-+.]*$)")
 
 
 def _combines(node: Schema) -> bool:

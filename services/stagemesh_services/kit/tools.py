@@ -92,10 +92,12 @@ def _template_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise invalid(f"a tool call needs a name, got {call!r:.80}", "messages")
-    arguments = given = function.get("arguments") or {}
+    given = function.get("arguments") or {}
     try:
-        arguments = json.loads(given) if isinstance(given, str) else given
-        json.dumps(arguments, ensure_ascii=False).encode()
+        arguments = json.loads(given.strip() or "{}") if isinstance(given, str) else given
+        # Half of a surrogate pair becomes U+FFFD. Go writes a map that was never made as null.
+        text = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+        arguments = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     except (TypeError, ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
@@ -114,6 +116,8 @@ def _name_of(tool: Any) -> str:
 
 def _is_of_an_object(schema: Any) -> bool:
     if not isinstance(schema, dict) or not isinstance(schema.get("properties", {}), dict):
+        return False
+    if schema.get("type") in ("string", "number", "integer", "boolean", "array", "null"):
         return False
     try:
         json.dumps(schema)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -30,6 +31,10 @@ PARAMS = {
     "chat_template_kwargs": Param(dict, None, "Variables for the chat template."),
     "use_template": Param(bool, True, "False continues the text as it is."),
 }
+_SHAPES = (
+    '{"type": "text"}, {"type": "json_object"} or '
+    '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+)
 # A model that is made to call may never choose to stop.
 _MOST_CALLS = 8
 # They would change how the template is run, or what we give it.
@@ -94,6 +99,13 @@ class Wishes:
             thought = f"({lark.markup(THINK)} {thought})?"
         return lark.grammar(f"{thought} {either(answers)}")
 
+    def only_calls(self, check: Callable[[str, str], None]) -> Wishes:
+        """Those for the rest of an answer, from the place where the model began a call. Blocks."""
+        held = copy.copy(self)
+        held.is_required = held.holds_calls = True
+        held._check_calls(check)
+        return held
+
     def _calls(self, lark: Lark) -> str:
         format = self._dialect.format
         call = either(format.grammar(lark, tool) for tool in self.allowed.values())
@@ -117,7 +129,7 @@ class Wishes:
     def _check_calls(self, check: Callable[[str, str], None]) -> None:
         loose = self.allowed
         # Such a model needs the help of every schema, and such a client wants it.
-        if self.structure or not self._dialect.knows_tools:
+        if self.structure or self.may_loop:
             self.allowed = {name: replace(tool, is_enforced=True) for name, tool in loose.items()}
         try:
             return check(self.grammar("none"), "tools")
@@ -173,13 +185,15 @@ def _structure(lark: Lark, name: str, params: Mapping[str, Any]) -> str:
             )
         return lark.lexeme(either(map(literal, given)))
     match given:
-        case {"type": "json_object"}:
+        case {"type": "json_object"} if given.get("schema") is None:
             return lark.json({"type": "object"})
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case (
+            {"type": "json_schema", "json_schema": {"schema": dict(schema)}}
+            | {"type": "json_object" | "json_schema", "schema": dict(schema)}  # llama.cpp's
+        ):
             try:
                 json.dumps(schema)
             except TypeError:
                 raise invalid("the schema holds a value that JSON does not have", name) from None
             return lark.json(for_grammar(schema))
-    shapes = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
-    raise invalid(f'response_format is {{"type": "text"}}, {shapes}; got {given!r:.80}', name)
+    raise invalid(f"'{name}' must be {_SHAPES}; got {given!r:.80}", name)

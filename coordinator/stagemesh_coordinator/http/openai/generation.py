@@ -47,6 +47,7 @@ _OTHERS: Json = {
     "grammar": "",
     "guided_grammar": None,
     "ignore_eos": False,
+    "include_reasoning": True,
     "include_stop_str_in_output": False,
     "language": None,
     "length_penalty": 1,
@@ -58,6 +59,8 @@ _OTHERS: Json = {
     "prompt_logprobs": None,
     "regex": None,
     "repetition_penalty": 1,
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
     "skip_special_tokens": True,
     "stop_token_ids": [],
     "structural_tag": None,
@@ -67,6 +70,7 @@ _OTHERS: Json = {
     "typical_p": 1,
     "use_beam_search": False,
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SYNONYMS = {
     "max_new_tokens": "max_tokens",
     "n_predict": "max_tokens",
@@ -93,8 +97,8 @@ def generation_params(
         del rest["max_tokens"]
     if rest.get("top_k") == -1:
         rest["top_k"] = 0
-    if rest.get("stop") in ("", [""]):
-        rest["stop"] = []
+    if (stop := rest.get("stop")) == "" or isinstance(stop, list):
+        rest["stop"] = [each for each in stop if each not in ("", None)]
     return stage_params(fields, role, _OPENAI | _OTHERS | (neutral or {}))
 
 
@@ -146,8 +150,11 @@ def _read_reasoning(fields: BodyFields, role: TaskRole) -> None:
             del rest["chat_template_kwargs"]
     else:
         rest |= (for_template := fields.child("chat_template_kwargs", {}).rest)
+    effort = rest.get("reasoning_effort", "none")
+    if effort not in _EFFORTS and not declarer(role, "reasoning_effort"):
+        raise unsupported("reasoning_effort", f"got {effort!r:.80}; use {', '.join(_EFFORTS)}")
     if "reasoning_effort" in rest and "enable_thinking" not in for_template:
-        thinks = rest["reasoning_effort"] not in ("none", "minimal")
+        thinks = effort not in ("none", "minimal")
         if declarer(role, "enable_thinking"):
             rest.setdefault("enable_thinking", thinks)
 

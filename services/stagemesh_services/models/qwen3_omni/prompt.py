@@ -104,7 +104,8 @@ class Encoder:
             _check_room("audio", sum(map(len, parts)) * _AUDIO_ROWS_A_SECOND // rate, room)
         samples = np.concatenate([np.zeros(0, np.float32), *parts, *windows.flush()])
         if len(samples) < self._features.n_fft:
-            raise invalid(f"the audio lasts {1000 * len(samples) // rate} ms, too short to hear")
+            cause = f"the audio lasts {1000 * len(samples) // rate} ms, too short to hear"
+            raise invalid(cause, "audio")
         inputs = self._features(
             samples, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt"
         )
@@ -117,7 +118,8 @@ class Encoder:
         try:
             inputs = self._patches(images=[picture], return_tensors="pt")
         except ValueError as error:
-            raise invalid(f"cannot use the image: {error}") from error
+            cause = f"the image of {picture.width} by {picture.height} pixels is too narrow"
+            raise invalid(cause, "image") from error
         grid = inputs["image_grid_thw"]
         _, height, width = (grid[0] // self._eyes.spatial_merge_size).tolist()
         _check_room("image", height * width, room)
@@ -128,4 +130,5 @@ class Encoder:
 
 def _check_room(kind: str, rows: int, room: int) -> None:
     if rows >= room:
-        raise invalid(f"the {kind} takes {rows} tokens or more, but the context has {room} left")
+        cause = f"the {kind} takes {rows} tokens or more, but the context has {room} left"
+        raise invalid(cause, kind)

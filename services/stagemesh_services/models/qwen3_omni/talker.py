@@ -52,7 +52,7 @@ class Talker:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         if (voice := request.params["voice"]).lower() not in self._config.speaker_id:
-            raise invalid(unknown_name("voice", voice, self._config.speaker_id))
+            raise invalid(unknown_name("voice", voice, self._config.speaker_id), "voice")
         async for first in request.inputs:
             if first.embeds is None and (first.finish_reason or not first.text):
                 continue  # The reply is empty.

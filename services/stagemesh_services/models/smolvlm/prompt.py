@@ -43,7 +43,7 @@ def _expand(processor: Any, number: int, image: Image, split: bool | None) -> An
     try:
         picture = decode_image(image)
     except MeshError as error:
-        raise invalid(f"image {number}: {error.message}") from error
+        raise invalid(f"image {number}: {error.message}", error.param) from error
     return processor(
         text=processor.image_token,
         images=[picture],

@@ -14,7 +14,6 @@ from stagemesh.params import resolve
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.placement.devices import place
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.wire import codec
 from stagemesh_services.verify import Case, Reference, Tolerance
 from stagemesh_services.verify.compare import compare, fields
 from stagemesh_services.verify.in_process import Outputs, run_twice
@@ -54,7 +53,7 @@ def verify(
         defaults, declared = checked_params(stage.uses, each, stage.params, plugin)
         greedy = {key: value for key, value in _GREEDY.items() if key in (declared or ())}
         params[name] = greedy | params.get(name, {})
-        given = {**defaults, **_as_received(params[name])}
+        given = {**defaults, **params[name]}
         resolved[name] = given if declared is None else resolve(declared, given)
 
     got: Outputs = {name: [] for name in outputs}
@@ -65,11 +64,6 @@ def verify(
     case = Case(pipeline, inputs, resolved, sources, outputs, _take_devices(pipeline, sources))
     reports = dict(_reports(case, references, got))
     return {name: reports[name] for name in outputs}
-
-
-def _as_received(params: dict[str, Any]) -> dict[str, Any]:
-    """The wire sorts the keys of maps, which changes any prompt that is made from them."""
-    return codec.decode(codec.encode(Chunk(data=params))).data
 
 
 def _with_args(pipeline: Pipeline, references: dict[str, Reference]) -> Pipeline:

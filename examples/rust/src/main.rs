@@ -22,7 +22,7 @@ async fn main() -> Result<()> {
         return Err("give an address, some text and a WAV file to write".into());
     };
     let width = Value { kind: Some(value::Kind::IntValue(500_000)) };
-    let embed = ValueMap { fields: [("width".into(), width)].into() };
+    let embed = ValueMap { fields: [("width".into(), width)].into(), ..Default::default() };
     let mut request = Request::new(GenerateRequest {
         inputs: vec![Chunk { text: text.clone(), ..Default::default() }],
         params: [("embed".into(), embed)].into(),

@@ -7,6 +7,8 @@ from vllm_on_cpu import needs_vllm
 
 # Tests run side by side, and torch's idle threads would spin on the cores that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Or every import of vLLM starts several processes that compile GPU tools in the background.
+os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
 
 # `make quick` leaves out a test that has one of these marks, uses one of these fixtures, or whose
 # id matches one of these patterns.

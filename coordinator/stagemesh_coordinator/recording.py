@@ -36,7 +36,7 @@ class Recorder:
                 metrics.STAGE_TOKENS.totals[*labels, direction] += 0
             for times in (metrics.STAGE_QUEUE, metrics.STAGE_FIRST_CHUNK, metrics.STAGE_DURATION):
                 times.declare(labels)
-            for counter in (metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
+            for counter in (metrics.STAGE_CACHED, metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
                 counter.totals[labels] += 0
 
     def report(self, report: Report) -> None:
@@ -50,6 +50,8 @@ class Recorder:
             metrics.STAGE_FIRST_CHUNK.observe(summary.first_chunk_seconds, labels)
         metrics.STAGE_TOKENS.totals[self._label, stage, "input"] += summary.input_tokens
         metrics.STAGE_TOKENS.totals[self._label, stage, "output"] += summary.output_tokens
+        if summary.cached_tokens:
+            metrics.STAGE_CACHED.totals[labels] += summary.cached_tokens
         if summary.audio_seconds:
             metrics.STAGE_AUDIO.totals[labels] += summary.audio_seconds
             metrics.STAGE_UNDERRUNS.totals[labels] += summary.audio_underruns

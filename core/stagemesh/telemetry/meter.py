@@ -12,6 +12,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.input_tokens = 0
+        self.cached_tokens = 0
+        self.context_tokens = 0
         self.queue_seconds = 0.0
         self.waiting = 0
         self._since = 0.0

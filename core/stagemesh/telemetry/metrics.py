@@ -61,6 +61,9 @@ STAGE_DURATION = _seconds(
 STAGE_TOKENS = _counter(
     "stagemesh_stage_tokens_total", "Tokens read and written.", "stage", "direction"
 )
+STAGE_CACHED = _counter(
+    "stagemesh_stage_cached_tokens_total", "Prompt tokens that came from a cache.", "stage"
+)
 STAGE_AUDIO = _counter("stagemesh_stage_audio_seconds_total", "Seconds of PCM made.", "stage")
 STAGE_UNDERRUNS = _counter(
     "stagemesh_stage_audio_underruns_total", "PCM chunks that came too late to play.", "stage"

@@ -98,7 +98,7 @@ class Summary(_message.Message):
     def __init__(self, stages: _Optional[_Iterable[_Union[StageSummary, _Mapping]]] = ..., duration_seconds: _Optional[float] = ...) -> None: ...
 
 class StageSummary(_message.Message):
-    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds", "audio_seconds", "audio_underruns", "working_seconds")
+    __slots__ = ("stage", "input_tokens", "output_tokens", "chunks", "start_seconds", "queue_seconds", "first_chunk_seconds", "duration_seconds", "audio_seconds", "audio_underruns", "working_seconds", "cached_tokens", "context_tokens")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     INPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,8 @@ class StageSummary(_message.Message):
     AUDIO_SECONDS_FIELD_NUMBER: _ClassVar[int]
     AUDIO_UNDERRUNS_FIELD_NUMBER: _ClassVar[int]
     WORKING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     stage: str
     input_tokens: int
     output_tokens: int
@@ -121,7 +123,9 @@ class StageSummary(_message.Message):
     audio_seconds: float
     audio_underruns: int
     working_seconds: float
-    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., audio_seconds: _Optional[float] = ..., audio_underruns: _Optional[int] = ..., working_seconds: _Optional[float] = ...) -> None: ...
+    cached_tokens: int
+    context_tokens: int
+    def __init__(self, stage: _Optional[str] = ..., input_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., chunks: _Optional[int] = ..., start_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., first_chunk_seconds: _Optional[float] = ..., duration_seconds: _Optional[float] = ..., audio_seconds: _Optional[float] = ..., audio_underruns: _Optional[int] = ..., working_seconds: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ...) -> None: ...
 
 class CancelRequest(_message.Message):
     __slots__ = ("request_id",)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from stagemesh import Chunk, Conversation, Param, Request, Turn, invalid
 from stagemesh.chunk import CLIENT, Message
+from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.kit.answer_parser import END_THINK, THINK, AnswerParser, Reasoning
 from stagemesh_services.kit.answer_reader import AnswerReader, Calls
 from stagemesh_services.kit.checkpoint import Checkpoint
@@ -80,6 +81,8 @@ class ChatModel:
 
     def turns(self, request: Request, *takes: str) -> Conversation:
         """The request's turns, which may have what `takes` names, as in a `Conversation`."""
+        # Before a prompt can be refused for its length.
+        current_meter().context_tokens = self.model.context_length
         return Conversation(
             request,
             self.model.context_length,

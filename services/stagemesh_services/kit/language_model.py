@@ -16,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from stagemesh import Chunk, ModelPlugin, Param, Request, invalid
 from stagemesh.pipeline.spec import ENGINES
 from stagemesh.plugin import PluginRequest
+from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.choice import has_vllm, wants_vllm
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings, Progress
@@ -114,6 +115,7 @@ class LanguageModel:
         `index` numbers the answers to one prompt, which may run at once, and is added to the seed.
         `spent` tokens of `max_tokens` have gone to an earlier part of the answer.
         """
+        current_meter().context_tokens = self.context_length
         size = self._engine.output_size
         sampling = read_sampling(
             request.params, self._defaults, size, self.stop_ids, grammar, index

@@ -190,6 +190,8 @@ class StageTask:
     def summarize(self, summary: StageSummary, admitted_at: float) -> None:
         summary.stage = self.stage
         summary.input_tokens = self.meter.input_tokens
+        summary.cached_tokens = self.meter.cached_tokens
+        summary.context_tokens = self.meter.context_tokens
         summary.output_tokens = self.outlet.tokens
         summary.chunks = self.outlet.chunks
         summary.queue_seconds = self.meter.queue_seconds

@@ -28,8 +28,8 @@ from meshes import (
 )
 from stagemesh import Audio, Chunk, Client, Image
 from stagemesh_coordinator.http import sound
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.memory import Memory
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.memory import Memory
 
 SPOKEN = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
 

@@ -6,9 +6,9 @@ import openai
 import pytest
 
 from http_kit import omni_fixtures, openai_client, post, posted
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.openai.responses.store import Store
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.memory import Memory
 
 running, mesh = omni_fixtures()
 TOOLS = [{"type": "function", "name": "weather", "parameters": {"type": "object"}}]

@@ -8,8 +8,8 @@ from stagemesh.process.server import Server
 from stagemesh.wire.security import Security, is_loopback
 from stagemesh_coordinator.http import guard, openai
 from stagemesh_coordinator.http.console import routes as console
-from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.tasks.gateway import Gateway
 
 
 def add_routes(server: Server, address: str, security: Security, service: MeshService) -> None:

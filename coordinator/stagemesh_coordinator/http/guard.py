@@ -10,7 +10,7 @@ from aiohttp import web
 
 from stagemesh.wire.channels import join_address
 from stagemesh.wire.security import is_loopback
-from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.tasks.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from stagemesh.chunk import Part
 from stagemesh.media import Audio, Image
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError, unsupported
-from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.sound import RATE
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.memory import Memory
+from stagemesh_coordinator.tasks.message import Message
 
 MAX_PARTS = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -23,31 +21,6 @@ _SOUNDS = ("input_audio", "audio_url")
 _PICTURES = ("image_url", "input_image")
 # A browser's has the codecs after the type, with commas between them.
 _DATA_URL = re.compile(r"\Adata:([^;,]{0,200})(?:;.{0,200}?)??;base64,", re.IGNORECASE)
-
-
-@dataclass
-class Message:
-    role: str
-    parts: list[Part]
-    # For the chat template, such as "tool_calls".
-    extra: dict[str, Any]
-
-    @property
-    def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str) and part)
-
-    def sent(self, kinds: Collection[str]) -> dict[str, Any]:
-        """As a stage gets it, with those of its media that are of these kinds."""
-        kept = [part for part in self.parts if part and kind_of(part) in ("text", *kinds)]
-        content: list[Part] = []
-        for kind, run in groupby(kept, kind_of):
-            parts: list[Any] = list(run)
-            content += ["\n".join(parts)] if kind == "text" else parts
-        return {**self.extra, "role": self.role, "content": content}
-
-
-def kind_of(part: Part) -> str:
-    return "text" if isinstance(part, str) else "image" if isinstance(part, Image) else "audio"
 
 
 def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:

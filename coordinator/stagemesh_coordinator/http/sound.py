@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stagemesh.media import Audio
-from stagemesh_coordinator.http.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 
 # OpenAI's. Raw PCM cannot say that it has another, so programs assume it.
 RATE = 24000

@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
-from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.tasks.errors import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
-from stagemesh_coordinator.http.errors import ApiError, in_clients_words, unsupported
-from stagemesh_coordinator.http.gateway import Caller, Gateway
-from stagemesh_coordinator.http.openai.choices import Choices, Json
-from stagemesh_coordinator.http.openai.generation import generation_params
 from stagemesh_coordinator.http.openai.prompts import for_each, read_prompts
-from stagemesh_coordinator.http.options import declarer
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.tasks.choices import Choices, Json
+from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
+from stagemesh_coordinator.tasks.gateway import Caller, Gateway
+from stagemesh_coordinator.tasks.generation import generation_params
+from stagemesh_coordinator.tasks.options import declarer
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

@@ -13,11 +13,11 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
-from stagemesh_coordinator.http.errors import ApiError, in_clients_words, unsupported
-from stagemesh_coordinator.http.gateway import Caller, Gateway
-from stagemesh_coordinator.http.openai.choices import Choices
 from stagemesh_coordinator.http.openai.prompts import for_each, read_prompts
-from stagemesh_coordinator.http.options import declarer, stage_params
+from stagemesh_coordinator.tasks.choices import Choices
+from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
+from stagemesh_coordinator.tasks.gateway import Caller, Gateway
+from stagemesh_coordinator.tasks.options import declarer, stage_params
 
 _NEUTRAL = {"normalize": True, "truncate_prompt_tokens": None}
 

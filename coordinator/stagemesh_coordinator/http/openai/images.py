@@ -10,11 +10,12 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh.media import Image
-from stagemesh_coordinator.http.body import BodyFields, read_json
-from stagemesh_coordinator.http.errors import ApiError, unsupported
-from stagemesh_coordinator.http.gateway import Gateway
-from stagemesh_coordinator.http.options import declarer, stage_params
-from stagemesh_coordinator.http.roles import TaskRole
+from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.options import declarer, stage_params
+from stagemesh_coordinator.tasks.roles import TaskRole
 
 _MAX_IMAGES = 10
 _NEUTRAL = {

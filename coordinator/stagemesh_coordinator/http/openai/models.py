@@ -6,9 +6,9 @@ from typing import Any
 
 from aiohttp import web
 
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.gateway import Gateway
 from stagemesh_coordinator.mesh.choosing import listed, named
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.gateway import Gateway
 
 
 async def listing(gateway: Gateway, request: web.Request) -> web.Response:

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from stagemesh.chunk import Chunk
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.gateway import Caller
-from stagemesh_coordinator.http.options import declarer
-from stagemesh_coordinator.http.roles import TaskRole
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.gateway import Caller
+from stagemesh_coordinator.tasks.options import declarer
+from stagemesh_coordinator.tasks.roles import TaskRole
 
 _MAX_PROMPTS = 2048
 _AT_ONCE = 16

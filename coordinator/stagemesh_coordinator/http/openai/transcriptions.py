@@ -10,14 +10,15 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
-from stagemesh_coordinator.http.body import BodyFields, read_form
-from stagemesh_coordinator.http.errors import ApiError, in_clients_words, unsupported
-from stagemesh_coordinator.http.gateway import Gateway
+from stagemesh_coordinator.http.body import read_form
 from stagemesh_coordinator.http.openai import subtitles
-from stagemesh_coordinator.http.options import declarer, stage_params
-from stagemesh_coordinator.http.roles import TaskRole
-from stagemesh_coordinator.http.spelling import parse_json
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.options import declarer, stage_params
+from stagemesh_coordinator.tasks.roles import TaskRole
+from stagemesh_coordinator.tasks.spelling import parse_json
 
 _UNTIMED, _TIMED = ("json", "text"), ("verbose_json", "srt", "vtt")
 _GRANULARITIES = "timestamp_granularities"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError, unsupported
-from stagemesh_coordinator.http.messages import Message, check_count, read_content
+from stagemesh_coordinator.http.messages import check_count, read_content
 from stagemesh_coordinator.http.openai.responses.store import Json, Store
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.message import Message
 
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning")
 # What the chat's words are called here.

@@ -8,15 +8,15 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
-from stagemesh_coordinator.http.errors import in_clients_words, unsupported
-from stagemesh_coordinator.http.exchange import Exchange
-from stagemesh_coordinator.http.gateway import Gateway
-from stagemesh_coordinator.http.openai.choices import Choices
-from stagemesh_coordinator.http.openai.generation import generation_params
 from stagemesh_coordinator.http.openai.responses import reading
 from stagemesh_coordinator.http.openai.responses.store import Store
 from stagemesh_coordinator.http.openai.responses.writing import Writer
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.tasks.choices import Choices
+from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
+from stagemesh_coordinator.tasks.exchange import Exchange
+from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.generation import generation_params
 
 
 async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:

@@ -6,9 +6,9 @@ import json
 from typing import Any
 
 from stagemesh.limits import MIB
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.memory import Memory
 from stagemesh_coordinator.http.messages import MAX_PARTS
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.memory import Memory
 
 Json = dict[str, Any]
 

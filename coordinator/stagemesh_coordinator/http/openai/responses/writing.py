@@ -6,9 +6,9 @@ import copy
 import itertools
 from typing import Any
 
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.openai.choices import Piece
 from stagemesh_coordinator.http.openai.responses.store import Json, item_id
+from stagemesh_coordinator.tasks.choices import Piece
+from stagemesh_coordinator.tasks.errors import ApiError
 
 
 class Writer:

@@ -7,10 +7,10 @@ from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError, unsupported
-from stagemesh_coordinator.http.roles import TaskRole
-from stagemesh_coordinator.http.spelling import as_kind, sendable
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.roles import TaskRole
+from stagemesh_coordinator.tasks.spelling import as_kind, sendable
 
 Params = dict[str, dict[str, Any]]
 

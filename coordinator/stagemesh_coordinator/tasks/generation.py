@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError, unsupported
-from stagemesh_coordinator.http.options import Params, declarer, stage_params
-from stagemesh_coordinator.http.roles import TaskRole
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.options import Params, declarer, stage_params
+from stagemesh_coordinator.tasks.roles import TaskRole
 
 Json = dict[str, Any]
 

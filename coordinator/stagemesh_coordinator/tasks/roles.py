@@ -9,9 +9,9 @@ from typing import Any
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT, MEDIA
 from stagemesh.wire.values import Decoder
-from stagemesh_coordinator.http.errors import ApiError
 from stagemesh_coordinator.mesh.routes import onward
 from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.tasks.errors import ApiError
 
 _MAKES = {
     "chat": "text",

@@ -10,9 +10,9 @@ from typing import Any
 
 from stagemesh.chunk import Chunk
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.options import Params
-from stagemesh_coordinator.http.roles import TaskRole
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.options import Params
+from stagemesh_coordinator.tasks.roles import TaskRole
 
 Json = dict[str, Any]
 

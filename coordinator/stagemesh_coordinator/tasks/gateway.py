@@ -17,14 +17,14 @@ from stagemesh.v1.stage_pb2 import EncodedResponse
 from stagemesh.wire import codec, splice
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import Encoder
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.memory import Memory
-from stagemesh_coordinator.http.options import Params
-from stagemesh_coordinator.http.roles import Roles, cannot
 from stagemesh_coordinator.mesh.choosing import listed, named, undecided
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.memory import Memory
+from stagemesh_coordinator.tasks.options import Params
+from stagemesh_coordinator.tasks.roles import Roles, cannot
 
 # Gets whatever output is ready. The stages are held back until it returns.
 Receiver = Callable[[list[Chunk]], Awaitable[None]]

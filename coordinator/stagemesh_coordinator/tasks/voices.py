@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stagemesh_coordinator.http.body import BodyFields
-from stagemesh_coordinator.http.errors import ApiError
-from stagemesh_coordinator.http.options import declarer
-from stagemesh_coordinator.http.roles import Roles, TaskRole
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.options import declarer
+from stagemesh_coordinator.tasks.roles import Roles, TaskRole
 
 # Programs written for OpenAI must name one of these. Its first six come first, since more programs
 # offer them. Add only at the end: a name's place decides whose voice it is.

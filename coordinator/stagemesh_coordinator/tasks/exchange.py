@@ -10,11 +10,11 @@ from dataclasses import replace
 from stagemesh.chunk import Chunk, has_media
 from stagemesh.media import Audio, Image
 from stagemesh.v1.mesh_pb2 import Summary
-from stagemesh_coordinator.http.errors import unsupported
-from stagemesh_coordinator.http.gateway import Caller, Receiver
-from stagemesh_coordinator.http.messages import Message, kind_of
-from stagemesh_coordinator.http.options import Params
-from stagemesh_coordinator.http.roles import Roles, TaskRole
+from stagemesh_coordinator.tasks.errors import unsupported
+from stagemesh_coordinator.tasks.gateway import Caller, Receiver
+from stagemesh_coordinator.tasks.message import Message, kind_of
+from stagemesh_coordinator.tasks.options import Params
+from stagemesh_coordinator.tasks.roles import Roles, TaskRole
 
 
 class Exchange:

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from stagemesh.limits import MAX_NESTING
-from stagemesh_coordinator.http.errors import ApiError
+from stagemesh_coordinator.tasks.errors import ApiError
 
 _INT64 = range(-(2**63), 2**63)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

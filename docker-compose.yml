@@ -140,6 +140,34 @@ services:
     stop_grace_period: "50s"
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
+  detect:
+    image: ${COMPOSE_PROJECT_NAME}-models
+    pull_policy: never
+    entrypoint: [stagemesh]
+    command: [stage, /etc/stagemesh/pipeline.yaml, detect, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
+      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+    environment: [HOME=/cache, USER=stagemesh, HF_TOKEN, OMP_NUM_THREADS]
+    volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
+      'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
+    depends_on:
+      tokens: {condition: service_completed_successfully}
+      image.models: {condition: service_completed_successfully}
+    healthcheck:
+      test:
+      - CMD
+      - python3
+      - "-ISc"
+      - import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/readyz');
+        assert c.getresponse().status == 200
+      interval: "5s"
+      timeout: "10s"
+      start_period: "1800s"
+    user: 10001:10001
+    init: true
+    restart: unless-stopped
+    stop_grace_period: "50s"
+    cap_drop: [ALL]
+    security_opt: ['no-new-privileges:true']
   prometheus:
     image: ${STAGEMESH_PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
     volumes: ['./deploy/prometheus/prometheus.yml:/etc/prometheus/prometheus.yml:ro', './deploy/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro',

@@ -2,3 +2,4 @@
 name: qwen3-omni-text
 stages:
   thinker: {uses: qwen3_omni_thinker, model: Qwen/Qwen3-Omni-30B-A3B-Thinking, output: text}
+  detect: {uses: detector, devices: cpu, output: data, standalone: true}

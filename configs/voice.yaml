@@ -4,6 +4,7 @@ stages:
   listen: {uses: whisper, model: openai/whisper-base, output: text}
   think: {uses: chat, model: HuggingFaceTB/SmolLM2-360M-Instruct, output: text}
   speak: {uses: piper, model: en_US-ljspeech-medium, devices: cpu, output: audio}
+  detect: {uses: detector, devices: cpu, output: data, standalone: true}
 edges:
   - {from: input, to: listen, only: [audio]}
   - {from: input, to: think, only: [text, messages]}

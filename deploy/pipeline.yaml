@@ -17,6 +17,12 @@ stages:
     devices: cpu
     output: audio
     address: speak:50052
+  detect:
+    uses: detector
+    devices: cpu
+    output: data
+    address: detect:50052
+    standalone: true
 edges:
 - {from: input, to: listen, only: [audio]}
 - {from: input, to: think, only: [text, messages]}

@@ -30,14 +30,15 @@ async def coordinate(
     security: Security,
     on_ready: Callable[[Server], None],
     reload: bool = False,
+    starts_workers: bool = True,
 ) -> None:
-    """Serves until a signal. Stages that have no `address` are started on this machine."""
+    """Serves until a signal. With `starts_workers`, stages that have no `address` run here."""
     stopping = stop_signal()
     memberships = [
         Membership(each, _among_peers(each, security), each.name if len(pipelines) > 1 else "")
         for each in pipelines
     ]
-    supervisor = Supervisor(memberships, grace, reload)
+    supervisor = Supervisor(memberships, grace, reload, starts_workers)
     service = MeshService(memberships)
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
@@ -55,7 +56,8 @@ async def coordinate(
         gc.freeze()
         await update_readiness()
         on_ready(server)
-        await first_of(*map(follow_readiness, memberships))
+        outages = (each.report_outages() for each in memberships)
+        await first_of(*map(follow_readiness, memberships), *outages)
 
     async def update_readiness() -> None:
         await server.set_ready(not any(each.missing() for each in memberships))

@@ -38,6 +38,8 @@ class Membership:
         self.recorder = Recorder(label)
         self._changed = asyncio.Event()
         self._unresolved: dict[str, str] = {}
+        # Why a standalone stage is not running, where nobody is trying to start it.
+        self._absent: dict[str, str] = {}
 
     def title(self, stage: str) -> str:
         """What logs call a stage."""
@@ -61,6 +63,7 @@ class Membership:
     def _note(self, replica: Replica) -> None:
         if replica.state == "ready":
             self.declared[replica.stage] = replica.status
+            self._absent.pop(replica.stage, None)
         self._changed.set()
 
     def pick(self, stage: str) -> Replica:
@@ -80,12 +83,23 @@ class Membership:
         return chosen
 
     def missing(self, at_least: dict[str, int] | None = None) -> list[str]:
-        """The stages with no ready replica, or with fewer than `at_least` asks for."""
+        """The stages with no ready replica, or with fewer than `at_least` asks for.
+
+        A standalone stage counts only if `at_least` names it, and it has not been given up.
+        """
+        wanted = dict.fromkeys(self.pipeline.graph_stages, 1) | (at_least or {})
         return [
             name
-            for name, replicas in self.replicas.items()
-            if sum(replica.state == "ready" for replica in replicas) < (at_least or {}).get(name, 1)
+            for name, count in wanted.items()
+            if name not in self._absent
+            and sum(replica.state == "ready" for replica in self.replicas[name]) < count
         ]
+
+    def do_without(self, stage: str, why: str) -> None:
+        """Gives up a standalone stage. The log and its requests are told why."""
+        log.warning("serving without %s: %s", self.title(stage), why)
+        self._absent[stage] = why
+        self._changed.set()
 
     async def changed(self) -> None:
         self._changed.clear()
@@ -113,7 +127,22 @@ class Membership:
             f"{each.address} is {each.state}" + (f": {each.detail}" if each.detail else "")
             for each in self.replicas[stage]
         ]
-        return "; ".join(reasons[:3]) or self._unresolved.get(stage, "starting")
+        otherwise = self._unresolved.get(stage, "starting")
+        return self._absent.get(stage) or "; ".join(reasons[:3]) or otherwise
+
+    async def report_outages(self) -> None:
+        """Never returns. Says why a standalone stage is down, since nothing waits for it."""
+        standalone = self.pipeline.stages.keys() - self.pipeline.graph_stages.keys()
+        said: list[str] = []
+        while True:
+            await asyncio.sleep(_DNS_SECONDS)
+            down = [
+                name for name in self.missing(dict.fromkeys(standalone, 1)) if name in standalone
+            ]
+            for name in down:
+                if name not in said:
+                    log.warning("%s is not ready: %s", self.title(name), self._why_not_ready(name))
+            said = down
 
     async def follow(self, stage: str, names: Sequence[str]) -> None:
         """Keeps a replica for every address that the names resolve to."""

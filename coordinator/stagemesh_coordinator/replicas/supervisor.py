@@ -29,11 +29,21 @@ log = logging.getLogger(__name__)
 _MAX_BACKOFF_SECONDS = 30
 _EXIT_SECONDS = 12
 _POLL_SECONDS = 0.2
+# How long a pipeline that is otherwise ready waits for its standalone stages.
+_STANDALONE_SECONDS = 20
 
 
 class Supervisor:
-    def __init__(self, memberships: Sequence[Membership], grace: float, reload: bool) -> None:
+    def __init__(
+        self, memberships: Sequence[Membership], grace: float, reload: bool, starts_workers: bool
+    ) -> None:
         self._placements = place_served([each.pipeline for each in memberships])
+        for membership in () if starts_workers else memberships:
+            placements = self._placements[membership.pipeline.name]
+            for name in placements:
+                hint = f"--set stages.{name}.address=HOST:PORT"
+                membership.do_without(name, f"it has no address; give it one with {hint}")
+            placements.clear()
         self._memberships = memberships
         # Until its pipeline is here a worker's death stops the launch; afterwards it is restarted.
         self._launched: set[Membership] = set()
@@ -43,7 +53,7 @@ class Supervisor:
         self._children: set[Child] = set()
 
     async def run(self) -> None:
-        """Never returns. Raises MeshError when a stage fails during the launch."""
+        """Never returns. Raises MeshError when a stage in a graph fails during the launch."""
         keepers = (
             self._keep_running(membership, name, placement)
             for membership in self._memberships
@@ -53,24 +63,38 @@ class Supervisor:
         await first_of(asyncio.Event().wait(), *keepers)
 
     async def launched(self, membership: Membership) -> None:
-        """Returns once each stage of the pipeline is ready, with all the replicas started here."""
+        """Returns once each stage of the pipeline is ready, with all the replicas started here.
+
+        A standalone stage may have failed instead, or still be loading.
+        """
         placements = self._placements[membership.pipeline.name]
-        await membership.wait_until_ready({name: len(each) for name, each in placements.items()})
+        counts = {name: len(each) for name, each in placements.items()}
+        in_graph = {
+            name: counts[name] for name in counts if name in membership.pipeline.graph_stages
+        }
+        await membership.wait_until_ready(in_graph)
+        await first_of(membership.wait_until_ready(counts), timeout=_STANDALONE_SECONDS)
         self._launched.add(membership)
 
     async def _keep_running(self, membership: Membership, name: str, placement: Placement) -> None:
         delay, title = 0.25, membership.title(name)
+        standalone, has_loaded = membership.pipeline.stages[name].standalone, False
         while True:
             started = time.monotonic()
             sources = Sources(membership.pipeline, name) if self._reload else None
             why, loaded = await self._run_worker(membership, name, placement, sources)
+            has_loaded |= loaded
+            if standalone and not has_loaded:
+                membership.do_without(name, f"it failed to load: {why or 'it was stopped'}")
+                if not sources:  # What would have stopped the launch is not worth repeating.
+                    await asyncio.Event().wait()
             if sources and not loaded and not sources.changed():
                 log.error("%s failed to load, and waits for the next save: %s", title, why)
                 while not sources.changed():
                     await asyncio.sleep(_POLL_SECONDS)
             if sources and sources.changed():
                 continue
-            if membership not in self._launched:
+            if membership not in self._launched and not standalone:
                 where = membership.label and f" in the pipeline '{membership.label}'"
                 message = f"it failed to load{where}: {why}"
                 raise MeshError(StatusCode.FAILED_PRECONDITION, message, name)

@@ -32,6 +32,7 @@ _STAGE_KEYS = (
     "params",
     "output",
     "address",
+    "standalone",
 )
 _EDGE_KEYS = ("from", "to", "only", "send", "receive", "stream")
 
@@ -117,6 +118,7 @@ def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
             output_only=output_only,
             addresses=_addresses(fields),
             plugin=_transform(fields, "plugin", mentions),
+            standalone=fields.flag("standalone", False),
         )
     return stages
 
@@ -212,6 +214,9 @@ def _edge(fields: Fields, stages: dict[str, Stage], mentions: dict[str, Origin])
         raise fields.error("to", unknown_name("stage", target, stages))
     if source == target:
         raise fields.error("to", "a stage cannot feed itself")
+    for key, name in (("from", source), ("to", target)):
+        if name != INPUT and stages[name].standalone:
+            raise fields.error(key, f"stage '{name}' is `standalone`, so it can have no edges")
     if source == INPUT and fields.get("send") is not None:
         raise fields.error(
             "send", "`send` would run in the coordinator, which runs no user code; use `receive`"

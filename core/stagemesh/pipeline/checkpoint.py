@@ -12,6 +12,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline import builtins
 from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin, PipelineError
+from stagemesh.pipeline.fields import Fields
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -52,16 +53,23 @@ def kinds_of(checkpoint: str) -> list[str]:
 def use_checkpoint(document: Document, checkpoint: str) -> None:
     """Replaces the file's first `model` wherever it appears, so a codec keeps its own.
 
-    Where no stage names a model, they all get the checkpoint.
+    Where no stage names a model, they all get the checkpoint. A standalone stage gets it only in
+    place of the same model.
     """
     stages = document.data["stages"]
-    default = next((stage["model"] for stage in stages.values() if stage.get("model")), None)
+    in_graph = [name for name in stages if not _is_standalone(document, name)]
+    default = next(filter(None, (stages[name].get("model") for name in in_graph)), None)
     for name, stage in stages.items():
-        if stage.get("model") == default:
+        if stage.get("model") == default and (default or name in in_graph):
             if default not in (None, checkpoint):
                 stage.pop("revision", None)  # It was the other model's.
                 (stage.get("args") or {}).pop("revision", None)
             document.set(("stages", name, "model"), checkpoint, Origin(checkpoint))
+
+
+def _is_standalone(document: Document, name: str) -> bool:
+    keys = list(document.data["stages"][name])
+    return Fields(document, ("stages", name), f"stage '{name}'", keys).flag("standalone", False)
 
 
 def hub_config(hub_id: str) -> Path:

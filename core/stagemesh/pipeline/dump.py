@@ -51,9 +51,10 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "params": stage.params,
         "output": _OneLine(type=stage.output, only=list(only)) if only else stage.output,
         "address": stage.addresses[0] if len(stage.addresses) == 1 else list(stage.addresses),
+        "standalone": stage.standalone,
     }
     defaults = {"engine": "auto", "devices": "auto", "replicas": 1, "address": []}
-    return _without(data, {**defaults, "args": {}, "params": {}})
+    return _without(data, {**defaults, "args": {}, "params": {}, "standalone": False})
 
 
 def _written_edges(pipeline: Pipeline) -> tuple[Edge, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from stagemesh.chunk import INPUT
 from stagemesh.pipeline.document import Document
@@ -49,16 +49,24 @@ def checked_order(
     return ordered
 
 
-def with_input_edges(names: Iterable[str], edges: Sequence[Edge]) -> tuple[Edge, ...]:
+def with_input_edges(stages: dict[str, Stage], edges: Sequence[Edge]) -> tuple[Edge, ...]:
     fed = {edge.target for edge in edges}
-    return (*edges, *(Edge(INPUT, name) for name in names if name not in fed))
+    unfed = (name for name, stage in stages.items() if name not in fed and not stage.standalone)
+    return (*edges, *(Edge(INPUT, name) for name in unfed))
 
 
 def _check_outputs(document: Document, stages: dict[str, Stage], edges: Sequence[Edge]) -> None:
-    if not any(stage.output for stage in stages.values()):
+    standalone = [stage for stage in stages.values() if stage.standalone]
+    if mute := [stage.name for stage in standalone if not stage.output]:
+        raise document.error(
+            ("stages", mute[0]),
+            f"stage '{mute[0]}' is `standalone`, so it needs an `output`, such as data",
+        )
+    if not any(stage.output and not stage.standalone for stage in stages.values()):
+        which = "no stage that is not `standalone`" if standalone else "no stage"
         raise document.error(
             ("stages",),
-            "no stage has an `output`, so clients would get nothing;"
+            f"{which} has an `output`, so clients would get nothing;"
             f" set it to one of {', '.join(OUTPUT_TYPES)}",
         )
     producers = {edge.source for edge in edges}

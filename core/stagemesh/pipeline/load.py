@@ -84,7 +84,7 @@ def finish_draft(draft: Draft, cpu: bool) -> Pipeline:
     if not translation:
         return dataclasses.replace(pipeline, stages=stages)
     # A stage of the user's own may do without a checkpoint.
-    needs_model = any(not stage.model and ":" not in stage.uses for stage in stages.values())
+    needs_model = any(not s.model and ":" not in s.uses for s in pipeline.graph_stages.values())
     return dataclasses.replace(
         pipeline, stages=stages, ignored=translation.ignored, needs_model=needs_model
     )

@@ -48,6 +48,8 @@ class Stage:
     revision: str | None = None
     # The fields of its output that the client gets.
     output_only: tuple[str, ...] | None = None
+    # Outside the graph: only a request's `entry` reaches it, and the mesh can do without it.
+    standalone: bool = False
 
     @property
     def replicas(self) -> int:
@@ -84,7 +86,7 @@ class Pipeline:
     name: str
     # In topological order.
     stages: dict[str, Stage]
-    # In the file's order, then an edge from `input` to each stage that the file gives none.
+    # In the file's order, then an edge from `input` to each stage in the graph that has none.
     edges: tuple[Edge, ...]
     limits: Limits = Limits()
     # The folder of the pipeline file, where `module:name` is looked for first.
@@ -96,6 +98,11 @@ class Pipeline:
     # For a vLLM-Omni file: what was left out, and whether it still lacks a checkpoint.
     ignored: tuple[Ignored, ...] = field(default=(), compare=False, repr=False)
     needs_model: bool = field(default=False, compare=False, repr=False)
+
+    @property
+    def graph_stages(self) -> dict[str, Stage]:
+        """All but the standalone stages."""
+        return {name: stage for name, stage in self.stages.items() if not stage.standalone}
 
     def edges_into(self, name: str) -> list[Edge]:
         return [edge for edge in self.edges if edge.target == name]

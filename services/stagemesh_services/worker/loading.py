@@ -20,7 +20,7 @@ from stagemesh.request import Request
 from stagemesh_services.engines.choice import wants_vllm
 from stagemesh_services.worker.quoted import as_declared, as_vllm_declares
 
-_TASKS = ("chat", "transcribe", "speak", "draw", "complete", "embed")
+_TASKS = ("chat", "transcribe", "speak", "draw", "complete", "embed", "detect")
 
 
 @dataclass(frozen=True)

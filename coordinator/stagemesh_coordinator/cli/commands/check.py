@@ -147,6 +147,7 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
             "output": stage.output,
             "output_only": stage.output_only,
             "address": stage.addresses,
+            "standalone": stage.standalone,
             "fingerprint": fingerprint(pipeline, name),
         }
         for name, stage in pipeline.stages.items()
@@ -192,6 +193,7 @@ def _draw(pipeline: Pipeline) -> str:
 def _stage_notes(stage: Stage) -> str:
     notes = [
         f"uses {stage.uses}",
+        stage.standalone and "standalone",
         stage.model and f"model {stage.model}",
         stage.revision and f"revision {stage.revision}",
         stage.engine != "auto" and f"engine {stage.engine}",

@@ -32,13 +32,15 @@ def run(args: argparse.Namespace) -> int:
     with mesh as client, contextlib.closing(Results(args.out)) as results:
         pipeline = sending.describe_chosen(client, args)
         types = {stage.name: stage.output for stage in pipeline.stages if stage.output}
+        # No edge leads to a standalone stage, and it never speaks beside another.
+        speakers = types.keys() & {edge.target for edge in pipeline.edges}
         stream = client.generate(**request, model=pipeline.name)
         speaker = None
         try:
             for chunk in stream:
                 results.add(chunk)
                 if chunk.text and types[chunk.source] in ("text", "data") and not args.json:
-                    if chunk.source != speaker and len(types) > 1:
+                    if chunk.source != speaker and len(speakers) > 1:
                         print(f"{chr(10) if speaker else ''}{chunk.source}: ", end="")
                     speaker = chunk.source
                     print(chunk.text, end="", flush=True)

@@ -24,7 +24,12 @@ def run(args: argparse.Namespace) -> int:
     return serve(args.load_all(), args, args.reload)
 
 
-def serve(pipelines: list[Pipeline], args: argparse.Namespace, reload: bool = False) -> int:
+def serve(
+    pipelines: list[Pipeline],
+    args: argparse.Namespace,
+    reload: bool = False,
+    starts_workers: bool = True,
+) -> int:
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
@@ -45,7 +50,16 @@ def serve(pipelines: list[Pipeline], args: argparse.Namespace, reload: bool = Fa
     start_logging("coordinator")
     try:
         uvloop.run(
-            coordinate(pipelines, args.listen, args.http, args.grace, security, on_ready, reload)
+            coordinate(
+                pipelines,
+                args.listen,
+                args.http,
+                args.grace,
+                security,
+                on_ready,
+                reload,
+                starts_workers,
+            )
         )
     except ListenError as error:
         log.error("%s", error)

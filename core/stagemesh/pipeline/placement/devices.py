@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagemesh.errors import unknown_name
@@ -73,19 +73,28 @@ def _share(replicas: list[tuple[Tenant, str]]) -> list[Placement]:
     placed = _choose_gpus(replicas, len(visible))
     gpu_memory.check_fit(placed)
     chosen = [",".join(visible[index] for index in indices) for _, indices in placed]
-    cores, on_cpu = machine.usable_cores(), chosen.count("")
-    shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
+    cores = _share_cores([(tenant.stage, bool(indices)) for tenant, indices in placed])
     return [
         Placement(
-            "cuda" if gpus else "cpu",
-            {
-                "CUDA_VISIBLE_DEVICES": gpus,
-                **_threads(cores // len(replicas) if gpus else next(shares)),
-            },
-            gpu_share,
+            "cuda" if gpus else "cpu", {"CUDA_VISIBLE_DEVICES": gpus, **_threads(share)}, gpu_share
         )
-        for gpus, gpu_share in zip(chosen, gpu_memory.spare_shares(placed), strict=True)
+        for gpus, share, gpu_share in zip(
+            chosen, cores, gpu_memory.spare_shares(placed), strict=True
+        )
     ]
+
+
+def _share_cores(replicas: list[tuple[Stage, bool]]) -> Iterator[int]:
+    """For pairs of a stage and whether it has a GPU. A standalone one takes none from the rest."""
+    cores = machine.usable_cores()
+    in_graph = [has_gpu for stage, has_gpu in replicas if not stage.standalone]
+    on_cpu = in_graph.count(False)
+    shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
+    for stage, has_gpu in replicas:
+        if stage.standalone:
+            yield cores // len(replicas)
+        else:
+            yield cores // len(in_graph) if has_gpu else next(shares)
 
 
 def _choose_gpus(replicas: list[tuple[Tenant, str]], gpus: int) -> list[tuple[Tenant, list[int]]]:

@@ -40,8 +40,8 @@ class Node:
 def registered_topology(source: Source, pipeline: Path) -> tuple[Document, dict[int, Node]]:
     """A deploy file's: our pipeline for the checkpoint, whose stages count from 0."""
     document = read_file(pipeline)
-    stages = build_pipeline(document, None).stages
-    names = list(document.data["stages"])
+    stages = build_pipeline(document, None).graph_stages
+    names = [name for name in document.data["stages"] if name in stages]
     for id_, settings in source.stages.items():
         if id_ >= len(names):
             raise settings["stage_id"].error(

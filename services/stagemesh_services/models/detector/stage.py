@@ -1,0 +1,100 @@
+"""The stage that finds turns."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, ClassVar
+
+from stagemesh import Audio, Batcher, Chunk, Param, Request
+from stagemesh_services import kit
+from stagemesh_services.models.detector.endings import Ending
+from stagemesh_services.models.detector.microphone import Microphone
+from stagemesh_services.models.detector.silero import RATE, Silero, first_state
+from stagemesh_services.models.detector.smart_turn import REPO, SmartTurn
+from stagemesh_services.models.detector.turns import Event, Turns
+
+_TICK_SECONDS = 0.01
+_MAX_BATCH_SIZE = 128
+_FILE_WINDOW_SECONDS = 30
+
+
+class Detector:
+    """Says where speech starts, where it pauses and where a turn ends, as the sound arrives."""
+
+    openai_tasks = ("detect",)
+    args: ClassVar[dict[str, Param]] = {
+        "smart_turn": Param(
+            str, None, f"Smart Turn's .onnx file or its folder, instead of {REPO}."
+        ),
+    }
+    params: ClassVar[dict[str, Param]] = {
+        "threshold": Param(float, 0.5, "How sure it must be of speech.", minimum=0, maximum=1),
+        "silence_ms": Param(int, 500, "The silence that ends a turn.", minimum=0),
+        "semantic": Param(bool, False, "Whether a model judges if the speaker has finished."),
+        "max_silence_ms": Param(
+            int, 4000, "With `semantic`, the silence that ends an unfinished turn.", minimum=0
+        ),
+    }
+
+    def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
+        self._silero = Batcher(Silero(model), _MAX_BATCH_SIZE)
+        self._smart_turn = SmartTurn(args["smart_turn"])
+        self._tick = _Tick()
+
+    async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
+        microphone, state = Microphone(), first_state()
+        turns, ending = Turns(request.params["threshold"]), Ending(request.params, self._smart_turn)
+        stepped_at = 0.0
+        async for audio in _pcm(request):
+            for run in microphone.runs(audio):
+                # A stream that comes straight back is behind, and has no time to wait for company.
+                if time.monotonic() - stepped_at > _TICK_SECONDS:
+                    await self._tick.wait()
+                chances, state = await self._silero((run, state))
+                stepped_at = time.monotonic()
+                for step, chance in enumerate(chances):
+                    ending.hear(run, step)
+                    if event := turns.step(chance):
+                        yield _chunk(event)
+                    if turns.quiet_ms and await ending.is_due(turns):
+                        yield _chunk(turns.end())
+        for event in turns.close():
+            yield _chunk(event)
+
+
+class _Tick:
+    """Lets all who come within a short time go on together, so that they share a batch."""
+
+    def __init__(self) -> None:
+        self._next: asyncio.Event | None = None
+
+    async def wait(self) -> None:
+        if self._next is None or self._next.is_set():
+            self._next = asyncio.Event()
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._next.set)
+        await self._next.wait()
+
+
+async def _pcm(request: Request) -> AsyncIterator[Audio]:
+    """The request's sound, with its files decoded."""
+    async for chunk in request.inputs:
+        if chunk.audio and chunk.audio.file:
+            decoded = _decoded(chunk.audio)
+            while audio := await asyncio.to_thread(next, decoded, None):
+                yield audio
+        elif chunk.audio:
+            yield chunk.audio
+
+
+def _decoded(file: Audio) -> Iterator[Audio]:
+    windows = kit.Windows(RATE, _FILE_WINDOW_SECONDS)
+    for samples in windows.feed(file):
+        yield Audio.from_samples(samples, RATE)
+    for samples in windows.flush():
+        yield Audio.from_samples(samples, RATE)
+
+
+def _chunk(event: Event) -> Chunk:
+    return Chunk(data={"event": event[0], "ms": event[1]})

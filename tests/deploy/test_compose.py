@@ -181,7 +181,7 @@ def test_the_voice_pipeline_from_the_root_file(tmp_path):
         print(said)
         assert "about the ocean" in said["listen"] and said["think"].strip()
         seconds = sum(len(c.audio.samples()) / c.audio.sample_rate for c in chunks if c.audio)
-        eventually(lambda: project.scraped() == ["", "listen", "speak", "think"], 60)
+        eventually(lambda: project.scraped() == ["", "detect", "listen", "speak", "think"], 60)
         made = 'stagemesh_stage_audio_seconds_total{stage="speak"} > 0'
         [(_, counted)] = eventually(lambda: query(project.addresses["PROMETHEUS"], made), 60)
         assert counted == pytest.approx(seconds)

@@ -69,7 +69,8 @@ def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
     assert services["think.1"]["deploy"] == {"replicas": 2} and "deploy" not in services["think"]
     assert services["think"]["image"] == services["image.vllm"]["image"]
     assert services["image.vllm"]["build"]["args"]["EXTRA"] == "vllm"
-    assert [stage.devices for stage in inside.stages.values()] == [("auto",), ("0,1",), ("cpu",)]
+    assert [s.devices for s in inside.stages.values()] == [("auto",), ("0,1",), ("cpu",), ("cpu",)]
+    assert inside.stages["detect"].standalone and "detect" in services
 
 
 def test_services_that_may_share_a_gpu_load_one_after_another(tmp_path):

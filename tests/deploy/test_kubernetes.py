@@ -47,14 +47,16 @@ def test_the_objects_fit_together(manifests):
         assert container["args"][2:4] == [name, f"--listen=0.0.0.0:{port}"]
         assert container["startupProbe"]["grpc"] == {"port": int(port)}
         gpus[name] = container["resources"].get("limits", {}).get("nvidia.com/gpu")
-    assert gpus == {"listen": 1, "think": 2, "speak": None}
+    assert gpus == {"listen": 1, "think": 2, "speak": None, "detect": None}
     assert {name: each.get("replicas") for name, each in deployments.items()} == {
         "voice-coordinator": 2,
         "voice-listen": None,
         "voice-think": None,
         "voice-speak": 9,
+        "voice-detect": None,
     }
-    assert list(by_name(text, "HorizontalPodAutoscaler")) == ["voice-listen", "voice-think"]
+    scaled = list(by_name(text, "HorizontalPodAutoscaler"))
+    assert scaled == ["voice-listen", "voice-think", "voice-detect"]
     [coordinator] = deployments["voice-coordinator"]["template"]["spec"]["containers"]
     assert coordinator["image"].startswith("my/m:") and coordinator["image"].endswith("-base")
     assert not by_name(text, "Secret")

@@ -93,7 +93,8 @@ def test_the_config_chooses_the_pipeline(config, name, stages, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"use_cache": False}))
     pipeline = load_pipeline(tmp_path)
     assert pipeline.name == name
-    assert [stage.model for stage in pipeline.stages.values()] == [str(tmp_path)] * stages
+    # The last is the detector.
+    assert [stage.model for stage in pipeline.stages.values()] == [str(tmp_path)] * stages + [None]
     (tmp_path / "deploy.yaml").write_text("stages: [{stage_id: 0}]")
     assert list(load_pipeline(tmp_path / "deploy.yaml", model=tmp_path).stages) == [
         *pipeline.stages

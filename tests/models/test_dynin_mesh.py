@@ -32,6 +32,7 @@ PARAMS = {
     "image": {"resolution": 64, "steps": 4, "seed": 2},
     "audio": {"max_tokens": 12, "steps": 4, "seed": 3},
 }
+STAGES = ("token2text", "token2image", "token2audio")
 VOICE = {"gender": "male", "emotion": "happy"}
 
 
@@ -71,7 +72,7 @@ def ask(client, kind, inputs="a fox", outputs=None, **more):
 
 
 def check_all_three(client, device, out):
-    assert len({replica.pid for replica in replicas(client)}) == 3
+    assert len({replica.pid for name in STAGES for replica in replicas(client, name)}) == 3
     texts, image, audio = in_one_process(device)
     assert len(texts) == 2 and all(texts)
     assert [chunk.text for chunk in ask(client, "text")] == texts

@@ -44,7 +44,7 @@ def answer(chunks):
 def test_a_checkpoint_and_a_deploy_file_resolve_to_the_pipeline(folder):
     assert load_pipeline(folder).name == "qwen3-omni"
     stages = load_pipeline(OURS / "qwen3_omni_deploy.yaml", model=folder).stages
-    assert [stage.devices for stage in stages.values()] == [("0",), ("1",), ("1",)]
+    assert [stage.devices for stage in stages.values()] == [("0",), ("1",), ("1",), ("cpu",)]
     sizes = {"first_chunk_frames": 2, "chunk_frames": 10, "context_frames": 40}
     assert stages["code2wav"].args == sizes
 

@@ -235,7 +235,7 @@ def test_a_deploy_file_gets_its_topology_from_the_checkpoint(write, monkeypatch)
     ]
     monkeypatch.setitem(builtins.builtin("checkpoints"), "talks", "voice")
     pipeline = load_pipeline(deploy, model=model)
-    assert list(pipeline.stages) == ["listen", "think", "speak"]
+    assert list(pipeline.stages) == ["listen", "think", "speak", "detect"]
     assert pipeline.stages["think"].devices == ("1",)
     assert pipeline.stages["think"].args["max_batch_size"] == 3
     assert all(edge.stream == (edge.source == "input") for edge in pipeline.edges)

@@ -15,11 +15,13 @@ from stagemesh.v1 import mesh_pb2, stage_pb2
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.http import add_routes
+from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.mesh.shared_stream import ClientLinks
 from stagemesh_coordinator.replicas.discovery import add_discovery
 from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.supervisor import Supervisor
+from stagemesh_coordinator.tasks.gateway import Gateway
 
 
 async def coordinate(
@@ -40,12 +42,14 @@ async def coordinate(
     ]
     supervisor = Supervisor(memberships, grace, reload, starts_workers)
     service = MeshService(memberships)
+    gateway = Gateway(service)
+    sessions = Sessions(gateway)
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
     server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
     add_discovery(server.app, memberships)
     if http:
-        add_routes(server, http, security, service)
+        add_routes(server, http, security, gateway, sessions)
     link = stage_pb2.DESCRIPTOR.services_by_name["StageService"].methods_by_name["Link"]
     server.add_method(link, ClientLinks(service).link)
     await server.start(listen, http)
@@ -70,7 +74,7 @@ async def coordinate(
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
         await server.set_ready(False)
-        await service.drain(grace)
+        await asyncio.gather(sessions.drain(grace), service.drain(grace))
 
     try:
         await first_of(

@@ -27,7 +27,7 @@ from meshes import (
     write_pipeline,
 )
 from stagemesh import Audio, Chunk, Client, Image
-from stagemesh_coordinator.http import sound
+from stagemesh_coordinator.tasks import sound
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.memory import Memory
 

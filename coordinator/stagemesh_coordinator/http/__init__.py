@@ -8,12 +8,13 @@ from stagemesh.process.server import Server
 from stagemesh.wire.security import Security, is_loopback
 from stagemesh_coordinator.http import guard, openai
 from stagemesh_coordinator.http.console import routes as console
-from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.tasks.gateway import Gateway
 
 
-def add_routes(server: Server, address: str, security: Security, service: MeshService) -> None:
-    gateway = Gateway(service)
+def add_routes(
+    server: Server, address: str, security: Security, gateway: Gateway, sessions: Sessions
+) -> None:
     # First, so that it also words the refusals of the server's own check of the token.
     server.app.middlewares.insert(0, guard.middleware(bool(security.token), is_loopback(address)))
     for method, path, handler in (

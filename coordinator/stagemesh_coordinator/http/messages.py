@@ -8,11 +8,11 @@ from typing import Any
 
 from stagemesh.chunk import Part
 from stagemesh.media import Audio, Image
-from stagemesh_coordinator.http.sound import RATE
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.memory import Memory
 from stagemesh_coordinator.tasks.message import Message
+from stagemesh_coordinator.tasks.sound import RATE
 
 MAX_PARTS = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -23,7 +23,7 @@ from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
-from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.replicas.membership import Affinity, Membership
 from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class MeshRequest:
         plan: RoutePlan,
         membership: Membership,
         tracer: Tracer | None,
+        affinity: Affinity,
     ) -> None:
         self.id = request_id
         self.replies = Replies(self.id, self._return_credit)
@@ -50,7 +51,10 @@ class MeshRequest:
         self._key = key
         self._plan = plan
         self._membership = membership
-        self.route = route = {name: membership.pick(name) for name in plan.sources}
+        self.route = route = {
+            name: membership.pick(name, affinity.get(name)) for name in plan.sources
+        }
+        affinity.update(route)
         self._admitted_at = time.monotonic()
         self.is_over = False
         self._inputs: dict[str, Outbound] = {}

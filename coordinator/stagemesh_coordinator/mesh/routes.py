@@ -88,6 +88,8 @@ def _resolve_outputs(
             raise invalid(unknown_name("output", output, known), "outputs")
         if not named & reachable:
             message = f"output '{output}' does not come after the entry stage '{entry}'"
+            if not entry:
+                message = f"output '{output}' is of a standalone stage; name that stage as `entry`"
             raise invalid(message, "outputs")
         wanted |= named & reachable
     return frozenset(wanted)

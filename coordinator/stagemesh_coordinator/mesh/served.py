@@ -14,7 +14,7 @@ from stagemesh.v1.mesh_pb2 import ConverseRequest, DescribeResponse, GenerateReq
 from stagemesh_coordinator.mesh.request import MeshRequest
 from stagemesh_coordinator.mesh.routes import RoutePlan, make_plan
 from stagemesh_coordinator.mesh.tracing import Tracer
-from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.replicas.membership import Affinity, Membership
 
 Opening = GenerateRequest | ConverseRequest
 
@@ -38,11 +38,15 @@ class ServedPipeline:
                 raise invalid(unknown_name("stage in params", name, stages), "params")
         return self._plan(tuple(sorted(set(request.outputs))), request.entry)
 
-    def admit(self, request: Opening, key: int, request_id: str, traceparent: str) -> MeshRequest:
+    def admit(
+        self, request: Opening, key: int, request_id: str, traceparent: str, affinity: Affinity
+    ) -> MeshRequest:
         if len(self.handlers) >= self.pipeline.limits.max_requests:
             raise exhausted(f"{len(self.handlers)} requests are in flight (limits.max_requests)")
         plan = self.plan(request)
-        call = MeshRequest(key, request_id, traceparent, plan, self.membership, self._tracer)
+        call = MeshRequest(
+            key, request_id, traceparent, plan, self.membership, self._tracer, affinity
+        )
         self.handlers[call] = asyncio.current_task()
         return call
 

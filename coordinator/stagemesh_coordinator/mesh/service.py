@@ -26,7 +26,7 @@ from stagemesh_coordinator.mesh.request import MeshRequest
 from stagemesh_coordinator.mesh.served import Opening, ServedPipeline
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
 from stagemesh_coordinator.recording import Exposed, Recorder
-from stagemesh_coordinator.replicas.membership import Membership
+from stagemesh_coordinator.replicas.membership import Affinity, Membership
 
 Context = grpc.aio.ServicerContext
 
@@ -108,7 +108,11 @@ class MeshService:
 
     @contextlib.contextmanager
     def admitted(
-        self, request: Opening, traceparent: str, timeout: float | None
+        self,
+        request: Opening,
+        traceparent: str,
+        timeout: float | None,
+        affinity: Affinity | None = None,
     ) -> Iterator[MeshRequest]:
         """The request, routed and opened. Leaving the block ends it in every stage."""
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -116,7 +120,12 @@ class MeshService:
         try:
             served = choose(self.served, request)
             recorder = served.membership.recorder
-            call = self._admit(served, request, valid_traceparent(traceparent))
+            call = self._admit(
+                served,
+                request,
+                valid_traceparent(traceparent),
+                {} if affinity is None else affinity,
+            )
         except MeshError as error:
             recorder.status(error)
             raise
@@ -142,7 +151,9 @@ class MeshService:
                 code = StatusCode.DEADLINE_EXCEEDED if late else StatusCode.CANCELLED
                 call.finish(MeshError(code, "the client is gone"))
 
-    def _admit(self, served: ServedPipeline, request: Opening, traceparent: str) -> MeshRequest:
+    def _admit(
+        self, served: ServedPipeline, request: Opening, traceparent: str, affinity: Affinity
+    ) -> MeshRequest:
         if self._draining:
             raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
         request_id = request.request_id or uuid.uuid4().hex
@@ -153,7 +164,7 @@ class MeshService:
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
         _check_all_params(request)
-        call = served.admit(request, next(self._keys), request_id, traceparent)
+        call = served.admit(request, next(self._keys), request_id, traceparent, affinity)
         self._calls[request_id] = call
         return call
 

@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 _DNS_SECONDS = 2
 _SHUN_SECONDS = 5
 _REMIND_SECONDS = 10
+_PREFERRED_SLACK = 4
+
+# The replica that each stage last used for one caller.
+Affinity = dict[str, Replica]
 
 
 class Membership:
@@ -66,8 +70,11 @@ class Membership:
             self._absent.pop(replica.stage, None)
         self._changed.set()
 
-    def pick(self, stage: str) -> Replica:
-        """The ready replica with the fewest requests in flight. Ties take turns."""
+    def pick(self, stage: str, preferred: Replica | None = None) -> Replica:
+        """The ready replica with the fewest requests in flight. Ties take turns.
+
+        `preferred` has the caller's prefix in its cache, and wins unless it is much busier.
+        """
         replicas = self.replicas[stage]
         ready = [replica for replica in replicas if replica.state == "ready"]
         if not ready:
@@ -78,6 +85,9 @@ class Membership:
         # A neighbour may find a replica gone a few seconds before our own link does.
         lately = time.monotonic() - _SHUN_SECONDS
         chosen = min(ready, key=lambda replica: (replica.failed_at > lately, len(replica.requests)))
+        most = 2 * len(chosen.requests) + _PREFERRED_SLACK
+        if preferred in ready and preferred.failed_at <= lately and len(preferred.requests) <= most:
+            return preferred
         replicas.remove(chosen)
         replicas.append(chosen)
         return chosen

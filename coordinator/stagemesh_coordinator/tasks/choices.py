@@ -69,9 +69,7 @@ class Choices:
             raise ApiError(f"stage '{chunk.source}': {why} as `chat` gives", status=500) from None
 
     def usage(self, summary: Summary, role: TaskRole) -> Json:
-        """That of the stage nearest to the answer that counts tokens."""
-        counted = {s.stage: s for s in summary.stages if s.input_tokens or s.output_tokens}
-        stage = next((counted[name] for name in role.params if name in counted), StageSummary())
+        stage = counting_stage(summary, role)
         # The engine read the prompt for each choice, but it counts once.
         read = self._prompt_tokens or stage.input_tokens
         written = stage.output_tokens + self._other_tokens
@@ -101,6 +99,12 @@ class Choices:
         choice.logprobs += logprobs
         choice.reason = reason or choice.reason
         return Piece(index, text, reasoning, calls, logprobs)
+
+
+def counting_stage(summary: Summary, role: TaskRole) -> StageSummary:
+    """That of the stage nearest to the answer that counts tokens."""
+    counted = {s.stage: s for s in summary.stages if s.input_tokens or s.output_tokens}
+    return next((counted[name] for name in role.params if name in counted), StageSummary())
 
 
 def _call(call: Json) -> Json:

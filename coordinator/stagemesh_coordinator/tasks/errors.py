@@ -40,6 +40,11 @@ class ApiError(Exception):
         self.status = status
         self.code = code
 
+    @property
+    def grpc_code(self) -> StatusCode:
+        codes = (code for code, status in _STATUS.items() if status == self.status)
+        return next(codes, StatusCode.INTERNAL)
+
     @classmethod
     def of(cls, error: MeshError) -> ApiError:
         where = f"stage '{error.stage}': " if error.stage else ""

@@ -21,9 +21,9 @@ class Exchange:
     def __init__(self, roles: Roles, spoken: bool) -> None:
         self.role = roles.require("chat")
         self.answerer = self.role.output
-        self._kinds = roles.message_parts(self.answerer)
+        self.kinds = roles.message_parts(self.answerer)
         # An answerer that reads recordings, or also transcribes, hears for itself.
-        hearing = None if "audio" in (self._kinds or ()) else roles.find("transcribe")
+        hearing = None if "audio" in (self.kinds or ()) else roles.find("transcribe")
         self.hearing = hearing if hearing and roles.only_transcribes(hearing.entry) else None
         self._hears_on_the_way = bool(
             self.hearing and self.answerer in roles.onward(self.hearing.entry)
@@ -57,7 +57,7 @@ class Exchange:
     ) -> list[Summary]:
         """The summary of the answer, and then that of reading it aloud if that came after."""
         await self._transcribe(caller, messages, params)
-        inputs, outputs = as_inputs(messages, self._kinds), [self.answerer]
+        inputs, outputs = as_inputs(messages, self.kinds), [self.answerer]
         if with_transcript and self.hearing and self._hears_on_the_way:
             outputs.append(self.hearing.output)
         if self._reading is None:

@@ -1,11 +1,11 @@
-"""One HTTP request's way into the mesh."""
+"""The way into the mesh of an HTTP request, or of a live session's turn."""
 
 from __future__ import annotations
 
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
@@ -20,6 +20,7 @@ from stagemesh.wire.values import Encoder
 from stagemesh_coordinator.mesh.choosing import listed, named, undecided
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
+from stagemesh_coordinator.replicas.membership import Affinity
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.memory import Memory
@@ -75,7 +76,7 @@ class Gateway:
 
 @dataclass
 class Caller:
-    """One HTTP request, whose requests to the mesh run one after another under one id."""
+    """An HTTP request or a live answer, whose requests to the mesh run in turn under one id."""
 
     gateway: Gateway
     roles: Roles
@@ -85,6 +86,7 @@ class Caller:
     traceparent: str
     # What may still be collected for a response that is sent whole.
     room: int = MAX_HELD_MIB * MIB
+    affinity: Affinity = field(default_factory=dict)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -122,7 +124,9 @@ class Caller:
                 await receive([codec.load(payload) for payload in payloads])
 
         try:
-            with self.gateway.service.admitted(request, self.traceparent, None) as call:
+            with self.gateway.service.admitted(
+                request, self.traceparent, None, self.affinity
+            ) as call:
                 for message in messages:
                     call.put_input(message)
                 call.end_input()

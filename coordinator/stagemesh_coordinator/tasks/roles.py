@@ -49,14 +49,14 @@ class Roles:
     def require(self, task: str) -> TaskRole:
         if (role := self.find(task)) is not None:
             return role
-        self._require_known(self.pipeline.stages)
+        self._require_known(self.pipeline.graph_stages)
         raise cannot(f"the pipeline '{self.pipeline.name}' cannot", task)
 
     def may_yet(self, task: str) -> bool:
         """Whether a stage that has not loaded so far could turn out to do the task."""
         stages = self.pipeline.stages
         makes = any(stage.output == _MAKES[task] for stage in stages.values())
-        return makes and len(self._declared) < len(stages)
+        return makes and not self._all_declared()
 
     def find(self, task: str) -> TaskRole | None:
         stages = list(self.pipeline.stages)
@@ -65,8 +65,8 @@ class Roles:
         for name in reversed(doers) if task == "chat" else doers:
             if output := self.output_after(name, _MAKES[task]):
                 return self._role(task, name, output)
-        if task in ("chat", "draw") and len(self._declared) == len(stages):
-            for name in reversed(stages):
+        if task in ("chat", "draw") and self._all_declared():
+            for name in reversed(list(self.pipeline.graph_stages)):
                 is_plain = not self._declared[name].tasks
                 if is_plain and self.pipeline.stages[name].output == _MAKES[task]:
                     return self._role(task, "", name)
@@ -122,6 +122,9 @@ class Roles:
 
     def only_transcribes(self, stage: str) -> bool:
         return self.does(stage, "transcribe") and not self.does(stage, "chat")
+
+    def _all_declared(self) -> bool:
+        return all(name in self._declared for name in self.pipeline.graph_stages)
 
     def _require_known(self, stages: Iterable[str]) -> None:
         if unknown := [name for name in stages if name not in self._declared]:

@@ -66,6 +66,12 @@ class Limits:
     stall_timeout: float = 300.0
     # The most input that one request may send.
     max_request_mb: int = 4096
+    # Live sessions that one coordinator holds at a time.
+    max_sessions: int = 400
+    # Seconds after which a live session ends.
+    session_timeout: float = 3600.0
+    # The same, for one whose caller sends nothing and is sent no answer.
+    session_idle_timeout: float = 600.0
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,19 @@ EDGE_BYTES = _counter(
     "stagemesh_edge_bytes_total", "Bytes sent along an edge.", "stage", "to", "transport"
 )
 
+LIVE_SESSIONS = _gauge("stagemesh_live_sessions", "Live sessions that are open.")
+LIVE_ANSWERS = _counter("stagemesh_live_answers_total", "Answers in live sessions.", "status")
+LIVE_FIRST_SOUND = _seconds(
+    "stagemesh_live_first_sound_seconds", "From the end of speech to the answer's first sound."
+)
+LIVE_WAIT = _seconds("stagemesh_live_wait_seconds", "That time, by where it went.", "part")
+LIVE_INTERRUPTIONS = _counter(
+    "stagemesh_live_interruptions_total", "Times that a caller spoke over an answer."
+)
+LIVE_EARLY_STARTS = _counter(
+    "stagemesh_live_early_starts_total", "Work begun at a short pause, by its fate.", "outcome"
+)
+
 ENGINE_BATCH_SIZE = Histogram(
     "stagemesh_engine_batch_size",
     "Requests in one step of an engine.",

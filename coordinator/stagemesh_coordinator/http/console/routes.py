@@ -15,13 +15,13 @@ from stagemesh.media import Audio
 from stagemesh.v1.mesh_pb2 import DescribeRequest
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.messages import read_messages
-from stagemesh_coordinator.http.sound import mono
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.mesh.choosing import named
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.exchange import Exchange, as_inputs
 from stagemesh_coordinator.tasks.gateway import Gateway
 from stagemesh_coordinator.tasks.roles import Roles
+from stagemesh_coordinator.tasks.sound import mono
 
 _FOLDER = Path(__file__).with_name("page")
 FILES = {f"/console/{path.name}": path for path in _FOLDER.iterdir()} | {

@@ -11,7 +11,6 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.messages import read_messages
-from stagemesh_coordinator.http.sound import Sound
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.tasks.choices import Choices, Json, Piece
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
@@ -19,6 +18,7 @@ from stagemesh_coordinator.tasks.exchange import Exchange
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
 from stagemesh_coordinator.tasks.generation import generation_params
+from stagemesh_coordinator.tasks.sound import Sound
 from stagemesh_coordinator.tasks.voices import own_voice
 
 _AUDIO_ID_SECONDS = 3600

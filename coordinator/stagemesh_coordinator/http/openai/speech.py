@@ -9,13 +9,13 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
-from stagemesh_coordinator.http.sound import RATE, Sound
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
 from stagemesh_coordinator.tasks.options import stage_params
+from stagemesh_coordinator.tasks.sound import RATE, Sound
 from stagemesh_coordinator.tasks.voices import own_voice, voice_names
 
 # The last two are other servers', but to ignore them would give a sound that nobody asked for.

@@ -1,0 +1,1 @@
+"""Live sessions: an open microphone, and a conversation whose turns the server finds."""

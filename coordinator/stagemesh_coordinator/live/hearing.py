@@ -1,0 +1,84 @@
+"""Gets the words of a session's recordings, for the caller and for a model that cannot hear."""
+
+from __future__ import annotations
+
+import asyncio
+
+from stagemesh.media import Audio
+from stagemesh_coordinator.live.context import Context
+from stagemesh_coordinator.live.events import Transcribed
+from stagemesh_coordinator.live.items import Item, seconds_of
+from stagemesh_coordinator.tasks.errors import ApiError
+
+# A caller who commits faster than they are heard is held back.
+_MOST_AT_ONCE = 4
+
+
+class Hearing:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tasks: dict[Item, asyncio.Task[ApiError | None]] = {}
+        # The events of a turn that may yet go on.
+        self._held: dict[Item, list[Transcribed]] = {}
+        self._turnstile = asyncio.Semaphore(_MOST_AT_ONCE)
+
+    def start(self, item: Item, is_early: bool = False) -> None:
+        context, held = self._context, self._held.pop(item, None)
+        if is_early:
+            self._held[item] = []
+        for event in held or ():
+            context.emit(event)
+        if held is None and (
+            context.settings.transcription is not None or not context.stages.hears
+        ):
+            self._task(item)
+
+    def stop(self, item: Item) -> None:
+        self._held.pop(item, None)
+        if task := self._tasks.pop(item, None):
+            task.cancel()
+
+    async def wait(self, most: int = _MOST_AT_ONCE) -> None:
+        while len(self._tasks) > most:
+            await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_COMPLETED)
+
+    async def words(self, items: list[Item]) -> None:
+        """Only the newest recording can fail an answer. An older one gets one more try."""
+        tasks = {item: task for item in items if (task := self._task(item))}
+        for item, task in tasks.items():
+            await asyncio.wait([task])  # A cancelled answer leaves it running.
+            if not task.cancelled() and (error := task.result()):
+                if not any(each.kind == "user" for each in items[items.index(item) + 1 :]):
+                    raise error
+                item.forget(Audio)
+
+    def _task(self, item: Item) -> asyncio.Task[ApiError | None] | None:
+        if item not in self._tasks and item.unheard():
+            self._tasks[item] = self._context.spawn(self._hear(item))
+        return self._tasks.get(item)
+
+    async def _hear(self, item: Item) -> ApiError | None:
+        context, failure = self._context, None
+        try:
+            async with self._turnstile:
+                for at in item.unheard():
+                    failure = await self._hear_part(item, at) or failure
+        finally:
+            self._tasks.pop(item, None)
+        if not (failure or (context.stages.hears and context.settings.reply)):
+            item.forget(Audio)
+        return failure
+
+    async def _hear_part(self, item: Item, at: int) -> ApiError | None:
+        context, audio, error = self._context, item.parts[at], None
+        assert isinstance(audio, Audio)
+        fields = context.settings.transcription
+        try:
+            item.words[at] = (await context.stages.transcribe(audio, fields or {})).strip()
+        except ApiError as caught:
+            error = caught
+        if fields is not None:
+            event = Transcribed(item.id, at, item.words.get(at, ""), seconds_of(audio), error)
+            tell = self._held[item].append if item in self._held else context.emit
+            tell(event)
+        return error

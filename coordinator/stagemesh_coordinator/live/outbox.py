@@ -1,0 +1,71 @@
+"""The events that a caller has yet to read."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from stagemesh.limits import KIB, MIB
+from stagemesh.wire.signal import Signal
+from stagemesh_coordinator.live import events
+from stagemesh_coordinator.live.events import Event
+
+MAX_UNREAD_MIB = 96
+# Beyond this an answer waits, so a slow reader costs the stages and not our memory.
+_PATIENT_BYTES = 1 * MIB
+
+
+class Outbox:
+    def __init__(self, on_full: Callable[[], None]) -> None:
+        self._on_full = on_full
+        self._events: deque[tuple[Event, int]] = deque()
+        self._size = 0
+        self._is_closed = False
+        self._changed = Signal()
+
+    def put(self, event: Event) -> None:
+        if self._is_closed:
+            return
+        self._events.append((event, size := _size(event)))
+        self._size += size
+        self._changed.notify()
+        if self._size > MAX_UNREAD_MIB * MIB:
+            self._events.clear()
+            self.close()
+            self._on_full()
+
+    async def room(self) -> None:
+        while self._size > _PATIENT_BYTES:
+            await self._changed.wait()
+
+    async def read(self) -> None:
+        while self._size:
+            await self._changed.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._changed.notify()
+
+    async def deliver(self, write: Callable[[Event], Awaitable[None]]) -> None:
+        """Returns once it is closed and empty."""
+        while self._events or not self._is_closed:
+            if not self._events:
+                await self._changed.wait()
+                continue
+            event, size = self._events.popleft()
+            await write(event)
+            self._size -= size
+            self._changed.notify()
+
+
+def _size(event: Event) -> int:
+    match event:
+        case events.Speech(audio=audio):
+            return KIB + len(audio.pcm)
+        case events.Text(text=text) | events.Transcribed(text=text) | events.Truncated(text=text):
+            return KIB + len(text)
+        case events.ItemAdded(item=item) | events.ItemDone(item=item):
+            return KIB + item.size
+        case events.Note(size=size):
+            return KIB + size
+    return KIB

@@ -1,0 +1,64 @@
+"""Admits live sessions, whichever door they come through."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from stagemesh.wire.waiting import first_of
+from stagemesh_coordinator.live.mesh_stages import MeshStages
+from stagemesh_coordinator.live.recording import LiveRecorder
+from stagemesh_coordinator.live.session import Session
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.gateway import Gateway
+
+
+class Sessions:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        served = gateway.service.served
+        self._open: dict[str, set[Session]] = {each.name: set() for each in served}
+        self._recorders = {each.name: LiveRecorder(each.membership.label) for each in served}
+        self._is_draining = False
+
+    @contextlib.contextmanager
+    def open(self, model: str, answers: bool, traceparent: str) -> Iterator[Session]:
+        """A session with the defaults of the pipeline that `model` chooses, or an ApiError.
+
+        Without `answers`, or in a pipeline that cannot chat, it only transcribes.
+        """
+        if self._is_draining:
+            raise _shutting_down()
+        served = self._gateway.choose(model, "chat" if answers else "transcribe")
+        limits, others = served.pipeline.limits, self._open[served.name]
+        if len(others) >= limits.max_sessions:
+            message = f"{len(others)} sessions are open (limits.max_sessions)"
+            raise ApiError(message, status=429, code="resource_exhausted")
+        stages, recorder = (
+            MeshStages(self._gateway, served, traceparent),
+            self._recorders[served.name],
+        )
+        session = Session(served.name, stages, stages.defaults(answers), limits, recorder)
+        others.add(session)
+        recorder.sessions.inc()
+        try:
+            yield session
+        finally:
+            session.end()
+            others.remove(session)
+            recorder.sessions.dec()
+
+    async def drain(self, grace: float) -> None:
+        """Refuses new sessions, and ends each once its answer is sent, or after `grace` seconds."""
+        self._is_draining = True
+
+        async def end(session: Session) -> None:
+            await first_of(session.answered(), timeout=grace)
+            session.end(_shutting_down())
+
+        await asyncio.gather(*(end(each) for group in self._open.values() for each in group))
+
+
+def _shutting_down() -> ApiError:
+    return ApiError("the coordinator is shutting down", status=503, code="unavailable")

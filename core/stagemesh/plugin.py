@@ -34,6 +34,16 @@ class Batch:
     embeds: Any
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """A plugin's word that a slot may skip a start that another request has computed."""
+
+    # All of the request that changes what the model reads or computes. Only equal keys share.
+    key: str | bytes = ""
+    # How many of the first positions that holds for. None is all, answers included.
+    length: int | None = None
+
+
 class ModelPlugin:
     """Hooks in an engine's step, named by a stage's `plugin` key. They run one at a time.
 
@@ -51,6 +61,13 @@ class ModelPlugin:
 
     def on_remove_request(self, slot: int) -> None:
         """Once for each `on_add_request` that returned, however the request ends."""
+
+    def sharing(self, slot: int) -> Sharing | None:
+        """Once, after `on_add_request`. With None, the slot keeps out of the prefix cache.
+
+        Otherwise no hook sees the positions that it skips. vLLM does not ask, and skips none.
+        """
+        return None
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
         """Keyword arguments for the model. `inputs_embeds` takes the place of `batch.embeds`."""

@@ -121,6 +121,20 @@ def test_every_kind_of_prompt_gives_transformers_tokens(mesh, stage):
         assert (answer[-1].finish_reason, answer[-1].data["prompt_tokens"]) == ("length", 47)
 
 
+def test_a_summary_has_the_cached_tokens_and_the_context(mesh):
+    prompt, counts = list(uuid4().hex.encode() * 9), []
+    before = metric(mesh.client, "stagemesh_stage_cached_tokens_total", stage="plain")
+    for stage in ("plain", "plain", "probed", "probed"):
+        stream = ask(mesh, stage, Chunk(token_ids=prompt))
+        assert ids_of(stream) == greedy(prompt)
+        (summary,) = (each for each in stream.summary.stages if each.stage == stage)
+        assert (summary.input_tokens, summary.context_tokens) == (len(prompt), CONTEXT)
+        counts.append(summary.cached_tokens)
+    assert counts[0] < 8 and 256 <= counts[1] < len(prompt) and counts[2:] == [0, 0]
+    after = metric(mesh.client, "stagemesh_stage_cached_tokens_total", stage="plain")
+    assert after - before == sum(counts)
+
+
 def test_more_requests_than_a_batch_get_their_own_tokens(mesh):
     prompts = [PROMPT[n:] * (n + 1) for n in range(8)]
     chunks = [Chunk(embeds=embed(p)) if len(p) % 3 else Chunk(token_ids=p) for p in prompts]

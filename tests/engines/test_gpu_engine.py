@@ -177,12 +177,45 @@ def test_a_grammar_and_offsets_give_the_cpus_tokens_and_add_no_wait(start, caplo
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
 
 
+def test_shared_blocks_and_their_states_pass_through_a_replay_and_add_no_wait(start, caplog):
+    count, common = (3, prompt_of(21)) if INTERPRETED else (8, prompt_of(101))
+    model = tiny.causal_model()
+    prompts = [[*common, 3 + each] for each in range(count)]
+    expected = [tiny.greedy(model, prompt, 3, eos_token_id=None) for prompt in prompts]
+    with torch.no_grad():
+        ids = torch.tensor([prompts[0] + expected[0][:-1]])
+        wanted = model(ids, output_hidden_states=True).hidden_states[1][0]
+    hooks = HookSettings(hidden_states=True, hidden_layer=1)
+    engine = start(model.to(DEVICE), count, 16, hooks=hooks)
+    with waits_for_the_gpu() as waits:
+        answers = together(engine, [(prompt, Sampling(3)) for prompt in prompts])
+        before = len(engine.steps)
+        again = whole_answer(engine, prompts[0], Sampling(3))
+    assert [answer[-3:] for answer in answers] == expected
+    assert ([token.id for token in again[-3:]], len(engine.steps) - before) == (expected[0], 3)
+    states = torch.cat([token.output.hidden for token in again])
+    torch.testing.assert_close(states, wanted, atol=1e-3, rtol=1e-3)
+    assert len(waits) == (0 if INTERPRETED else len(engine.steps)), waits
+    assert (eager_steps(engine), complaints(caplog)) == (0, [])
+
+
+@needs_gpu
+def test_a_steps_plan_has_room_for_blocks_that_every_piece_lists(start):
+    model, prompt = tiny.causal_model(max_position_embeddings=2048).to(DEVICE), prompt_of(1900)
+    expected = tiny.greedy(model, prompt, 12, eos_token_id=None)
+    engine = start(model, 8, 8, kv_cache_mib=1)  # 128 blocks, and each request lists 119
+    assert together(engine, [(prompt, Sampling(12))] * 8) == [expected] * 8
+    assert eager_steps(engine) == 0
+
+
 @needs_gpu
 def test_large_hidden_states_stay_on_the_gpu(start):
     model = tiny.causal_model(hidden_size=1024, head_dim=16).to(DEVICE)
     engine = start(model, prefill_tokens=300, hooks=HookSettings(hidden_states=True))
     tokens = whole_answer(engine, prompt_of(300), Sampling(2))
     assert [token.output.hidden.device.type for token in tokens] == ["cuda", "cpu"]
+    kept = whole_answer(engine, prompt_of(300), Sampling(1))[0].output.hidden
+    assert torch.equal(kept, tokens[0].output.hidden[:299].cpu())
 
 
 @needs_gpu

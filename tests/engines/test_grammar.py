@@ -11,7 +11,9 @@ from stagemesh import MeshError
 from stagemesh_services.engines import grammar
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.interface import Sampling
-from stagemesh_services.engines.torch.scheduler import Job, Scheduler, Sequence
+from stagemesh_services.engines.torch.job import Job, Sequence
+from stagemesh_services.engines.torch.prefix_cache import PrefixCache
+from stagemesh_services.engines.torch.scheduler import Scheduler
 
 TOKENIZER = tiny.byte_tokenizer()
 
@@ -104,7 +106,7 @@ def test_what_is_kept_is_bounded(grammars, monkeypatch):
 
 def test_forced_tokens_take_only_the_rows_that_a_prompt_leaves(grammars):
     async def main():
-        scheduler = Scheduler(blocks=64, max_batch_size=5, prefill_tokens=16)
+        scheduler = Scheduler(PrefixCache(64, None), max_batch_size=5, prefill_tokens=16)
         *answers, long = (Job(Sequence(), [5] * size, Sampling(9), None) for size in (9, 9, 20))
         for job in (*answers, long):
             scheduler.add(job)

@@ -86,7 +86,7 @@ def test_greedy_equals_generate_alone_and_in_a_batch(start, family, device):
     model = tiny.causal_model(family, **FAMILIES[family]).to(device)
     requests = [(prompt_of(n), greedy(m)) for n, m in [(1, 20), (7, 9), (60, 24), (131, 12)]]
     expected = [tiny.greedy(model, prompt, each.max_tokens) for prompt, each in requests]
-    engine = start(model, max_batch_size=3, prefill_tokens=26)
+    engine = start(model, max_batch_size=3, prefill_tokens=26, enable_prefix_caching=False)
     assert [together(engine, [request])[0] for request in requests] == expected
     assert together(engine, requests) == expected
     assert max(map(len, engine.steps)) == 3

@@ -16,9 +16,10 @@ from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh.pipeline.spec import CodeSpec
-from stagemesh_services.kit import Checkpoint, pick, run_stage
+from stagemesh_services.kit import Checkpoint, encode_png, pick, run_stage
 from stagemesh_services.models.qwen3_omni import network, predictor, reference
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
+from stagemesh_services.models.qwen3_omni.prompt import Encoder
 from stagemesh_services.models.qwen3_omni.talker import Talker
 from stagemesh_services.models.qwen3_omni.thinker import Thinker
 
@@ -131,6 +132,40 @@ def test_a_later_turn_sees_the_history_and_the_talker_only_the_users_part(stages
     ]
     later = [each[cut:] for each, cut in zip(got, cuts, strict=True)]
     assert_same(later, reference.generate(*whole, messages, THINK, TALK))
+
+
+def test_a_resent_history_is_neither_encoded_nor_computed_again(stages, whole, monkeypatch):
+    first = [picture(128, 64), sound(0.7), Chunk(text="Look")]
+    second = [sound(0.4), Chunk(text="And?")]
+    encoded, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *args: encoded.append(args[1]) or encode(*args))
+
+    def user(chunks):
+        return {"role": "user", "content": [c.image or c.audio or c.text for c in chunks]}
+
+    async def turn(*messages):
+        thinking = Call(
+            stages[0], Chunk(messages=list(messages)), None, params=THINK, targets=["next"]
+        )
+        thought = [chunk async for chunk in thinking]
+        talking = Call(stages[1], *thought, None, params=TALK)
+        said = [chunk async for chunk in talking]
+        return (thought, said, await call(stages[2], said)), thinking.task.meter, talking.task.meter
+
+    _, *before = asyncio.run(turn(user(first)))
+    answer = {"role": "assistant", "content": "Yes"}
+    got, thinker, talker = asyncio.run(turn(user(first), answer, user(second)))
+    one, two = (reference.user_message(whole[1], each) for each in (first, second))
+    assert_same(got, reference.generate(*whole, [one, answer, two], THINK, TALK))
+    assert encoded == [first[0].image, first[1].audio, second[0].audio]
+    assert thinker.cached_tokens >= before[0].input_tokens
+    assert talker.cached_tokens >= before[1].input_tokens - 9  # all but the reply's opening
+    # Of the same size, so that only its content tells it from the first.
+    other = [Chunk(image=encode_png(PIL.Image.new("RGB", (128, 64), "red"))), *first[1:]]
+    messages = [reference.user_message(whole[1], other)]
+    assert_same(
+        asyncio.run(turn(user(other)))[0], reference.generate(*whole, messages, THINK, TALK)
+    )
 
 
 def test_media_keep_their_places_in_any_message(stages, whole):

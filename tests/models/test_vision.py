@@ -126,7 +126,7 @@ def test_a_later_turn_continues_the_conversation(answer, whole):
 def test_an_answer_is_closed_once_however_it_ended(encoder, language, whole, monkeypatch, how):
     tokenizer, prompts = whole.processor.tokenizer, []
 
-    async def generate(prompt, sampling, embeds):
+    async def generate(prompt, sampling, embeds, origin):
         prompts.append(list(prompt))
         for token in tokenizer.encode("one. two"):
             yield Token(token, "")
@@ -177,6 +177,23 @@ def test_new_messages_replace_the_history_and_its_cached_pictures(answer, whole)
     got = asyncio.run(answer([first, Chunk(segment_end=True), second]))
     expected = [whole.greedy(whole.inputs(("user", each, "Why?"))) for each in (A, other)]
     assert got == expected[0] + expected[1] and expected[0] != expected[1]
+
+
+def test_a_picture_is_encoded_once_for_each_way_of_splitting_it(encoder, answer, whole):
+    picture, tiles = noise(seed=9), []
+
+    async def ask(text, split=True):
+        return await answer(
+            [Chunk(image=encode_png(picture)), Chunk(text=text)], split_images=split
+        )
+
+    async def main():
+        return [*await asyncio.gather(ask("a"), ask("b")), await ask("c"), await ask("d", False)]
+
+    with encoder._model.connector.register_forward_hook(lambda *call: tiles.extend(call[2])):
+        got = asyncio.run(main())
+    assert len(tiles) == 5 + 1
+    assert got[2] == whole.greedy(whole.inputs(("user", picture, "c")))
 
 
 def test_the_spelling_of_a_picture_is_text(encoder):

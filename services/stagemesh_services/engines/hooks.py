@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import index
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import CodeSpec
-from stagemesh.plugin import Batch, ModelPlugin, Outputs, PluginRequest
+from stagemesh.plugin import Batch, ModelPlugin, Outputs, PluginRequest, Sharing
 from stagemesh.wire.memory.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
 
@@ -57,7 +59,8 @@ class Hooks:
             self._plugins.append(settings.plugin_class()(model, settings.plugin.args))
         # The plugins that have taken each.
         self.slots: dict[int, list[ModelPlugin]] = {}
-        self._emit = settings.hidden_states
+        self.emits_states = settings.hidden_states
+        self.may_share = all(type(p).sharing is not ModelPlugin.sharing for p in self._plugins)
         self._layer = None if settings.hidden_layer == layers else settings.hidden_layer
         # What the chosen layer gave in the present step.
         self.layer_output: Any = None
@@ -92,6 +95,20 @@ class Hooks:
                 plugin.on_remove_request(slot)
             except Exception:
                 logger.exception("on_remove_request failed")  # The request is over.
+
+    def sharing(self, slot: int) -> tuple[bytes, int]:
+        """The plugins' keys as one, and how many positions all of them let the slot share."""
+        keys, length = [], sys.maxsize
+        for plugin in self._plugins:
+            if (given := plugin.sharing(slot)) is None:
+                return b"", 0
+            # Any other key could print the same as one that differs from it.
+            if not (isinstance(given, Sharing) and isinstance(given.key, str | bytes)):
+                wanted = "None, or a Sharing whose key is str or bytes"
+                raise TypeError(f"sharing must return {wanted}, got {given!r:.80}")
+            keys.append(given.key)
+            length = length if given.length is None else min(length, index(given.length))
+        return repr(keys).encode() if any(keys) else b"", length
 
     def feed(self, slot: int, chunk: Chunk) -> None:
         for plugin in self._plugins:
@@ -138,7 +155,7 @@ class Hooks:
         outputs = []
         for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
             data = _snapshot(by_slot.get(slot, {}), copy)
-            states = copy(emitted[rows]) if self._emit else None
+            states = copy(emitted[rows]) if self.emits_states else None
             outputs.append(StepOutput(positions.start, positions.stop, data, states))
         return hidden, outputs
 

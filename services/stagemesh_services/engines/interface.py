@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -70,11 +70,24 @@ class Token(NamedTuple):
     logprobs: Logprobs | None = None
 
 
+class Origin(NamedTuple):
+    """What a prefix cache must know of a prompt, beside its ids."""
+
+    # For each row of `embeds`, what it was made from. Without them, the rows themselves are read.
+    keys: Sequence[bytes] = ()
+    # Where a plugin puts each of the first tokens, on every axis.
+    positions: Sequence[Sequence[int]] = ()
+
+
 class Session(Protocol):
     """One request's stay in an engine. It answers one prompt at a time."""
 
     def generate(
-        self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        embeds: torch.Tensor | None = None,
+        origin: Origin | None = None,
     ) -> AsyncGenerator[Token, None]:
         """Continues `prompt`, reusing the work on whatever start it shares with the last one.
 

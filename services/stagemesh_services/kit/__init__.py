@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stagemesh_services.kit.hub import hub_files as hub_files
     from stagemesh_services.kit.language_model import CausalModel as CausalModel
     from stagemesh_services.kit.language_model import LanguageModel as LanguageModel
+    from stagemesh_services.kit.media_cache import MediaCache as MediaCache
     from stagemesh_services.kit.prompt import Prompt as Prompt
     from stagemesh_services.kit.template import render as render
     from stagemesh_services.kit.template import tokenize as tokenize
@@ -38,6 +39,7 @@ _MODULES = {
     "pick": "kit.frames",
     "CausalModel": "kit.language_model",
     "LanguageModel": "kit.language_model",
+    "MediaCache": "kit.media_cache",
     "Prompt": "kit.prompt",
     "Vocoder": "kit.vocoder",
     "graphed": "engines.cuda_graph",

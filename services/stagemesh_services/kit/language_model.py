@@ -20,7 +20,14 @@ from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.choice import has_vllm, wants_vllm
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings, Progress
-from stagemesh_services.engines.interface import EMBEDDED, Engine, Sampling, Session, shared_start
+from stagemesh_services.engines.interface import (
+    EMBEDDED,
+    Engine,
+    Origin,
+    Sampling,
+    Session,
+    shared_start,
+)
 from stagemesh_services.engines.torch.engine import ARGS, TorchEngine
 from stagemesh_services.kit.checkpoint import Checkpoint
 from stagemesh_services.kit.prompt import Positions, Prompt
@@ -139,7 +146,9 @@ class LanguageModel:
         try:
             if feeding:
                 await asyncio.sleep(0)  # It feeds what has come already, before the first step.
-            async with aclosing(slot.session.generate(prompt.ids, sampling, prompt.rows)) as tokens:
+            origin = Origin(prompt.keys, prompt.positions)
+            tokens = slot.session.generate(prompt.ids, sampling, prompt.rows, origin)
+            async with aclosing(tokens):
                 async for token, reason, output, logprobs in tokens:
                     data = slot.progress.take(token, output)
                     if token is not None and logprobs:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stagemesh import ModelPlugin, invalid
-from stagemesh.plugin import Batch, PluginRequest
+from stagemesh.plugin import Batch, PluginRequest, Sharing
 from stagemesh_services.engines.interface import EMBEDDED
 
 
@@ -23,6 +23,13 @@ class Prompt:
     positions: Sequence[Sequence[int]] = ()
     # For plugins, as `request.data`.
     data: dict[str, Any] = field(default_factory=dict)
+    # For each row, bytes that stand for all it was made from. They save hashing the rows.
+    keys: Sequence[bytes] = ()
+
+    def __post_init__(self) -> None:
+        count = 0 if self.rows is None else len(self.rows)
+        if self.keys and len(self.keys) != count:
+            raise ValueError(f"a prompt of {count} rows has {len(self.keys)} keys")
 
     @classmethod
     def of(cls, pieces: Iterable[int | torch.Tensor], **others: Any) -> Prompt:
@@ -45,23 +52,30 @@ class Positions(ModelPlugin):
 
     def __init__(self, axes: int, device: str) -> None:
         self._axes, self._device = axes, device
-        # The prompt's, and how far later ones are from their index.
-        self._slots: dict[int, tuple[Sequence[Sequence[int]], int]] = {}
+        # The prompt, and how far later positions are from their index.
+        self._slots: dict[int, tuple[Prompt, int]] = {}
 
     def dummy_run(self, num_tokens: int) -> dict[str, Any]:
         return self._inputs([[0] * self._axes])
 
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
-        given = request.data["prompt"].positions
-        self._slots[slot] = given, max(map(max, given), default=-1) + 1 - len(given)
+        prompt = request.data["prompt"]
+        given = prompt.positions
+        self._slots[slot] = prompt, max(map(max, given), default=-1) + 1 - len(given)
 
     def on_remove_request(self, slot: int) -> None:
         del self._slots[slot]
 
+    def sharing(self, slot: int) -> Sharing:
+        """The engine is told the prompt's positions, and takes an answer's to count on."""
+        prompt, _ = self._slots[slot]
+        return Sharing(length=len(prompt.ids) if prompt.positions[len(prompt.ids) :] else None)
+
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
         rows: list[Sequence[int]] = []
         for slot, positions in zip(batch.slots, batch.positions, strict=True):
-            given, shift = self._slots[slot]
+            prompt, shift = self._slots[slot]
+            given = prompt.positions
             rows += [
                 given[at] if at < len(given) else [at + shift] * self._axes for at in positions
             ]

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for, cells_of
 
 IMPLEMENTATION = "stagemesh_packed"
 _SHORTEST_SPAN = 64
@@ -31,6 +31,10 @@ class Piece(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def cells(self) -> list[int]:
+        return cells_of(self.blocks, self.start, self.end)
 
 
 def upload(
@@ -66,13 +70,10 @@ class PackedBatch:
         self._groups: dict[int | None, list[_Group]] = {}
         self.attention_calls = 0
 
-        rows = [(piece, at) for piece in pieces for at in range(piece.start, piece.end)]
         self.token_ids = self._tensor([token for piece in pieces for token in piece.token_ids])
-        self.positions = self._tensor([at for _, at in rows])
+        self.positions = self._tensor([at for p in pieces for at in range(p.start, p.end)])
         self.last_rows = self._tensor([row - 1 for row in self._first_rows[1:]])
-        self._cells = self._tensor(
-            [p.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for p, at in rows]
-        )
+        self._cells = self._tensor([cell for piece in pieces for cell in piece.cells])
 
     def rows(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise(self._first_rows)]

@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import threading
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -23,25 +21,28 @@ from stagemesh.telemetry import metrics
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
 from stagemesh_services.engines.interface import (
-    EMBEDDED,
     WATCH_SECONDS,
     Logprobs,
+    Origin,
     Sampling,
     Session,
     StepOutput,
     Token,
     check_prompt,
 )
-from stagemesh_services.engines.torch.attention import Piece
-from stagemesh_services.engines.torch.picking import Pick, pick
-from stagemesh_services.engines.torch.runner import Runner
-from stagemesh_services.engines.torch.scheduler import (
+from stagemesh_services.engines.torch.hits import Hits
+from stagemesh_services.engines.torch.job import (
     MAX_FORCED,
-    MAX_UNREAD,
     Job,
-    Scheduler,
+    Result,
     Sequence,
+    deliver,
+    next_piece,
 )
+from stagemesh_services.engines.torch.picking import Pick, pick
+from stagemesh_services.engines.torch.prefix_cache import PrefixCache
+from stagemesh_services.engines.torch.runner import Runner
+from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Scheduler
 
 ARGS = {
     "max_batch_size": Param(int, None, "The most requests in one step.", minimum=1),
@@ -52,9 +53,9 @@ ARGS = {
         float, None, "The stage's share of its GPU's memory.", minimum=0, maximum=1
     ),
     "enforce_eager": Param(bool, False, "Replays no CUDA graphs."),
+    "enable_prefix_caching": Param(bool, None, "With false, requests share no work."),
 }
 
-Result = tuple[Job, Token | Exception]
 # The token that follows a piece or what went wrong, and what the hooks gave.
 Outcome = tuple[Pick, StepOutput | None]
 
@@ -73,6 +74,7 @@ class TorchEngine:
         enforce_eager: bool = False,
         hooks: HookSettings | None = None,
         grammars: Grammars | None = None,
+        enable_prefix_caching: bool | None = None,
     ) -> None:
         self._runner = runner = Runner(model)
         self._grammars = grammars
@@ -87,7 +89,11 @@ class TorchEngine:
         )
         self.context_length = runner.allocate(budget, max_batch_size, context_length)
         runner.warm_up(self._hooks, max_batch_size, prefill_tokens, graphs=not enforce_eager)
-        self._scheduler = Scheduler(runner.cache.blocks, max_batch_size, prefill_tokens)
+        blocks = PrefixCache(runner.cache.blocks, runner.cache.copy)
+        self._scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
+        self._hits = Hits(
+            enable_prefix_caching is not False, runner.cache, self._hooks, prefill_tokens
+        )
         self._slots = itertools.count()
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
         self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
@@ -102,6 +108,7 @@ class TorchEngine:
         if hooks := self._hooks:
             add = partial(hooks.add, sequence.slot, request or PluginRequest("", {}, {}))
             self._commands.put(partial(self._call_hook, sequence, add))
+        self._commands.put(partial(self._call_hook, sequence, partial(self._hits.admit, sequence)))
         return _Session(self, sequence)
 
     async def watch(self) -> None:
@@ -117,10 +124,16 @@ class TorchEngine:
     # On the event loop.
 
     async def _generate(
-        self, sequence: Sequence, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None
+        self,
+        sequence: Sequence,
+        prompt: list[int],
+        sampling: Sampling,
+        embeds: torch.Tensor | None,
+        origin: Origin,
     ) -> AsyncGenerator[Token, None]:
         check_prompt(self, prompt, embeds)
         job = Job(sequence, list(prompt), sampling, embeds)
+        await self._hits.name(job, origin)
         if sampling.grammar:
             assert self._grammars
             job.matcher = await asyncio.to_thread(self._grammars.matcher, sampling.grammar)
@@ -159,7 +172,7 @@ class TorchEngine:
                 if step := self._scheduler.schedule():
                     self._batch_size.observe(len(step))
                     with self._step_seconds.time():
-                        _deliver(self._postprocess(step, self._run(step)))
+                        deliver(self._postprocess(step, self._run(step)))
                 else:
                     self._commands.get()()
         finally:
@@ -167,7 +180,7 @@ class TorchEngine:
             with self._stop_lock:
                 self._stopped = True
             self._take_commands()
-            _deliver([(job, stopped_error()) for job in self._scheduler.jobs()])
+            deliver([(job, stopped_error()) for job in self._scheduler.jobs()])
 
     def _take_commands(self) -> None:
         while not self._commands.empty():
@@ -175,8 +188,9 @@ class TorchEngine:
 
     def _add(self, job: Job) -> None:
         if job.sequence.error:
-            _deliver([(job, job.sequence.error)])
+            deliver([(job, job.sequence.error)])
         else:
+            self._hits.apply_key(job)
             self._scheduler.add(job)
 
     def _release(self, sequence: Sequence) -> None:
@@ -208,18 +222,20 @@ class TorchEngine:
             hook()
         except Exception as error:
             sequence.error = failure = as_failure(error)
-            _deliver([(job, failure) for job in self._scheduler.jobs() if job.sequence is sequence])
+            deliver([(job, failure) for job in self._scheduler.jobs() if job.sequence is sequence])
             self._scheduler.release(sequence)
 
     def _run(self, step: list[tuple[Job, int]]) -> list[Outcome]:
-        pieces = [_next_piece(job, count) for job, count in step]
+        pieces = [next_piece(job, count) for job, count in step]
         try:
             outputs: list[Any] = [None] * len(step)
             if self._hooks:
                 logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
             else:
                 logits = self._runner.forward(pieces)
+            states = self._hits.download_states(outputs)
             picks = pick(self._runner, self._grammars, logits, step)
+            self._hits.keep_states(pieces, states)
             if self._hooks and logits.is_cuda:
                 outputs = [finish_download(output) for output in outputs]
             return list(zip(picks, outputs, strict=True))
@@ -237,7 +253,8 @@ class TorchEngine:
                 results.append((job, picked))
                 continue
             token, logprobs = picked
-            job.sequence.cached += count
+            results += [(job, Token(None, output=each)) for each in self._hits.skipped(job, count)]
+            self._scheduler.advance(job.sequence, count)
             if job.sequence.uncached:  # more of the prompt is to come
                 if output:
                     results.append((job, Token(None, output=output)))
@@ -266,6 +283,7 @@ class TorchEngine:
         """Adds a token to the answer. Gives the finish reason if it is the last."""
         tokens = job.sequence.tokens
         tokens.append(token)
+        job.sequence.names.append(token)
         if job.matcher:
             job.matcher.tokens.append(token)
         job.written += 1
@@ -282,38 +300,16 @@ class _Session:
         self._sequence = sequence
 
     def generate(
-        self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        embeds: torch.Tensor | None = None,
+        origin: Origin | None = None,
     ) -> AsyncGenerator[Token, None]:
-        return self._engine._generate(self._sequence, prompt, sampling, embeds)
+        return self._engine._generate(self._sequence, prompt, sampling, embeds, origin or Origin())
 
     def feed(self, chunk: Chunk) -> None:
         self._engine._commands.put(partial(self._engine._feed, self._sequence, chunk))
 
     def close(self) -> None:
         self._engine._commands.put(partial(self._engine._release, self._sequence))
-
-
-def _next_piece(job: Job, count: int) -> Piece:
-    sequence, start = job.sequence, job.sequence.cached
-    tokens = sequence.tokens[start : start + count]
-    embeds = None
-    if sequence.embeds is not None and EMBEDDED in tokens:
-        first = sequence.tokens[:start].count(EMBEDDED)
-        embeds = sequence.embeds[first : first + tokens.count(EMBEDDED)]
-    last_id = sequence.tokens[-1] if job.written else None
-    return Piece(tokens, start, sequence.blocks, embeds, sequence.slot, last_id)
-
-
-def _deliver(results: list[Result]) -> None:
-    """Wakes an event loop once for the whole step."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[Result]] = defaultdict(list)
-    for result in results:
-        by_loop[result[0].loop].append(result)
-    for loop, each in by_loop.items():
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_put_all, each)
-
-
-def _put_all(results: list[Result]) -> None:
-    for job, result in results:
-        job.results.put_nowait(result)

@@ -8,10 +8,10 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.interface import Logprobs
+from stagemesh_services.engines.torch.job import Job
 from stagemesh_services.engines.torch.logits import Scores
 from stagemesh_services.engines.torch.runner import Runner
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
-from stagemesh_services.engines.torch.scheduler import Job
 
 Pick = tuple[int, Logprobs | None] | MeshError
 

@@ -71,7 +71,8 @@ class Runner:
             raise invalid(f"one full context needs a kv_cache_mib of {needed}, not {budget // MIB}")
         self.cache = KVCache(blocks)
         self.forward([Piece([0], 0, [0])])  # allocates the cache, so a lack of memory shows now
-        return context_length or min(self._longest, blocks * BLOCK_TOKENS)
+        self._context_length = context_length or min(self._longest, blocks * BLOCK_TOKENS)
+        return self._context_length
 
     @torch.inference_mode()
     def warm_up(
@@ -84,7 +85,7 @@ class Runner:
             from stagemesh_services.engines.torch.gpu.graphs import LayerGraphs
 
             layers = self._model.base_model
-            sizes = (max_batch_size, max_batch_size + prefill_tokens)
+            sizes = (max_batch_size, max_batch_size + prefill_tokens, self._context_length)
             self.graphs = LayerGraphs(layers, self.cache, self._windows, hooks, *sizes)
         pieces = [Piece([0], 0, [0])]
         batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}

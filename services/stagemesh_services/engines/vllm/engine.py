@@ -22,6 +22,7 @@ from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import (
     EMBEDDED,
     WATCH_SECONDS,
+    Origin,
     Sampling,
     Session,
     Token,
@@ -110,6 +111,8 @@ class _Stream:
     def __init__(self, engine: VllmEngine, slot: int, sampling: Sampling) -> None:
         self.idle = False
         self.most_tokens = 0
+        # How many tokens of the last prompt did not have to run.
+        self.reused = 0
         self.tokens: asyncio.Queue[Token | MeshError] = asyncio.Queue()
         self.mailbox = Mailbox()
         self.task: asyncio.Task[None] | None = None
@@ -139,7 +142,7 @@ class _Stream:
             segment = {"type": "token", "prompt_token_ids": prompt[len(self._cached) :]}
             self._segments.put_nowait(StreamingInput(segment, params))
             self.task = self.task or engine._spawn(self._collect(self._read_segments(), params))
-        self._cached = list(prompt)
+        self.reused, self._cached = len(self._cached), list(prompt)
         self.idle, self.most_tokens = False, len(prompt) + params.max_tokens
         engine._streams.pop(self, None)
         engine._streams[self] = None
@@ -167,6 +170,7 @@ class _Stream:
         try:
             async with aclosing(outputs):
                 async for output in outputs:
+                    self.reused = max(self.reused, output.num_cached_tokens or 0)
                     self._take(output.outputs[0])
         except Exception as error:
             self.tokens.put_nowait(as_mesh_error(error))
@@ -202,7 +206,11 @@ class _Session:
         self._adding: asyncio.Task[Any] | None = None
 
     async def generate(
-        self, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None = None
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        embeds: torch.Tensor | None = None,
+        origin: Origin | None = None,
     ) -> AsyncGenerator[Token, None]:
         engine = self._engine
         check_prompt(engine, prompt, embeds)
@@ -230,6 +238,8 @@ class _Session:
                     meter.leave_queue()
                 if isinstance(token, MeshError):
                     raise token
+                if length == len(prompt):
+                    meter.cached_tokens += stream.reused
                 if engine._hooked:
                     while (output := await stream.mailbox.get()).end < length:
                         yield Token(None, output=output)

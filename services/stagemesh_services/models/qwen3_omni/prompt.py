@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from transformers import AutoFeatureExtractor, AutoImageProcessor
 
 from stagemesh import Audio, Image, ModelPlugin, invalid
-from stagemesh.plugin import Batch, PluginRequest
+from stagemesh.plugin import Batch, PluginRequest, Sharing
 from stagemesh_services.kit import Checkpoint, Windows, decode_image
 
 _AUDIO_ROWS_A_SECOND = 13
@@ -28,6 +28,12 @@ class Media:
     # A picture's height and width in rows, and what it adds after each of the first layers.
     grid: tuple[int, int] | None = None
     deepstack: list[torch.Tensor] = field(default_factory=list)
+    # Of the sound or picture.
+    digest: bytes = b""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.rows, *self.deepstack))
 
 
 def positions(pieces: Iterable[int | Media]) -> list[tuple[int, int, int]]:
@@ -59,6 +65,9 @@ class Deepstack(ModelPlugin):
 
     def on_remove_request(self, slot: int) -> None:
         del self._pictures[slot]
+
+    def sharing(self, slot: int) -> Sharing:
+        return Sharing()  # The keys of a picture's rows stand for all that is made of it.
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
         seen, levels = [], []
@@ -93,15 +102,16 @@ class Encoder:
         self._device = checkpoint.device
 
     @torch.inference_mode()
-    def encode(self, given: Audio | Image, room: int) -> Media:
-        return self._see(given, room) if isinstance(given, Image) else self._hear(given, room)
+    def encode(self, given: Audio | Image, digest: bytes, room: int) -> Media:
+        media = self._see(given, room) if isinstance(given, Image) else self._hear(given, room)
+        return replace(media, digest=digest)
 
     def _hear(self, audio: Audio, room: int) -> Media:
         rate, parts = self._features.sampling_rate, []
         windows = Windows(rate, 30)
         for window in windows.feed(audio):
             parts.append(window)
-            _check_room("audio", sum(map(len, parts)) * _AUDIO_ROWS_A_SECOND // rate, room)
+            check_room("audio", sum(map(len, parts)) * _AUDIO_ROWS_A_SECOND // rate, room)
         samples = np.concatenate([np.zeros(0, np.float32), *parts, *windows.flush()])
         if len(samples) < self._features.n_fft:
             cause = f"the audio lasts {1000 * len(samples) // rate} ms, too short to hear"
@@ -122,13 +132,13 @@ class Encoder:
             raise invalid(cause, "image") from error
         grid = inputs["image_grid_thw"]
         _, height, width = (grid[0] // self._eyes.spatial_merge_size).tolist()
-        _check_room("image", height * width, room)
+        check_room("image", height * width, room)
         pixels = inputs["pixel_values"].to(self._device, self._eyes.dtype)
         output = self._eyes(pixels, grid_thw=grid.to(self._device))
         return Media(output.pooler_output, (height, width), output.deepstack_features)
 
 
-def _check_room(kind: str, rows: int, room: int) -> None:
+def check_room(kind: str, rows: int, room: int) -> None:
     if rows >= room:
         cause = f"the {kind} takes {rows} tokens or more, but the context has {room} left"
         raise invalid(cause, kind)

@@ -84,10 +84,15 @@ class Talker:
         """The user's rows, the reply's three header tokens, and six that add control codes."""
         talker, config, data = self._talker, self._config, first.data
 
+        # A projection rounds by how many rows it is given, so rows are keyed by what went into it.
+        keys: dict[str, list[bytes]] = {}
+
         def rows(name: str, count: int) -> torch.Tensor:
             given = first.embeds if name == "embeds" else data.get(name)
-            given = _checked(given, name, count, config.thinker_hidden_size)
-            return given.to(self._device, self._dtype, non_blocking=True)
+            given = _checked(given, name, count, config.thinker_hidden_size).to(self._dtype)
+            contents = given.cpu().contiguous().view(torch.uint8).numpy()
+            keys[name] = [name.encode() + row.tobytes() for row in contents]
+            return given.to(self._device, non_blocking=True)
 
         is_media = _checked(data.get("is_media"), "is_media", None) != 0
         count, media = len(is_media), int(is_media.sum())
@@ -104,7 +109,11 @@ class Talker:
         embed = talker.model.get_input_embeddings()
         opening[3:] += embed(torch.tensor(codes).to(self._device, non_blocking=True))
         positions = _checked(data.get("positions"), "positions", count, 3).long().tolist()
-        return Prompt.of([user, opening], positions=positions, data=data)
+        sources = iter(keys["user_text"]), iter(keys.get("user_media", ()))
+        ordered = [next(sources[each]) for each in is_media.tolist()]
+        closing = b"".join([*keys["marks"], *keys["embeds"], voice.encode()])
+        ordered += keys["header"] + [b"code%d%b" % (at, closing) for at in range(len(codes))]
+        return Prompt.of([user, opening], keys=ordered, positions=positions, data=data)
 
 
 def _checked(value: Any, name: str, *shape: int | None) -> torch.Tensor:

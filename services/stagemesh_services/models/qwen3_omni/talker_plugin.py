@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stagemesh import Chunk
-from stagemesh.plugin import Batch, PluginRequest
+from stagemesh.plugin import Batch, PluginRequest, Sharing
 from stagemesh_services.kit import FramePlugin
 from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
@@ -21,6 +21,7 @@ class _Reply:
     # The thinker's embeddings of the marks for "no more text" and "the text ends here".
     pad: torch.Tensor
     end: torch.Tensor
+    prompt_length: int
     text: list[torch.Tensor] = field(default_factory=list)
     has_ended: bool = False
 
@@ -40,11 +41,15 @@ class TalkerPlugin(FramePlugin):
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
         pad, _, end = request.data["marks"].to("cpu", self._dtype, copy=True)
         super().on_add_request(slot, request)
-        self._replies[slot] = _Reply(pad, end)
+        self._replies[slot] = _Reply(pad, end, len(request.data["prompt"].ids))
 
     def on_remove_request(self, slot: int) -> None:
         super().on_remove_request(slot)
         del self._replies[slot]
+
+    def sharing(self, slot: int) -> Sharing:
+        # A frame is more than the code that was sampled for it.
+        return Sharing(length=self._replies[slot].prompt_length)
 
     def on_input(self, slot: int, chunk: Chunk) -> None:
         reply = self._replies[slot]

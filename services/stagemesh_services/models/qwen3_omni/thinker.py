@@ -5,19 +5,29 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 
 from stagemesh import Audio, Batcher, Chunk, Image, Request, Turn
-from stagemesh_services.kit import CausalModel, ChatModel, Checkpoint, LanguageModel, Prompt
+from stagemesh_services.kit import (
+    CausalModel,
+    ChatModel,
+    Checkpoint,
+    LanguageModel,
+    MediaCache,
+    Prompt,
+)
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
 from stagemesh_services.models.qwen3_omni.prompt import (
     PICTURES,
     Deepstack,
     Encoder,
     Media,
+    check_room,
     length,
     positions,
 )
@@ -35,7 +45,7 @@ class Thinker:
     reference = REFERENCE
     args: ClassVar = {
         n: p for n, p in LanguageModel.torch_args.items() if not n.startswith("hidden_")
-    }
+    } | MediaCache.args
     params = ChatModel.params
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
@@ -55,18 +65,19 @@ class Thinker:
         self._chat.model.stop_ids |= {config.im_end_token_id}
         self.watch, self.close = self._chat.watch, self._chat.close
         encoder = Encoder(checkpoint, thinker)
-        self._encode: Batcher[tuple[Audio | Image, int], Media] = Batcher(
+        self._encode: Batcher[tuple[Audio | Image, bytes, int], Media] = Batcher(
             lambda items: [encoder.encode(*each) for each in items], 1
         )
+        self._media: MediaCache[Media] = MediaCache(args, attrgetter("nbytes"))
         # On the host: reading one row from a GPU would wait for the step that is running there.
         self._embeddings = network.get_input_embeddings().weight.cpu()
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._chat.turns(request, *self.message_parts):
-            encoded: dict[Audio | Image, Media] = request.kept(self, dict)
-            pieces: Any = await self._pieces(request, turn, encoded)
+            pieces: Any = await self._pieces(request, turn)
+            has_media = Media in map(type, pieces)
             # Text alone needs no positions, nor a wait for a thread.
-            prompt = await asyncio.to_thread(_prompt, pieces) if encoded else Prompt(pieces)
+            prompt = await asyncio.to_thread(_prompt, pieces) if has_media else Prompt(pieces)
             hidden: list[torch.Tensor] | None = []
             is_heard = self._speaks and request.targets != {"client"}
             answer = self._chat.answer(request, turn, prompt, text_ids=is_heard)
@@ -86,20 +97,20 @@ class Thinker:
                     if chunk.token_ids or chunk.data:
                         yield chunk
 
-    async def _pieces(
-        self, request: Request, turn: Turn, encoded: dict[Audio | Image, Media]
-    ) -> Pieces:
-        """The conversation's ids and media. `encoded` has the media of earlier turns."""
+    async def _pieces(self, request: Request, turn: Turn) -> Pieces:
+        """The conversation's ids and media."""
         thinker, room = self._config.thinker_config, self._chat.model.context_length
         marks = {thinker.audio_token_id: Audio, thinker.image_token_id: Image}
         pieces = await self._chat.pieces(request, turn, marks)
-        parts = [piece for piece in pieces if not isinstance(piece, int)]
-        for gone in encoded.keys() - set(parts):
-            del encoded[gone]
-        for part in parts:
-            encoded[part] = encoded.get(part) or await self._encode((part, room))
-            room -= len(encoded[part].rows)
-        return [encoded.get(piece, piece) for piece in pieces]
+        parts = {at: piece for at, piece in enumerate(pieces) if not isinstance(piece, int)}
+        digests = await self._media.digests(request, list(parts.values()))
+        for (at, part), digest in zip(parts.items(), digests, strict=True):
+            encode = partial(self._encode, (part, digest, room))
+            pieces[at] = media = await self._media.get(digest, encode)
+            # It may have been encoded for a request with more room.
+            check_room("image" if media.grid else "audio", len(media.rows), room)
+            room -= len(media.rows)
+        return pieces
 
     def _context(self, pieces: Pieces, hidden: list[torch.Tensor]) -> dict[str, Any]:
         """What a talker needs before the reply: the user's words as embeddings, media as states."""
@@ -144,4 +155,6 @@ def _prompt(pieces: Pieces) -> Prompt:
     starts = zip(accumulate(map(length, pieces), initial=0), pieces, strict=False)
     pictures = {at: each for at, each in starts if isinstance(each, Media) and each.deepstack}
     rows = (each if isinstance(each, int) else each.rows for each in pieces)
-    return Prompt.of(rows, positions=positions(pieces), data={PICTURES: pictures})
+    media = (each for each in pieces if isinstance(each, Media))
+    keys = [b"%b%d" % (each.digest, row) for each in media for row in range(len(each.rows))]
+    return Prompt.of(rows, keys=keys, positions=positions(pieces), data={PICTURES: pictures})

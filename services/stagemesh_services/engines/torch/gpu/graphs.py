@@ -17,7 +17,7 @@ from stagemesh_services.engines.cuda_graph import Recorder, cause
 from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.torch.attention import Piece
 from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
-from stagemesh_services.engines.torch.kv_cache import KVCache
+from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class LayerGraphs:
         hooks: Hooks | None,
         most_pieces: int,
         most_rows: int,
+        context_length: int,
     ) -> None:
         self._layers = layers
         self._eager = layers.forward
@@ -56,7 +57,8 @@ class LayerGraphs:
         self._most_pieces = most_pieces
         largest = min(most_rows, _LARGEST)
         self.sizes = [size for size in _SIZES if size < 0.9 * largest] + [largest]
-        length = plan_length(largest, cache.blocks)
+        # Pieces that share blocks each list them, so the lists can be longer than the cache.
+        length = plan_length(largest, most_pieces * blocks_for(context_length))
         self._plan = torch.zeros(length, dtype=torch.long, device=self._device)
         self._recorder = Recorder(self._device)
         # By the form of the layers' arguments, then by size.

@@ -28,7 +28,7 @@ _MOST_SPLITS = 16
 
 
 def plan_length(size: int, blocks: int) -> int:
-    """The most that the plan of a step of `size` rows takes."""
+    """The most that the plan of a step of `size` rows takes, whose pieces list `blocks` blocks."""
     return 12 * size + blocks + 8
 
 

@@ -1,0 +1,68 @@
+"""A request's side of the prefix cache: what it may share, and what it is owed for a hit."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from typing import Any
+
+import torch
+
+from stagemesh_services.engines.hooks import Hooks
+from stagemesh_services.engines.interface import Origin, StepOutput
+from stagemesh_services.engines.torch.attention import Piece
+from stagemesh_services.engines.torch.job import Job, Sequence
+from stagemesh_services.engines.torch.kv_cache import KVCache, cells_of
+from stagemesh_services.engines.torch.naming import names_of, renamed
+
+
+class Hits:
+    """`name` runs on the event loop, and the rest on the engine's thread."""
+
+    def __init__(self, is_on: bool, cache: KVCache, hooks: Hooks | None, step_tokens: int) -> None:
+        self._is_on = is_on and (hooks is None or hooks.may_share)
+        self._has_states = self._is_on and hooks is not None and hooks.emits_states
+        self._cache, self._hooks, self._step_tokens = cache, hooks, step_tokens
+
+    async def name(self, job: Job, origin: Origin) -> None:
+        if self._is_on and (job.embeds is not None or origin.positions):
+            job.names = await asyncio.to_thread(names_of, job.prompt, job.embeds, origin)
+
+    def admit(self, sequence: Sequence) -> None:
+        if self._is_on and self._hooks:
+            sequence.key, sequence.shareable = self._hooks.sharing(sequence.slot)
+        elif self._is_on:
+            sequence.shareable = sys.maxsize
+
+    def apply_key(self, job: Job) -> None:
+        """Sequences whose first names differ have nothing in common."""
+        if key := job.sequence.key:
+            job.names[0] = renamed(job.names[0], key)
+
+    def download_states(self, outputs: list[Any]) -> list[torch.Tensor]:
+        """They are valid after the step's wait for the model."""
+        if not self._has_states:
+            return []
+        return [output.hidden.to("cpu", non_blocking=True) for output in outputs]
+
+    def keep_states(self, pieces: list[Piece], states: list[torch.Tensor]) -> None:
+        if states:
+            cells = [cell for piece in pieces for cell in piece.cells]
+            self._cache.keep_states(cells, torch.cat(states))
+
+    def skipped(self, job: Job, count: int) -> list[StepOutput]:
+        """Counts what a job skipped before the `count` tokens just run, and gives its states."""
+        start, reached = job.sequence.cached, job.reached
+        job.reached = max(reached, start + count)
+        if start <= reached:
+            return []
+        job.meter.cached_tokens += max(0, min(start, len(job.prompt)) - reached)
+        if not self._has_states:
+            return []
+        outputs = []
+        # In pieces no larger than a step's, which is what readers and edges are sized for.
+        for first in range(max(reached, job.inherited), start, self._step_tokens):
+            end = min(first + self._step_tokens, start)
+            states = self._cache.states(cells_of(job.sequence.blocks, first, end))
+            outputs.append(StepOutput(first, end, {}, states))
+        return outputs

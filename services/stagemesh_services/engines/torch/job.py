@@ -1,0 +1,106 @@
+"""What the engine knows of a session and of each answer, and how results reach their reader."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from stagemesh.telemetry.meter import Meter, current_meter
+from stagemesh_services.engines.grammar import Matcher
+from stagemesh_services.engines.interface import EMBEDDED, Sampling, Token
+from stagemesh_services.engines.torch.attention import Piece
+
+# How many tokens that its grammar forces may join the one that a job has sampled.
+MAX_FORCED = 7
+
+
+@dataclass(eq=False)
+class Sequence:
+    """A session's tokens. The first `cached` have their keys and values in `blocks`."""
+
+    tokens: list[int] = field(default_factory=list)
+    cached: int = 0
+    blocks: list[int] = field(default_factory=list)
+    # What the prefix cache knows each of the tokens by.
+    names: list[int] = field(default_factory=list)
+    # How many of the first positions may come from other sequences, and go to them.
+    shareable: int = 0
+    # What its plugins share by.
+    key: bytes = b""
+    # How many of the first blocks are in the prefix cache.
+    filed: int = 0
+    embeds: torch.Tensor | None = None
+    slot: int = 0
+    # Whether more of this turn's input is on its way to the plugin.
+    input_open: bool = False
+    error: Exception | None = None
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+
+class Job:
+    """One answer. It is made on its reader's event loop, which writes only `read`."""
+
+    def __init__(
+        self, sequence: Sequence, prompt: list[int], sampling: Sampling, embeds: torch.Tensor | None
+    ) -> None:
+        self.sequence = sequence
+        self.prompt = prompt
+        self.names = list(prompt)
+        self.embeds = embeds
+        self.sampling = sampling
+        self.seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
+        self.matcher: Matcher | None = None
+        self.meter: Meter = current_meter()
+        self.loop = asyncio.get_running_loop()
+        self.results: asyncio.Queue[Token | Exception] = asyncio.Queue()
+        self.written = 0
+        self.read = 0
+        # How many positions the session's earlier answers left it, and how far it has come.
+        self.inherited = 0
+        self.reached = 0
+        # False while the plugin waits for input.
+        self.ready = True
+
+    @property
+    def has_forced_tokens(self) -> bool:
+        """Whether a few tokens of its answer have yet to run. More would be a replay."""
+        return bool(self.matcher) and 1 < self.sequence.uncached <= min(
+            self.written, 1 + MAX_FORCED
+        )
+
+
+Result = tuple[Job, Token | Exception]
+
+
+def next_piece(job: Job, count: int) -> Piece:
+    sequence, start = job.sequence, job.sequence.cached
+    tokens = sequence.tokens[start : start + count]
+    embeds = None
+    if sequence.embeds is not None and EMBEDDED in tokens:
+        first = sequence.tokens[:start].count(EMBEDDED)
+        embeds = sequence.embeds[first : first + tokens.count(EMBEDDED)]
+    last_id = sequence.tokens[-1] if job.written else None
+    return Piece(tokens, start, sequence.blocks, embeds, sequence.slot, last_id)
+
+
+def deliver(results: list[Result]) -> None:
+    """Wakes an event loop once for the whole step."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[Result]] = defaultdict(list)
+    for result in results:
+        by_loop[result[0].loop].append(result)
+    for loop, each in by_loop.items():
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_put_all, each)
+
+
+def _put_all(results: list[Result]) -> None:
+    for job, result in results:
+        job.results.put_nowait(result)

@@ -1,0 +1,258 @@
+"""The torch engine's prefix cache: what it skips, and that it changes no answer."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import aclosing, closing
+
+import pytest
+import torch
+from test_torch_engine import FAMILIES, WIDE, prompt_of, start, together  # noqa: F401
+
+import tiny
+from stagemesh import MeshError, ModelPlugin
+from stagemesh.plugin import PluginRequest, Sharing
+from stagemesh.telemetry.meter import METER, Meter
+from stagemesh_services.engines.grammar import Grammars
+from stagemesh_services.engines.hooks import HookSettings
+from stagemesh_services.engines.interface import EMBEDDED, Origin, Sampling
+from stagemesh_services.engines.torch.job import Job, Sequence
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, blocks_for, cells_of
+from stagemesh_services.engines.torch.naming import names_of
+from stagemesh_services.engines.torch.prefix_cache import PrefixCache
+from stagemesh_services.engines.torch.scheduler import Scheduler
+
+# ruff: noqa: F811 - `start` is a fixture.
+
+SYSTEM = prompt_of(53)
+FEW = Sampling(4)
+
+
+def ask(engine, prompt, sampling=FEW, embeds=None, **data):
+    """The answer's tokens, and how many of the prompt's came from the cache."""
+
+    async def main():
+        METER.set(meter)
+        with closing(engine.session(PluginRequest("", {}, data))) as session:
+            return [token async for token in session.generate(prompt, sampling, embeds)]
+
+    meter = Meter()
+    return asyncio.run(main()), meter.cached_tokens
+
+
+def ids(tokens):
+    return [token.id for token in tokens if token.id is not None]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_new_request_computes_only_its_new_tokens(start, family):
+    reference = tiny.causal_model(family, **FAMILIES[family])
+    engine = start(tiny.causal_model(family, **FAMILIES[family]))
+    said = ids(ask(engine, SYSTEM, Sampling(20))[0])
+    cases = [([*SYSTEM, *said, 1, 1], 3), ([*SYSTEM[:37], 1, 1], 2), (SYSTEM, 1), (SYSTEM[:32], 1)]
+    for prompt, new in cases:
+        engine.steps.clear()
+        tokens, cached = ask(engine, prompt)
+        assert ids(tokens) == tiny.greedy(reference, prompt, 4, eos_token_id=None)
+        assert (engine.steps[0], cached) == ([new], len(prompt) - new)
+
+
+def test_every_way_of_sampling_gives_the_same_with_it_on_or_off(start):
+    grammars, ends = Grammars(tiny.byte_tokenizer, [tiny.EOS]), frozenset({tiny.EOS})
+    settings = [
+        Sampling(8, 1.0, 0.9, seed=1, repetition_penalty=1.5, logprobs=2),
+        Sampling(8, 1.0, seed=2, presence_penalty=2, frequency_penalty=2, logprobs=0),
+        Sampling(12, stop_ids=ends, grammar='start: /[a-z]/ "forced" /[0-9]/', logprobs=0),
+    ]
+    on, off = (start(grammars=grammars, enable_prefix_caching=each) for each in (None, False))
+    ask(on, SYSTEM)
+    for sampling in settings * 2:
+        (got, cached), (wanted, none) = (ask(engine, SYSTEM, sampling) for engine in (on, off))
+        assert (ids(got), cached, none) == (ids(wanted), len(SYSTEM) - 1, 0)
+        chosen = [token.logprobs.chosen for token in wanted]
+        assert [token.logprobs.chosen for token in got] == pytest.approx(chosen, abs=1e-4)
+
+
+def test_requests_that_come_together_read_their_common_start_once(start):
+    model, common = tiny.causal_model(**WIDE), prompt_of(192)
+    prompts = [[*common, 3 + each] for each in range(3)]
+    expected = [tiny.greedy(model, prompt, 30, eos_token_id=None) for prompt in prompts]
+    # The cache holds 256 tokens, so they fit only by sharing, and not to their ends.
+    engine = start(model, kv_cache_mib=1, prefill_tokens=32)
+    assert together(engine, [(prompt, Sampling(30)) for prompt in prompts]) == expected
+    assert sum(32 in step for step in engine.steps) == 6
+    assert max(map(len, engine.steps)) == 3
+
+
+def test_what_a_cancelled_request_computed_is_kept(start):
+    engine = start()
+
+    async def main():
+        with closing(engine.session()) as session:
+            async with aclosing(session.generate(SYSTEM, Sampling(400))) as tokens:
+                return [(await anext(tokens)).id for _ in range(5)]
+
+    heard = asyncio.run(main())[:4]
+    assert ask(engine, [*SYSTEM, *heard, 1])[1] == len(SYSTEM) + 4
+
+
+def test_the_least_recently_used_goes_first_and_from_its_end(start):
+    engine, once = start(tiny.causal_model(**WIDE), kv_cache_mib=1), Sampling(1)
+    old, used, new = ([3 + each] * 96 for each in range(3))
+    for prompt in (used, old, used, new):
+        ask(engine, prompt, once)
+    # Of the 16 blocks, `old` has lost two to `new`, and one to the last token of `used`.
+    assert [ask(engine, prompt, once)[1] for prompt in (used, old)] == [95, 48]
+
+
+def test_rows_are_known_by_their_content(start):
+    rows = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))
+    other = rows.clone()
+    other[20, -1] += 1
+    on, off, prompt = start(), start(enable_prefix_caching=False), [5, *[EMBEDDED] * 40, 6]
+    for embeds, hits in [(rows, 0), (other, 21), (rows.clone(), 41)]:
+        tokens, cached = ask(on, prompt, embeds=embeds)
+        assert (tokens, cached) == (ask(off, prompt, embeds=embeds)[0], hits)
+
+
+def test_a_position_is_named_by_its_key_and_by_any_unusual_place():
+    def names(keys=(b"a", b"b"), positions=()):
+        return names_of([5, EMBEDDED, EMBEDDED, 6], torch.zeros(2, 4), Origin(keys, positions))
+
+    def same(first, second):
+        return [a == b for a, b in zip(first, second, strict=True)]
+
+    grid = [(0, 0), (1, 1), (1, 4)]
+    assert same(names(), names((b"a", b"c"))) == [True, True, False, True]
+    assert same(names(), names(positions=grid)) == [True, True, False, True]
+    # An answer's token, which counts on from the largest, is the same in the next prompt.
+    assert names(positions=grid) == names(positions=[*grid, (5, 5)])
+    assert names(positions=grid) != names(positions=[*grid, (3, 3)])
+
+
+class Shift(ModelPlugin):
+    """Adds `data["shift"]` to what the model reads."""
+
+    def __init__(self):
+        self.data = {}
+
+    def on_add_request(self, slot, request):
+        self.data[slot] = request.data
+
+    def prepare_extra_inputs(self, batch):
+        for slot, rows in zip(batch.slots, batch.rows, strict=True):
+            batch.embeds[rows] += self.data[slot]["shift"]
+        return {"inputs_embeds": batch.embeds}
+
+
+class SharedShift(Shift):
+    def sharing(self, slot):
+        data = self.data[slot]
+        return data.get("sharing", Sharing(str(data["shift"])))
+
+
+def test_a_plugin_shares_only_what_it_says_and_hidden_states_are_whole(start):
+    def engine(plugin):
+        hooks = HookSettings(hidden_states=True, hidden_layer=1, own=(plugin,))
+        return start(hooks=hooks, prefill_tokens=20)
+
+    unknown, shared = engine(Shift()), engine(SharedShift())
+    cases = [({"shift": 0.5}, 0), ({"shift": -0.5}, 0), ({"shift": 0.5}, 52)]
+    cases += [({"shift": 0.5, "sharing": Sharing("0.5", 21)}, 21)]
+    cases += [({"shift": 0.2, "sharing": None}, 0), ({"shift": 0.3, "sharing": None}, 0)]
+    cases += [({"shift": 0, "sharing": Sharing(length=n)}, hits) for n, hits in [(9, 0), (99, 9)]]
+    for data, hits in cases:
+        (wanted, none), (got, cached) = (ask(e, SYSTEM, **data) for e in (unknown, shared))
+        assert (ids(got), cached, none) == (ids(wanted), hits, 0)
+        assert [at for each in got for at in range(*each.output[:2])] == list(range(56))
+        assert max(len(each.output.hidden) for each in got) <= 20
+        states = [torch.cat([each.output.hidden for each in tokens]) for tokens in (got, wanted)]
+        torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
+    for wrong in (True, Sharing(torch.zeros(9999))):
+        with pytest.raises(MeshError, match="a Sharing whose key is str or bytes"):
+            ask(shared, SYSTEM, shift=0, sharing=wrong)
+
+
+class Simulation:
+    """The scheduler with no model. A cell holds the whole start that its position ends."""
+
+    def __init__(self, seed, blocks):
+        self.random, self.blocks = random.Random(seed), blocks
+        self.cells = [None] * (blocks * BLOCK_TOKENS)
+        self.cache = PrefixCache(blocks, self.copy)
+        self.scheduler = Scheduler(self.cache, max_batch_size=4, prefill_tokens=24)
+        self.sequences, self.said, self.skipped = [], [[]], 0
+
+    def copy(self, source, target):
+        for at in range(BLOCK_TOKENS):
+            self.cells[target * BLOCK_TOKENS + at] = self.cells[source * BLOCK_TOKENS + at]
+
+    def held_by(self, sequence, at):
+        return None if at < sequence.shareable else id(sequence), sequence.tokens[: at + 1]
+
+    def act(self):
+        rng, scheduler = self.random, self.scheduler
+        busy = [job.sequence for job in scheduler.jobs()]
+        if (draw := rng.random()) < 0.15 and len(self.sequences) < 8:
+            self.sequences.append(Sequence(shareable=rng.choice([0, 20, 999, 999, 999])))
+        elif draw < 0.22 and self.sequences:
+            scheduler.release(self.sequences.pop(rng.randrange(len(self.sequences))))
+        elif draw < 0.27 and busy:
+            scheduler.remove(rng.choice(scheduler.jobs()))
+        elif draw < 0.35 and busy:
+            rng.choice(scheduler.jobs()).ready = rng.random() < 0.5
+        elif draw < 0.6 and (idle := [each for each in self.sequences if each not in busy]):
+            prompt = rng.choice(self.said[-9:])[: rng.randrange(140)]
+            prompt = prompt + rng.choices([1, 2], k=rng.randint(1, 20))
+            self.said.append(prompt)
+            scheduler.add(Job(rng.choice(idle), prompt, Sampling(rng.randint(1, 30)), None))
+
+    def step(self):
+        for job, count in self.scheduler.schedule():
+            sequence, start = job.sequence, job.sequence.cached
+            self.skipped += max(0, start - max(job.reached, job.inherited))
+            job.reached = start + count
+            for at, cell in enumerate(cells_of(sequence.blocks, start, start + count), start):
+                self.cells[cell] = self.held_by(sequence, at)
+            self.scheduler.advance(sequence, count)
+            if not sequence.uncached:
+                sequence.tokens.append(self.random.choice([1, 1, 1, 2]))
+                sequence.names.append(sequence.tokens[-1])
+                job.read = job.written = job.written + 1
+                if job.written == job.sampling.max_tokens:
+                    self.said.append(list(sequence.tokens))
+                    self.scheduler.remove(job)
+
+    def check(self):
+        holders = Counter(block for each in self.sequences for block in each.blocks)
+        assert self.cache.available == self.blocks - len(holders)
+        for each in self.sequences:
+            assert all(holders[block] == 1 for block in each.blocks[each.filed :])
+            found = [self.cells[cell] for cell in cells_of(each.blocks, 0, each.cached)]
+            assert found == [self.held_by(each, at) for at in range(each.cached)]
+
+    def check_nobody_waits_for_nothing(self):
+        """As if nothing were shared or kept."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        if waiting and len(running) < 4:
+            jobs = [*running, waiting[0]]
+            assert sum(blocks_for(len(job.sequence.tokens)) for job in jobs) > self.blocks
+
+
+@pytest.mark.parametrize(("seed", "blocks"), [(0, 12), (1, 12), (2, 20), (3, 60)])
+def test_blocks_are_accounted_for_whatever_requests_do(seed, blocks):
+    async def main():
+        for _ in range(1200):
+            simulation.act()
+            simulation.scheduler.schedule()
+            simulation.check_nobody_waits_for_nothing()
+            simulation.step()
+            simulation.check()
+
+    simulation = Simulation(seed, blocks)
+    asyncio.run(main())
+    assert simulation.skipped > 300
+    for sequence in simulation.sequences:
+        simulation.scheduler.release(sequence)
+    assert sorted(simulation.cache.take() for _ in range(blocks)) == list(range(blocks))
+    assert not simulation.cache._root.children

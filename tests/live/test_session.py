@@ -1,0 +1,270 @@
+"""A session's items, answers, faults and limits."""
+
+import asyncio
+import contextlib
+import random
+from dataclasses import replace
+
+import pytest
+
+from session_kit import ANSWER, calling, on_fake_clock, sound
+from stagemesh import Image
+from stagemesh.pipeline.spec import Limits
+from stagemesh_coordinator.live import events, items, outbox
+from stagemesh_coordinator.live.items import START, Item
+from stagemesh_coordinator.live.settings import Detection, Reply
+from stagemesh_coordinator.tasks.errors import ApiError
+
+SAID = f"assistant: {ANSWER}"
+
+
+@on_fake_clock
+async def test_items_are_added_anywhere_and_deleted():
+    async with calling() as call:
+        session = call.session
+        session.add(Item("user", ["c"], "c"))
+        session.add(Item("system", ["a"], "a"), START)
+        session.add(Item("assistant", ["b"], "b"), "a")
+        session.add(Item("user", [Image(b"png"), sound("d", 100)], "d"))
+        session.delete("c")
+        for refused, code in [
+            (lambda: session.add(Item("user", ["x"], "a")), "item_create_duplicate_item_id"),
+            (lambda: session.add(Item("user", ["x"]), "c"), "item_create_invalid_previous_item_id"),
+            (lambda: session.add(Item("result", ["x"], call_id="z")), "invalid_tool_call_id"),
+            (lambda: session.get("c"), "item_retrieve_invalid_item_id"),
+            (lambda: session.delete("c"), "item_delete_invalid_item_id"),
+            (session.cancel, "response_cancel_not_active"),
+        ]:
+            with pytest.raises(ApiError) as caught:
+                refused()
+            assert caught.value.code == code
+        session.respond()
+        await asyncio.sleep(1)
+        assert [each.after for each in call.got(events.ItemAdded)] == [None, None, "a", "c", "d"]
+        assert call.stages.prompts == [["system: a", "assistant: b", "user: b'png' d"]]
+
+
+@on_fake_clock
+async def test_one_answer_at_a_time_and_others_outside_the_history():
+    async with calling() as call:
+        await call.type("x", seconds=0.1)
+        with pytest.raises(ApiError, match="already has an active response"):
+            call.session.respond()
+        given = [call.got(events.ItemAdded)[0].item.id, Item("user", ["aside"])]
+        call.session.respond(Reply("Sum up.", spoken=False), items=given, aside=True, tag=7)
+        call.session.add(Item("user", ["late"]))
+        await asyncio.sleep(5)
+        assert [each.tag for each in call.got(events.AnswerStarted)] == [None, 7]
+        await call.type("y")
+        assert call.stages.prompts[1:] == [
+            ["system: Sum up.", "user: x", "user: aside"],
+            ["user: x", SAID, "user: late", "user: y"],
+        ]
+
+
+@on_fake_clock
+async def test_a_call_waits_for_its_result_and_the_callers_word():
+    async with calling() as call:
+        call.stages.calls, call.stages.text = 2, ""
+        await call.ask("a")
+        call.stages.calls = 0
+        call.session.add(Item("result", ["sunny"], call_id="c0"))
+        await asyncio.sleep(5)
+        assert len(call.stages.prompts) == 1
+        call.session.respond()
+        await asyncio.sleep(1)
+        assert call.stages.prompts[1] == ["user: a", "assistant: c0 c1", "tool: sunny"]
+
+
+@on_fake_clock
+async def test_settings_change_between_answers_and_a_bad_change_changes_nothing():
+    async with calling() as call:
+        session = call.session
+        await call.type("x", seconds=0.1)
+        session.update(replace(session.settings, reply=Reply("New.", spoken=False)))
+        with pytest.raises(ApiError):
+            session.update(replace(session.settings, reply=Reply(options={"bad": 1})))
+        await asyncio.sleep(5)
+        await call.type("y")
+        assert call.stages.replies == [Reply(), Reply("New.", spoken=False)]
+        assert call.speech_seconds() == 3
+
+
+@on_fake_clock
+async def test_a_cancel_keeps_what_was_played():
+    async with calling() as call:
+        call.stages.text = "word " * 100
+        await call.type("x", seconds=1.3)
+        call.session.cancel()
+        await call.type("y", seconds=1)
+        assert call.got(events.AnswerEnded)[0].reason == "client_cancelled"
+        assert call.stages.prompts[-1] == ["user: x", "assistant: word word", "user: y"]
+
+
+@on_fake_clock
+async def test_a_failure_costs_one_answer_and_loses_no_question():
+    async with calling(detection=Detection(early_start=False)) as call:
+        call.stages.errors = {
+            "transcribe": [ApiError("gone", status=503)],
+            "answer": [ApiError("broke", status=500)],
+        }
+        for letter in "abc":
+            await call.ask(letter)
+        ends = call.got(events.AnswerEnded)
+        assert [each.error and each.error.message for each in ends] == ["gone", "broke", None]
+        assert call.got(events.Transcribed)[0].error.message == "gone"
+        assert call.stages.prompts[-1] == ["user: a", "user: b", "assistant: one two", "user: c"]
+        assert call.metric("answers_total", status="failed") == 2
+
+
+@pytest.mark.parametrize("bad", [Image(b"bad"), "huge"])
+@on_fake_clock
+async def test_a_bad_item_fails_one_answer_and_costs_no_history(bad):
+    async with calling() as call:
+        for part in ("x", bad, "y", "z"):
+            await call.type(part)
+        assert call.statuses() == ["completed", "failed", "completed", "completed"]
+        assert call.stages.prompts[-1] == ["user: x", SAID, "user: y", SAID, "user: z"]
+
+
+@on_fake_clock
+async def test_old_turns_are_dropped_in_bulk_before_the_context_is_full():
+    async with calling() as call:
+        call.stages.context = 40
+        call.session.add(Item("system", ["rules"]))
+        call.session.add(Item("user", ["first"], "first"))
+        for number in range(40):
+            await call.type(str(number))
+        prompts = call.stages.prompts
+        assert call.statuses() == ["completed"] * 40 == ["completed"] * len(prompts)
+        assert all(each[0] == "system: rules" and each[1].startswith("user") for each in prompts)
+        assert 16 <= min(map(len, prompts[20:])) < max(map(len, prompts)) <= 32
+        assert len({each[1] for each in prompts}) <= 6  # The prefix seldom changes.
+        call.session.delete("first")  # The caller's mirror of the items is still right.
+
+
+@pytest.mark.parametrize("retention", [0.5, None])
+@on_fake_clock
+async def test_a_history_that_is_too_long_is_cut_unless_that_is_forbidden(retention):
+    async with calling(retention=retention) as call:
+        call.stages.context = 10
+        for number in range(60):
+            call.session.add(Item("assistant" if number % 2 else "user", [str(number)]))
+        await call.type("x")
+        if retention:
+            assert call.statuses() == ["completed"]
+            assert call.stages.prompts[-1][-5:-3] == ["user: 56", "assistant: 57"]
+        else:
+            assert "the context holds" in call.got(events.AnswerEnded)[0].error.message
+
+
+@on_fake_clock
+async def test_items_have_limits(monkeypatch):
+    monkeypatch.setattr(items, "MAX_ITEMS", 4)
+    monkeypatch.setattr(items, "MAX_HISTORY_MIB", 1)
+    async with calling() as call:
+        session = call.session
+        session.add(Item("system", ["rules"]))
+        for number in range(5):
+            session.add(Item("user", [Image(bytes(400_000)), str(number)], str(number)))
+        assert [session.get(each).size for each in "234"] == [1, 400_001, 400_001]
+        with pytest.raises(ApiError, match="no item"):
+            session.get("1")
+        session.update(replace(session.settings, retention=None))
+        with pytest.raises(ApiError, match="limit of 4 items"):
+            session.add(Item("user", ["more"]))
+        with pytest.raises(ApiError, match="32 MiB and 64 parts"):
+            session.add(Item("user", ["x"] * 65))
+
+
+@pytest.mark.parametrize(
+    ("quiet_ms", "limit", "at"), [(0, "idle_timeout", 13.25), (29_000, "timeout", 30)]
+)
+@on_fake_clock
+async def test_a_session_runs_out_of_time(quiet_ms, limit, at):
+    async with calling(Limits(session_timeout=30, session_idle_timeout=10)) as call:
+        await call.type("x", seconds=0)
+        await call.quiet(quiet_ms)
+        assert f"(limits.session_{limit})" in (await call.served).message
+        assert asyncio.get_running_loop().time() == pytest.approx(at)
+
+
+@on_fake_clock
+async def test_a_caller_that_does_not_read_holds_its_answer_back_and_is_dropped_in_the_end():
+    async with calling() as call:
+        call.stages.text = "word " * 1000
+        call.reads.clear()
+        await call.type("x", seconds=100)
+        assert call.stages.running == 1
+        call.reads.set()
+        await asyncio.sleep(100)
+        assert call.speech_seconds() == 500
+        call.reads.clear()
+        for _ in range(outbox.MAX_UNREAD_MIB):
+            call.session.emit(events.Note("", 2**20))
+        assert (await call.served).code == "output_unread"
+
+
+@pytest.mark.parametrize("seed", range(30))
+@on_fake_clock
+async def test_whatever_a_caller_does_the_events_stay_in_order(seed):
+    rng = random.Random(seed)
+    async with calling() as call:
+        session = call.session
+
+        def some_item():
+            return rng.choice(["none", *(each.item.id for each in call.got(events.ItemAdded))][-4:])
+
+        def some_settings():
+            flags = {name: rng.random() < 0.7 for name in ("answers", "interrupts", "early_start")}
+            detection = Detection(silence_ms=rng.choice([200, 500]), **flags)
+            return replace(session.settings, detection=detection if rng.random() < 0.8 else None)
+
+        deeds = [
+            *(session.commit, session.clear, session.respond, session.cancel, session.interrupt),
+            lambda: session.respond(aside=True),
+            lambda: session.add(Item("user", [sound("t", 40)]), rng.choice([None, some_item()])),
+            lambda: session.delete(some_item()),
+            lambda: session.truncate(some_item(), rng.randrange(1000)),
+            lambda: session.update(some_settings()),
+            lambda: call.stages.errors[rng.choice(["transcribe", "answer"])].append(ApiError("x")),
+        ]
+        call.stages.calls, call.stages.hears = seed % 2, seed % 3 == 0
+        for _ in range(80):
+            await call.say(rng.choice("a\0\0"), rng.choice([0, 40, 120, 280, 600]))
+            for deed in rng.sample(deeds, rng.choice([0, 1, 1, 3])):
+                with contextlib.suppress(ApiError):
+                    deed()
+        await session.finish()
+        assert not call.served.done()
+
+    answers, open_items, mirror, speaking = {}, set(), [], None
+    for _, event in call.log:
+        match event:
+            case events.SpeechStarted():
+                assert speaking is None
+                speaking = event.item_id
+            case events.SpeechStopped():
+                assert speaking == event.item_id
+                speaking = None
+            case events.AnswerStarted():
+                assert event.aside or all(answers.values())
+                answers[event.answer_id] = event.aside
+            case events.AnswerEnded():
+                del answers[event.answer_id]
+            case events.Text() | events.Speech():
+                assert event.answer_id in answers and event.item_id in open_items
+            case events.ItemAdded():
+                open_items.add(event.item.id)
+                if not (event.answer_id and answers[event.answer_id]):
+                    mirror.insert(
+                        mirror.index(event.after) + 1 if event.after else 0, event.item.id
+                    )
+            case events.ItemDone():
+                open_items.remove(event.item.id)
+            case events.Deleted():
+                mirror.remove(event.item_id)
+            case events.Transcribed() | events.Truncated():
+                assert event.item_id in mirror
+    assert not (answers or open_items or speaking)
+    assert mirror == [each.id for each in session._history.items]

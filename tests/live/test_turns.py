@@ -1,0 +1,357 @@
+"""How a session finds turns, starts early and is interrupted."""
+
+import asyncio
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+
+from session_kit import (
+    ANSWER,
+    HEARING_SECONDS,
+    PAUSE_MS,
+    THINKING_SECONDS,
+    WRITING_SECONDS,
+    calling,
+    letters,
+    on_fake_clock,
+    sound,
+)
+from stagemesh import Audio
+from stagemesh_coordinator.live import events, microphone, turns
+from stagemesh_coordinator.live.items import Item, seconds_of
+from stagemesh_coordinator.live.playback import Playback, Timeline
+from stagemesh_coordinator.live.settings import Detection, Reply
+from stagemesh_coordinator.tasks.errors import ApiError
+
+WORK_SECONDS = HEARING_SECONDS + THINKING_SECONDS + WRITING_SECONDS
+
+
+def change(call, **settings):
+    call.session.update(replace(call.session.settings, **settings))
+
+
+@on_fake_clock
+async def test_a_spoken_turn_is_found_heard_and_answered():
+    async with calling(reply=Reply("Be brief.")) as call:
+        await call.quiet(1000)
+        await call.ask("a")
+        assert call.kinds() == [
+            *("SpeechStarted", "SpeechStopped", "Committed", "ItemAdded", "ItemDone"),
+            *("Transcribed", "AnswerStarted", "ItemAdded", "ItemDone", "AnswerEnded"),
+        ]
+        (start,), (stop,) = call.got(events.SpeechStarted), call.got(events.SpeechStopped)
+        assert (start.ms, stop.ms) == (1000 - 300, 1400 + 500)
+        assert start.item_id == stop.item_id == call.got(events.Committed)[0].item_id
+        assert seconds_of(call.stages.heard[0]) == pytest.approx(0.3 + 0.4 + 0.064)
+        assert call.got(events.ItemAdded)[1].after == start.item_id
+        await call.ask("b")
+        expected = ["system: Be brief.", "user: a", f"assistant: {ANSWER}", "user: b"]
+        assert call.stages.prompts[1:] == [expected]
+        assert call.statuses() == ["completed"] * 2
+        assert call.metric("interruptions_total") == 0
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+@on_fake_clock
+async def test_the_early_start_works_during_the_silence(is_early):
+    async with calling(detection=Detection(silence_ms=200, early_start=is_early)) as call:
+        await call.ask("a")
+        waited = (PAUSE_MS / 1000 if is_early else 0.2) + WORK_SECONDS
+        assert call.time_of(events.Speech) - 0.4 == pytest.approx(waited, abs=0.005)
+        assert call.metric("first_sound_seconds_sum") == pytest.approx(waited, abs=0.005)
+        parts = ("detection", "transcription", "text", "speech")
+        spent = [call.metric("wait_seconds_sum", part=each) for each in parts]
+        expected = [0.2, 0, 0.18, 0.05] if is_early else [0.2, 0.1, 0.2, 0.05]
+        assert spent == pytest.approx(expected, abs=0.005)
+        assert call.metric("early_starts_total", outcome="used") == is_early
+
+
+@pytest.mark.parametrize("pause_ms", [120, 240, 960])
+@on_fake_clock
+async def test_nothing_leaks_from_a_dropped_start(pause_ms):
+    async with calling(detection=Detection(silence_ms=1000)) as call:
+        call.stages.calls = 1
+        await call.ask("a", pause_ms)
+        await call.say("b", 2000)
+        assert call.stages.heard and call.stages.running == 1  # only the detector
+        assert [type(event) for _, event in call.log] == [events.SpeechStarted]
+        await call.quiet(3000)
+        assert [each.text for each in call.got(events.Transcribed)] == ["ab"]
+        assert call.stages.prompts[-1] == ["user: ab"]
+        (ended,) = call.got(events.AnswerEnded)
+        assert [each.kind for each in ended.items] == ["assistant", "call"]
+        assert call.speech_seconds() == 3
+        assert call.metric("early_starts_total", outcome="dropped") == 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "prompt"),
+    [
+        (lambda call: change(call, reply=Reply("New.")), ["system: New.", "user: x", "user: a"]),
+        (lambda call: change(call, transcription={"language": "!"}), ["user: x", "user: a!"]),
+        (lambda call: call.session.add(Item("user", ["y"])), ["user: x", "user: y", "user: a"]),
+        (lambda call: call.session.delete("x"), ["user: a"]),
+    ],
+)
+@on_fake_clock
+async def test_an_early_start_never_answers_what_has_since_changed(edit, prompt):
+    async with calling() as call:
+        call.session.add(Item("user", ["x"], "x"))
+        await call.ask("a", 320)
+        assert call.stages.prompts == [["user: x", "user: a"]]
+        edit(call)
+        await call.quiet(3000)
+        assert call.stages.prompts[1:] == [prompt]
+        assert call.statuses() == ["completed"] and len(call.got(events.Transcribed)) == 1
+
+
+@on_fake_clock
+async def test_speech_cancels_an_answer_and_only_the_heard_words_stay():
+    async with calling() as call:
+        call.stages.text, call.stages.calls = " ".join(f"w{n}" for n in range(200)), 1
+        await call.ask("a", 520 + 1160)
+        await call.say("b", 120)
+        assert call.stages.running == 1
+        (ended,) = call.got(events.AnswerEnded)
+        assert (ended.status, ended.reason) == ("cancelled", "turn_detected")
+        assert [(each.kind, each.status) for each in ended.items] == [("assistant", "incomplete")]
+        assert ended.items[0].text == "".join(each.text for each in call.got(events.Text))
+        assert call.kinds()[-4:] == ["SpeechStarted", "ItemDone", "AnswerEnded", "Truncated"]
+        await call.quiet(600)
+        assert call.stages.prompts[-1] == ["user: a", "assistant: w0 w1", "user: b"]
+        assert call.metric("interruptions_total") == 1
+
+
+@pytest.mark.parametrize("says_its_text", [True, False])
+@pytest.mark.parametrize(
+    ("after_ms", "kept"), [(760, ["one"]), (1720, ["one two three"]), (3200, [ANSWER])]
+)
+@on_fake_clock
+async def test_speech_after_the_last_sound_was_sent_cuts_it_too(after_ms, kept, says_its_text):
+    async with calling() as call:
+        call.stages.says_its_text = says_its_text
+        await call.ask("a", 520 + after_ms)
+        assert call.statuses() == ["completed"]
+        await call.ask("b")
+        assert call.stages.prompts[-1] == ["user: a", f"assistant: {kept[0]}", "user: b"]
+        assert call.metric("interruptions_total") == (kept != [ANSWER])
+
+
+@pytest.mark.parametrize(
+    ("ms", "kept"), [(0, None), (500, "one"), (2600, ANSWER[:-4]), (3000, ANSWER)]
+)
+@on_fake_clock
+async def test_the_caller_knows_better_what_it_played(ms, kept):
+    async with calling() as call:
+        await call.ask("a", 2000)
+        await call.say("b", 200)
+        item = call.got(events.Truncated)[0].item_id
+        with pytest.raises(ApiError, match="from 0 to 3000, got 3200"):
+            call.session.truncate(item, 3200)
+        with pytest.raises(ApiError, match="not of an answer that was spoken"):
+            call.session.truncate(call.got(events.Committed)[0].item_id, 0)
+        await call.quiet(200)  # The early start has read the session's own cut.
+        call.session.truncate(item, ms)
+        await call.quiet(1000)
+        heard = [f"assistant: {kept}"] if kept else []
+        assert call.stages.prompts[-1] == ["user: a", *heard, "user: b"]
+
+
+@on_fake_clock
+async def test_an_answer_that_waits_behind_another_in_the_player_was_not_heard():
+    async with calling() as call:
+        await call.type("x", seconds=0.6)
+        await call.type("y", seconds=0.6)
+        await call.ask("a")
+        assert call.stages.prompts[-1] == ["user: x", "assistant: one", "user: y", "user: a"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "seconds", "heard"),
+    [
+        ([("Hello there, my friend.", 4)], 2.3, "Hello there,"),
+        ([("\u4f60\u597d\u4e16\u754c", 4)], 2.5, "\u4f60\u597d"),
+        ([("aa bb ", 1), ("", 1), ("cc", 1)], 1.5, "aa"),
+        ([("aa bb ", 0), ("", 2), ("cc ", 0), ("dd", 2)], 3, "aa bb cc"),
+        ([("aa", 1), (" :)", 0)], 0.99, ""),
+        ([("aa", 1), (" :)", 0)], 1, "aa :)"),
+    ],
+)
+def test_the_map_from_time_to_text(pieces, seconds, heard):
+    timeline = Timeline("".join(text for text, _ in pieces), is_whole=True)
+    for text, length in pieces:
+        Playback().add(timeline, text, length, now=0)
+    assert timeline.text_at(seconds) == heard
+
+
+def test_a_gap_in_the_sound_is_not_counted_as_heard():
+    playback, timeline = Playback(), Timeline("aa bb")
+    playback.add(timeline, "aa", 1, now=0)
+    playback.add(timeline, "bb", 1, now=5)
+    assert (timeline.played(4), timeline.played(5.5), playback.until) == (1, 1.5, 6)
+
+
+@on_fake_clock
+async def test_without_interruptions_a_turn_waits_for_the_answer():
+    async with calling(detection=Detection(interrupts=False)) as call:
+        call.stages.text = text = "word " * 59 + "end"
+        await call.ask("a", 600)
+        await call.ask("b", 9000)
+        assert call.statuses() == ["completed"] * 2
+        assert call.stages.prompts[1:] == [["user: a", f"assistant: {text}", "user: b"]]
+
+
+@pytest.mark.parametrize("settings", [{"detection": Detection(answers=False)}, {"reply": None}])
+@on_fake_clock
+async def test_turns_may_be_only_transcribed(settings):
+    async with calling(**settings) as call:
+        await call.ask("a")
+        assert [each.text for each in call.got(events.Transcribed)] == ["a"]
+        assert not call.stages.prompts
+
+
+@on_fake_clock
+async def test_a_noise_gets_no_answer_unless_it_cut_off_a_question():
+    async with calling() as call:
+        await call.ask("#")
+        assert not call.stages.prompts and call.statuses() == ["completed"]
+        await call.ask("a", 560)
+        await call.ask("#")
+        assert call.stages.prompts == [["user: a"]] * 2
+
+
+@on_fake_clock
+async def test_a_model_that_hears_gets_the_sound_and_waits_for_no_words():
+    async with calling(detection=Detection(early_start=False)) as call:
+        call.stages.hears = True
+        await call.ask("a")
+        assert call.time_of(events.Text) == pytest.approx(0.92 + THINKING_SECONDS, abs=0.005)
+        change(call, transcription=None)
+        await call.ask("b")
+        assert call.stages.prompts[-1] == ["user: <a>", f"assistant: {ANSWER}", "user: <b>"]
+        assert list(map(letters, call.stages.heard)) == ["a"]
+
+
+@on_fake_clock
+async def test_the_caller_may_commit_each_turn():
+    async with calling(detection=None) as call:
+        with pytest.raises(ApiError, match="no sound to commit"):
+            call.session.commit()
+        call.session.append(sound("x", 100))
+        call.session.clear()
+        whole = sound("a", 100).pcm + sound("b", 100).pcm
+        for piece in (whole[:33], whole[33:]):
+            call.session.append(Audio(pcm=piece, sample_rate=8000))
+        with pytest.raises(ApiError, match="new rate"):
+            call.session.append(Audio(pcm=b"..", sample_rate=16000))
+        call.session.commit()
+        await asyncio.sleep(1)
+        assert [each.pcm for each in call.stages.heard] == [whole] and not call.stages.prompts
+        call.session.respond()
+        await asyncio.sleep(1)
+        assert call.stages.prompts == [["user: ab"]]
+
+
+@on_fake_clock
+async def test_a_commit_during_speech_takes_the_turn_once():
+    async with calling() as call:
+        await call.ask("a", 200)
+        call.session.commit()
+        await call.quiet(3000)
+        (committed,) = call.got(events.Committed)
+        assert committed.item_id == call.got(events.SpeechStarted)[0].item_id
+        assert len(call.got(events.Transcribed)) == 1 and not call.statuses()
+
+
+@on_fake_clock
+async def test_a_recording_sent_at_once_is_answered_before_the_end():
+    async with calling(detection=Detection(interrupts=False)) as call:
+        pieces = [sound("a", 400), sound("\0", 2000), sound("b", 400)]
+        call.session.append(Audio(pcm=b"".join(each.pcm for each in pieces), sample_rate=8000))
+        await call.session.finish()
+        assert call.statuses() == ["completed"] * 2
+        assert call.stages.prompts[-1] == ["user: a", f"assistant: {ANSWER}", "user: b"]
+
+
+@pytest.mark.parametrize(
+    "detection", [Detection(silence_ms=1000), Detection(threshold=1)], ids=["slower", "deaf"]
+)
+@on_fake_clock
+async def test_the_detector_may_change_in_the_middle_of_a_turn(detection):
+    async with calling() as call:
+        await call.quiet(400)
+        await call.say("a", 400)
+        change(call, detection=detection)
+        await call.ask("b")
+        assert len(call.got(events.SpeechStarted)) == 1
+        assert call.got(events.SpeechStopped)[0].ms in (2200, 2100)
+        assert call.stages.prompts[-1] == ["user: ab"] and call.statuses() == ["completed"]
+
+
+@on_fake_clock
+async def test_a_dead_detector_loses_no_word():
+    async with calling() as call:
+        await call.say("a", 400)
+        call.stages.detector_error = ApiError("the replica is gone", status=503)
+        await call.ask("b", 2000)
+        call.stages.detector_error = None
+        await call.quiet(6000)
+        assert call.stages.prompts[-1] == ["user: ab"] and call.statuses() == ["completed"]
+        assert not call.got(events.Problem)
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(503, 30), (400, 0)])
+@on_fake_clock
+async def test_a_detector_that_stays_away_is_reported_once(status, seconds):
+    async with calling() as call:
+        call.stages.detector_error = ApiError("no detector", status=status)
+        await call.ask("a", 40_000)
+        assert len(call.got(events.Problem)) == 1
+        assert seconds <= call.time_of(events.Problem) < seconds + 2
+        call.session.commit()
+        await asyncio.sleep(1)
+        assert call.got(events.Transcribed)[0].text == "a"
+
+
+@on_fake_clock
+async def test_a_quiet_caller_is_prompted_after_the_answer_has_played():
+    async with calling(detection=Detection(idle_timeout_ms=5000)) as call:
+        await call.ask("a", 9000)
+        assert call.time_of(events.TimedOut) == pytest.approx(0.92 + 3 + 5, abs=0.1)
+        assert call.stages.prompts[-1] == ["user: a", f"assistant: {ANSWER}"]
+
+
+@on_fake_clock
+async def test_a_silent_microphone_holds_constant_memory():
+    async def peak(call, seconds):
+        tracemalloc.reset_peak()
+        for _ in range(seconds):
+            call.session.append(sound("\0", 1000))
+            await asyncio.sleep(1)
+        return tracemalloc.get_traced_memory()[1]
+
+    tracemalloc.start()
+    try:
+        async with calling() as call:
+            first = await peak(call, 10)
+            assert await peak(call, 200) < first + 50_000
+    finally:
+        tracemalloc.stop()
+
+
+@on_fake_clock
+async def test_buffered_sound_has_a_limit(monkeypatch):
+    for module in (microphone, turns):
+        monkeypatch.setattr(module, "MAX_BUFFER_MIB", 0.1)
+    async with calling(detection=None) as call:
+        call.session.append(sound("a", 6000))
+        with pytest.raises(ApiError, match=r"limit of 0\.1 MiB"):
+            call.session.append(sound("b", 1000))
+        change(call, detection=Detection(answers=False))
+        await call.ask("c")
+        await call.say("d", 8000)
+        await call.quiet(1000)
+        # A turn that does not end is ended, and none of it is lost.
+        assert [each.text for each in call.got(events.Transcribed)] == ["ac", "d", "d"]
+        assert sum(each.pcm.count(b"d") for each in call.stages.heard) == 8 * 16000

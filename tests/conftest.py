@@ -34,6 +34,7 @@ SLOW_IDS = (
     r"test_release.py::.*\[(files|builtins)\]",
     "kit/test_hub.py",
     "kit/test_recordings.py",
+    "models/test_detector_semantic.py",
     "http/test_text_routes.py",
     "http/test_openai_pipelines.py::test_(spark|vision|dynin)",
     "kit/test_csm_example.py::test_it_streams",
@@ -47,7 +48,7 @@ SLOW_IDS = (
     "cli/test_check.py::.*took over",
     "pipeline/test_placement.py::test_stages_on_one_gpu_load",
     # Each starts several meshes.
-    "mesh/test_several.py",
+    "mesh/test_(several|standalone).py",
     "cli/test_quoted.py",
     # A mesh of many processes for each seed.
     "mesh/test_random_graphs.py",

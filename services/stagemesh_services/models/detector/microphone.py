@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import av
 import numpy as np
+import soxr
 
 from stagemesh import Audio, invalid
 from stagemesh_services.models.detector.silero import CONTEXT, RATE, STEP, Floats
@@ -13,13 +13,13 @@ from stagemesh_services.models.detector.silero import CONTEXT, RATE, STEP, Float
 _LOWEST_RATE, _HIGHEST_RATE = 1_000, 768_000
 # A batch takes as long as its longest run, so this bounds what one stream can cost the others.
 _MOST_STEPS = 8
+_SCALE = np.float32(1 / 32768)
 
 
 class Microphone:
     def __init__(self) -> None:
         self._rate = 0
-        # Not soxr, which holds back up to 100 ms of a stream.
-        self._resampler = av.AudioResampler("flt", "mono", RATE)
+        self._resampler: soxr.ResampleStream | None = None
         self._half_sample = b""
         self._held: Floats = np.zeros(CONTEXT, np.float32)
 
@@ -27,28 +27,29 @@ class Microphone:
         """The steps that `audio` completes, converted as they are asked for."""
         if not audio.pcm:
             return
-        self._check(audio)
+        if audio.sample_rate != self._rate or audio.channels != 1 or self._resampler is None:
+            self._resampler = self._start(audio)
         pcm = self._half_sample + audio.pcm
         samples = np.frombuffer(pcm, "<i2", len(pcm) // 2)
         self._half_sample = pcm[2 * len(samples) :]
         size = _MOST_STEPS * STEP * self._rate // RATE
         for start in range(0, len(samples), size):
-            frame = av.AudioFrame.from_ndarray(samples[None, start : start + size], "s16", "mono")
-            frame.sample_rate = self._rate
-            resampled = (each.to_ndarray()[0] for each in self._resampler.resample(frame))
-            held = np.concatenate([self._held, *resampled], dtype=np.float32)
+            resampled = self._resampler.resample_chunk(samples[start : start + size] * _SCALE)
+            held = np.concatenate([self._held, resampled])
             whole = (len(held) - CONTEXT) // STEP * STEP
             self._held = held[whole:]
             if whole:
                 yield held[: CONTEXT + whole]
 
-    def _check(self, audio: Audio) -> None:
+    def _start(self, audio: Audio) -> soxr.ResampleStream:
         rate = audio.sample_rate
         if audio.channels != 1:
             raise invalid(f"the detector takes mono PCM, not {audio.channels} channels", "audio")
         if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
             allowed = f"from {_LOWEST_RATE} to {_HIGHEST_RATE}"
             raise invalid(f"the audio's sample rate is {rate} Hz; it must be {allowed}", "audio")
-        if self._rate not in (0, rate):
+        if self._rate:
             raise invalid(f"the sample rate changed from {self._rate} to {rate} Hz", "audio")
         self._rate = rate
+        # For their short delays: the better qualities hold back up to 100 ms of a stream.
+        return soxr.ResampleStream(rate, RATE, 1, quality="LQ" if rate > RATE else "QQ")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import threading
 import time
 from pathlib import Path
 
 import onnxruntime
 
-from stagemesh import Batcher
+from stagemesh import Batcher, invalid
 from stagemesh_services import kit
 from stagemesh_services.models.detector.features import features
-from stagemesh_services.models.detector.runtime import file_at, open_model
+from stagemesh_services.models.detector.files import file_at
 from stagemesh_services.models.detector.silero import Floats
 
 log = logging.getLogger(__name__)
@@ -30,22 +31,23 @@ class SmartTurn:
     """From `path`, or else from the Hub once a request wants it."""
 
     def __init__(self, path: str | None) -> None:
-        self._session = _open(file_at(path, FILE, "`smart_turn`")) if path else None
-        self._fetching: asyncio.Task[None] | None = None
+        self._session = _open(file_at(path, FILE, "args.smart_turn")) if path else None
+        self._fetching: threading.Thread | None = None
         self._wait_until = 0.0
         self._has_been_late = False
         # One by one: a batch is no faster, and would make the first wait for the last.
-        self._batcher = Batcher(lambda sounds: [self.chance(*sounds)], max_batch_size=1)
+        self._batcher: Batcher[Floats, float] = Batcher(lambda one: [self._chance(*one)], 1)
 
     def prepare(self) -> None:
         if self._session is None and self._fetching is None:
             self._wait_until = time.monotonic() + _LOAD_SECONDS
-            self._fetching = asyncio.create_task(asyncio.to_thread(self._fetch))
+            self._fetching = threading.Thread(target=self._fetch, daemon=True)
+            self._fetching.start()
 
     async def has_finished(self, sound: Floats) -> bool | None:
         """None where the model cannot say."""
         if self._fetching and (left := self._wait_until - time.monotonic()) > 0:
-            await asyncio.wait([self._fetching], timeout=left)
+            await asyncio.to_thread(self._fetching.join, left)
         if self._session is None:
             return None
         try:
@@ -56,7 +58,7 @@ class SmartTurn:
             self._has_been_late = True
             return None
 
-    def chance(self, sound: Floats) -> float:
+    def _chance(self, sound: Floats) -> float:
         """That the turn is over. The output is named `logits`, but is a probability."""
         assert self._session is not None
         return self._session.run(None, {"input_features": features(sound)[None]})[0].item()
@@ -74,4 +76,9 @@ class SmartTurn:
 
 
 def _open(file: Path) -> onnxruntime.InferenceSession:
-    return open_model(file, {"input_features"}, "Smart Turn v3")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # By default it takes every core, and spins on it.
+    session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
+    if [each.name for each in session.get_inputs()] != ["input_features"]:
+        raise invalid(f"{file} is not a copy of Smart Turn's {FILE}")
+    return session

@@ -7,16 +7,17 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, ClassVar
 
-from stagemesh import Audio, Batcher, Chunk, Param, Request
+from threadpoolctl import threadpool_limits
+
+from stagemesh import Audio, Chunk, Param, Request
 from stagemesh_services import kit
 from stagemesh_services.models.detector.endings import Ending
 from stagemesh_services.models.detector.microphone import Microphone
 from stagemesh_services.models.detector.silero import RATE, Silero, first_state
 from stagemesh_services.models.detector.smart_turn import REPO, SmartTurn
+from stagemesh_services.models.detector.ticks import TICK_SECONDS, Ticks
 from stagemesh_services.models.detector.turns import Event, Turns
 
-_TICK_SECONDS = 0.01
-_MAX_BATCH_SIZE = 128
 _FILE_WINDOW_SECONDS = 30
 
 
@@ -39,9 +40,10 @@ class Detector:
     }
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        self._silero = Batcher(Silero(model), _MAX_BATCH_SIZE)
+        # On matrices this small, more threads would only spin on the other stages' cores.
+        threadpool_limits(1, "blas")
+        self._ticks = Ticks(Silero(model))
         self._smart_turn = SmartTurn(args["smart_turn"])
-        self._tick = _Tick()
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         microphone, state = Microphone(), first_state()
@@ -50,9 +52,8 @@ class Detector:
         async for audio in _pcm(request):
             for run in microphone.runs(audio):
                 # A stream that comes straight back is behind, and has no time to wait for company.
-                if time.monotonic() - stepped_at > _TICK_SECONDS:
-                    await self._tick.wait()
-                chances, state = await self._silero((run, state))
+                is_behind = time.monotonic() - stepped_at < TICK_SECONDS / 10
+                chances = await self._ticks.chances(run, state, hurry=is_behind)
                 stepped_at = time.monotonic()
                 for step, chance in enumerate(chances):
                     ending.hear(run, step)
@@ -62,19 +63,6 @@ class Detector:
                         yield _chunk(turns.end())
         for event in turns.close():
             yield _chunk(event)
-
-
-class _Tick:
-    """Lets all who come within a short time go on together, so that they share a batch."""
-
-    def __init__(self) -> None:
-        self._next: asyncio.Event | None = None
-
-    async def wait(self) -> None:
-        if self._next is None or self._next.is_set():
-            self._next = asyncio.Event()
-            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._next.set)
-        await self._next.wait()
 
 
 async def _pcm(request: Request) -> AsyncIterator[Audio]:

@@ -44,7 +44,8 @@ SLOW_IDS = (
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",
-    "cli/test_(bench|breakpoint).py",
+    "cli/test_(bench|breakpoint|talk).py",
+    "live/test_grpc",
     "cli/test_check.py::.*took over",
     "pipeline/test_placement.py::test_stages_on_one_gpu_load",
     # Each starts several meshes.

@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.server import Server, stop_signal
 from stagemesh.telemetry import metrics
-from stagemesh.v1 import mesh_pb2, stage_pb2
+from stagemesh.v1 import live_pb2, mesh_pb2, stage_pb2
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.http import add_routes
+from stagemesh_coordinator.live.grpc_door import LiveService
 from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.mesh.shared_stream import ClientLinks
@@ -47,6 +48,7 @@ async def coordinate(
     metrics.prepare_to_serve(metrics.COORDINATOR)
     descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
     server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
+    server.add_service(live_pb2.DESCRIPTOR.services_by_name["LiveService"], LiveService(sessions))
     add_discovery(server.app, memberships)
     if http:
         add_routes(server, http, security, gateway, sessions)

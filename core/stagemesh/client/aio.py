@@ -7,12 +7,14 @@ import contextlib
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from stagemesh.chunk import Chunk
 from stagemesh.client import messages
+from stagemesh.client.call_messages import Settings, opening
+from stagemesh.client.calls import AsyncCall, cancelled_error, read
 from stagemesh.client.shared_stream import SharedCall, SharedStream
 from stagemesh.errors import MeshError
 from stagemesh.v1 import mesh_pb2
@@ -45,19 +47,13 @@ class AsyncStream(messages.Responses):
     async def __anext__(self) -> Chunk:
         while (chunk := self._take()) is None:
             try:
-                response = await self._call.read()
-            except grpc.RpcError as error:
-                raise from_rpc_error(error) from None
+                response = await read(self._call)
             except MeshError:
                 if not self._cancelled:
                     raise
                 raise StopAsyncIteration from None
-            except asyncio.CancelledError:
-                # gRPC raises this for a cancelled call too, when no task was cancelled.
-                task = asyncio.current_task()
-                if task is not None and task.cancelling():
-                    raise
-                raise self._why_cancelled() from None
+            if response is None:
+                raise self._why_cancelled()
             if response is grpc.aio.EOF:
                 raise StopAsyncIteration
             self._read(response)
@@ -68,7 +64,7 @@ class AsyncStream(messages.Responses):
             return self._sender.error
         if self._cancelled:
             return StopAsyncIteration()
-        return MeshError(grpc.StatusCode.CANCELLED, "the call was cancelled or its client closed")
+        return cancelled_error()
 
     async def __aenter__(self) -> Self:
         return self
@@ -155,12 +151,16 @@ class AsyncClient(messages.Connection):
         self._shared: SharedStream | None = None
 
     @cached_property
-    def _stub(self) -> MeshServiceStub:
+    def _connected(self) -> grpc.aio.Channel:
         # Made on first use, because a channel belongs to the loop that is running then.
         self._channel = self._open_channel(grpc.aio)
         if self._shares:
             self._shared = SharedStream(self._channel, self._metadata)
-        return MeshServiceStub(self._channel)
+        return self._channel
+
+    @cached_property
+    def _stub(self) -> MeshServiceStub:
+        return MeshServiceStub(self._connected)
 
     def generate(
         self,
@@ -181,6 +181,19 @@ class AsyncClient(messages.Connection):
             return self._shared.start(whole, timeout, traceparent) if self._shared else None
 
         return AsyncStream(self._stub, request, inputs, self._options(timeout, traceparent), share)
+
+    def call(
+        self,
+        *,
+        model: str = "",
+        transcribe_only: bool = False,
+        timeout: float | None = None,
+        traceparent: str = "",
+        **settings: Unpack[Settings],
+    ) -> AsyncCall:
+        """Opens a live conversation, in which the server finds the turns."""
+        start = opening(model, transcribe_only, settings)
+        return AsyncCall(self._connected, start, self._options(timeout, traceparent))
 
     async def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
         """Cancels any client's request by its id. False when it was not running."""

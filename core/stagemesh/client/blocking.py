@@ -6,12 +6,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from stagemesh.chunk import Chunk
 from stagemesh.client import messages
+from stagemesh.client.call_messages import Settings, opening
+from stagemesh.client.calls import Call
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 from stagemesh.wire.status import from_rpc_error
@@ -152,6 +154,19 @@ class Client(messages.Connection):
         """Starts a request. An iterable of inputs is sent while outputs arrive."""
         request = messages.opening(outputs, params, entry, request_id, model)
         return Stream(self._stub, request, inputs, self._options(timeout, traceparent))
+
+    def call(
+        self,
+        *,
+        model: str = "",
+        transcribe_only: bool = False,
+        timeout: float | None = None,
+        traceparent: str = "",
+        **settings: Unpack[Settings],
+    ) -> Call:
+        """Opens a live conversation, in which the server finds the turns."""
+        start = opening(model, transcribe_only, settings)
+        return Call(self._channel, start, self._options(timeout, traceparent))
 
     def cancel(self, request_id: str, *, timeout: float | None = 10) -> bool:
         """Cancels any client's request by its id. False when it was not running."""

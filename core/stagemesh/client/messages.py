@@ -58,16 +58,20 @@ def opening(
         model=model,
         request_id=request_id or os.urandom(16).hex(),
     )
-    for stage, values in (params or {}).items():
+    add_params(params or {}, request.params)
+    return request
+
+
+def add_params(params: Params, by_stage: Any) -> None:
+    for stage, values in params.items():
         if not isinstance(values, Mapping):
             raise invalid(f"params go by stage, as in {{'STAGE': {{'{stage}': ...}}}}", "params")
-        fields = request.params[stage].fields
+        fields = by_stage[stage].fields
         for name, value in values.items():
             try:
                 Encoder(ordered=True).fields({name: value}, fields)
             except (TypeError, ValueError) as error:
                 raise invalid(f"params of '{stage}': {error}", str(name)) from error
-    return request
 
 
 class Input(NamedTuple):

@@ -62,17 +62,19 @@ class Server:
         self._security = security
         self._tokens = tokens
         self._credentials = security.server_credentials(mutual=peer_tokens is not None)
-        self._service = service.full_name
+        self._services: list[str] = []
         self._http: web.AppRunner | None = None
         self._health = health.aio.HealthServicer()
         self._peer_tokens = peer_tokens
         self._methods = _Methods()
-        for method in service.methods:
-            self.add_method(method, getattr(servicer, method.name.lower()))
+        self.add_service(service, servicer)
         self._grpc = grpc.aio.server(handlers=[self._methods], options=SERVER_OPTIONS)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        names = (self._service, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self._grpc)
+
+    def add_service(self, service: ServiceDescriptor, servicer: object) -> None:
+        self._services.append(service.full_name)
+        for method in service.methods:
+            self.add_method(method, getattr(servicer, method.name.lower()))
 
     def add_method(self, method: MethodDescriptor, function: Callable[..., Awaitable[Any]]) -> None:
         tokens = self._tokens
@@ -83,6 +85,8 @@ class Server:
         self._methods.by_path[path] = (_handler(method, function), tokens)
 
     async def start(self, listen: str, http: str | None) -> None:
+        names = (*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._grpc)
         await self.set_ready(False)
         # gRPC does not say why it cannot bind, so a socket of our own finds out first.
         _bind(listen).close()
@@ -104,7 +108,7 @@ class Server:
     async def set_ready(self, ready: bool) -> None:
         self._ready = ready
         statuses = health_pb2.HealthCheckResponse
-        for name in ("", self._service):
+        for name in ("", *self._services):
             await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def stop(self) -> None:

@@ -33,7 +33,7 @@ def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
             Encoder(detached).tensor(chunk.embeds, message.embeds)
         if chunk.audio is not None:
             field = "audio"
-            _encode_audio(chunk.audio, message.audio)
+            encode_audio(chunk.audio, message.audio)
         if chunk.image is not None:
             field = "image"
             _encode_image(chunk.image, message.image)
@@ -56,7 +56,7 @@ def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
     return message
 
 
-def _encode_audio(audio: Audio | bytes, message: chunk_pb2.Audio) -> None:
+def encode_audio(audio: Audio | bytes, message: chunk_pb2.Audio) -> None:
     if isinstance(audio, bytes):
         message.file = audio
     elif not isinstance(audio, Audio):
@@ -107,12 +107,16 @@ def _encode_parts(given: Sequence[Any], message: chunk_pb2.Message) -> None:
     parts = [_part(each) for each in given]
     message.content = "".join(part for part in parts if isinstance(part, str))
     for part in parts if has_media(parts) else ():
-        if isinstance(part, Image):
-            _encode_image(part, message.parts.add().image)
-        elif isinstance(part, Audio):
-            _encode_audio(part, message.parts.add().audio)
-        else:
-            message.parts.add(text=part)
+        encode_part(part, message.parts.add())
+
+
+def encode_part(part: Part, message: chunk_pb2.Part) -> None:
+    if isinstance(part, Image):
+        _encode_image(part, message.image)
+    elif isinstance(part, Audio):
+        encode_audio(part, message.audio)
+    else:
+        message.text = part
 
 
 def _part(given: Any) -> Part:
@@ -142,7 +146,7 @@ def decode(
     return chunk
 
 
-def _decode_audio(_: Decoder, audio: chunk_pb2.Audio) -> Audio:
+def decode_audio(audio: chunk_pb2.Audio) -> Audio:
     return Audio(
         file=audio.file, pcm=audio.pcm, sample_rate=audio.sample_rate, channels=audio.channels or 1
     )
@@ -156,12 +160,12 @@ def _decode_message(decoder: Decoder, message: chunk_pb2.Message) -> Message:
     value = {**decoder.fields(message.extra), "role": message.role, "content": message.content}
     if message.parts:
         value["content"] = "".join(part.text for part in message.parts)
-        if has_media(parts := [_decode_part(decoder, part) for part in message.parts]):
+        if has_media(parts := [decode_part(decoder, part) for part in message.parts]):
             value["parts"] = parts
     return value
 
 
-def _decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
+def decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
     kind = _kind(part)
     return part.text if kind == "text" else _NESTED[kind](decoder, getattr(part, kind))
 
@@ -174,7 +178,7 @@ def _kind(part: chunk_pb2.Part) -> str:
 
 _NESTED: dict[str, Any] = {
     "embeds": Decoder.tensor,
-    "audio": _decode_audio,
+    "audio": lambda _, audio: decode_audio(audio),
     "image": _decode_image,
     "messages": lambda decoder, messages: [_decode_message(decoder, each) for each in messages],
     "data": Decoder.fields,

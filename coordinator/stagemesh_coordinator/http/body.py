@@ -22,15 +22,20 @@ _MAX_FORM_FIELDS = 64
 async def read_json(request: web.Request) -> BodyFields:
     _check_head(request, "application/json")
     data = await _read(request.content.read, MAX_BODY_MIB * MIB)
+    return json_fields(data, "the body")
+
+
+def json_fields(data: str | bytes | bytearray, what: str) -> BodyFields:
     try:
-        return BodyFields(parse_json(data.decode(json.detect_encoding(data))))
+        text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
+        return BodyFields(parse_json(text))
     except json.JSONDecodeError as error:
         why = f"see line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError as error:
         why = f"it is not UTF-8 at byte {error.start}"
     except (ValueError, RecursionError):
         why = "it is nested too deeply, or has too long a number"
-    raise ApiError(f"the body cannot be read as JSON: {why}")
+    raise ApiError(f"{what} cannot be read as JSON: {why}")
 
 
 async def read_form(request: web.Request) -> dict[str, Any]:

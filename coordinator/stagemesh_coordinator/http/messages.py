@@ -44,7 +44,7 @@ def read_content(fields: BodyFields, name: str, role: str) -> list[Part]:
         return [content]
     kinds, path = (*_TEXTS, *_SOUNDS, *_PICTURES) if role == "user" else _TEXTS, fields.path(name)
     return [
-        each if isinstance(each, str) else _part(BodyFields(each, f"{path}[{at}]"), kinds)
+        each if isinstance(each, str) else read_part(BodyFields(each, f"{path}[{at}]"), kinds)
         for at, each in enumerate(content)
     ]
 
@@ -73,13 +73,13 @@ def _transcript(audio: BodyFields, memory: Memory) -> str:
     return text
 
 
-def _part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
+def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
     kind = fields.choice("type", kinds, "text")
     if kind in _TEXTS:
         return fields.take("refusal" if kind == "refusal" else "text", str)
     if kind == "input_audio":
         media = fields.child(kind)
-        data = _decoded(_DATA_URL.sub("", media.take("data", str), 1), media.path("data"))
+        data = from_base64(_DATA_URL.sub("", media.take("data", str), 1), media.path("data"))
         # Every other format says in its bytes what it is.
         is_raw = media.take("format", str, "") == "pcm16"
         return Audio(pcm=data, sample_rate=RATE) if is_raw else Audio(file=data)
@@ -90,11 +90,11 @@ def _part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         fields, name = fields.child(name), "url"
     if not (head := _DATA_URL.match(url := fields.take(name, str))):
         raise unsupported(fields.path(name), "the server fetches nothing; send a base64 data URL")
-    data = _decoded(url[head.end() :], fields.path(name))
+    data = from_base64(url[head.end() :], fields.path(name))
     return Audio(file=data) if kind in _SOUNDS else Image(data, head[1])
 
 
-def _decoded(text: str, path: str) -> bytes:
+def from_base64(text: str, path: str) -> bytes:
     """Also in lines, in the alphabet for URLs, or without its padding."""
     try:
         letters = text.encode("ascii").translate(None, b" \t\r\n")

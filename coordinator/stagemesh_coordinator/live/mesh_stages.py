@@ -29,7 +29,7 @@ from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Caller, Gateway
 from stagemesh_coordinator.tasks.generation import generation_params
 from stagemesh_coordinator.tasks.message import Message, kind_of
-from stagemesh_coordinator.tasks.options import Params, declarer, stage_params
+from stagemesh_coordinator.tasks.options import TRANSCRIPTION_HINTS, Params, declarer, stage_params
 from stagemesh_coordinator.tasks.roles import Roles, cannot
 from stagemesh_coordinator.tasks.sound import mono
 from stagemesh_coordinator.tasks.voices import own_voice
@@ -68,6 +68,10 @@ class MeshStages:
             self._transcriber_params(settings.transcription or {})
         elif settings.reply is None and not self._takes("audio"):
             raise cannot(f"the pipeline '{self._served.name}' cannot", "transcribe")
+        else:
+            for name, value in (settings.transcription or {}).items():
+                if value != TRANSCRIPTION_HINTS.get(name, value):
+                    raise unsupported(name, "the pipeline has no stage for transcribing")
 
     def check_item(self, item: Item) -> None:
         for at, part in enumerate(item.parts):
@@ -201,7 +205,7 @@ class MeshStages:
 
     def _transcriber_params(self, fields: Mapping[str, Any]) -> Params:
         assert self._transcriber is not None
-        return stage_params(BodyFields(dict(fields)), self._transcriber, {})
+        return stage_params(BodyFields(dict(fields)), self._transcriber, TRANSCRIPTION_HINTS)
 
 
 def _sendable(messages: list[Message], kinds: set[str] | None) -> list[Message]:

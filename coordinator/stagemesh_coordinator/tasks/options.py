@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from itertools import chain
 from typing import Any
@@ -13,6 +13,9 @@ from stagemesh_coordinator.tasks.roles import TaskRole
 from stagemesh_coordinator.tasks.spelling import as_kind, sendable
 
 Params = dict[str, dict[str, Any]]
+
+# What steers a transcriber, each with the value that would not.
+TRANSCRIPTION_HINTS = {"language": "", "languages": [], "prompt": "", "keywords": []}
 
 _MAX_FIELDS = 256
 _KINDS = {kind.__name__: kind for kind in (bool, int, float, list, dict)}
@@ -46,9 +49,14 @@ def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any])
         elif name in neutral:
             if not is_neutral:
                 raise unsupported(name, f"no stage declares it ({_declared(role)})")
-        elif meant := get_close_matches(name[:200], chain(*role.params.values()), 1, _TYPO):
-            raise unsupported(name, f"did you mean '{meant[0]}'?")
+        else:
+            refuse_typo(name, chain(*role.params.values()), name)
     return params
+
+
+def refuse_typo(name: str, known: Iterable[str], path: str) -> None:
+    if meant := get_close_matches(name[:200], known, 1, _TYPO):
+        raise unsupported(path, f"did you mean '{meant[0]}'?")
 
 
 def declarer(role: TaskRole, name: str) -> str | None:

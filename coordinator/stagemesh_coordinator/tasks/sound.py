@@ -36,17 +36,17 @@ _ENCODERS: dict[str, tuple[str, dict[str, str], str, int]] = {
     "flac": ("flac", {}, "flac", 0),
 }
 _UNKNOWN_SIZE = 0xFFFFFFFF
-_INSTALL = "`pip install 'stagemesh[audio]'`"
+INSTALL = "`pip install 'stagemesh[audio]'`"
 
 
 class Sound:
     """The results of `add` and `end`, joined, are one mono file."""
 
-    def __init__(self, format: str, param: str, streamed: bool) -> None:
+    def __init__(self, format: str, param: str, streamed: bool, rate: int = RATE) -> None:
         self._has_av = find_spec("av") is not None
         usable = [name for name in CONTENT_TYPES if name not in _ENCODERS or self._has_av]
         if format not in usable:
-            why = f"it needs {_INSTALL}" if format in _ENCODERS else "no such encoder"
+            why = f"it needs {INSTALL}" if format in _ENCODERS else "no such encoder"
             raise unsupported(param, f"{format!r:.80}: {why}; use {', '.join(usable)}")
         self.content_type = CONTENT_TYPES[format]
         # Decoders need FLAC's header, which is only known at the end.
@@ -57,7 +57,7 @@ class Sound:
         self._encoder: Any = None
         self._resampler: Any = None
         self._source_rate = 0
-        self._rate = RATE
+        self._rate = rate
 
     @property
     def is_empty(self) -> bool:
@@ -82,9 +82,9 @@ class Sound:
 
     def _end(self) -> bytes:
         if self.is_empty:
-            self._open(RATE)
+            self._open(self._rate)
             if self._encoder:  # It writes no valid file without samples.
-                self._write(np.zeros(RATE // 10, np.float32))
+                self._write(np.zeros(self._rate // 10, np.float32))
         if self._resampler:
             self._convert(None)
         if self._encoder:
@@ -99,11 +99,11 @@ class Sound:
     def _open(self, rate: int) -> None:
         self._source_rate = rate
         if self._has_av:
-            self._resampler = import_module("av").AudioResampler("s16", "mono", RATE)
+            self._resampler = import_module("av").AudioResampler("s16", "mono", self._rate)
         elif self._format == "wav":
             self._rate = rate
-        elif rate != RATE:
-            why = f"{rate} Hz becomes {RATE} only with {_INSTALL}; use wav"
+        elif rate != self._rate:
+            why = f"{rate} Hz becomes {self._rate} only with {INSTALL}; a wav file needs none"
             raise unsupported(self._param, why)
         if self._format in _ENCODERS:
             container, options, codec, bit_rate = _ENCODERS[self._format]
@@ -111,7 +111,7 @@ class Sound:
             file = SimpleNamespace(write=self._file.write) if self.streamed else self._file
             options = options | {"flush_packets": "1"}
             output = import_module("av").open(file, "w", container, container_options=options)
-            self._encoder = output.add_stream(codec, RATE, layout="mono", bit_rate=bit_rate)
+            self._encoder = output.add_stream(codec, self._rate, layout="mono", bit_rate=bit_rate)
         elif self._format == "wav":
             self._file.write(_wav_header(self._rate, _UNKNOWN_SIZE))
 

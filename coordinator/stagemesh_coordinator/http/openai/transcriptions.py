@@ -16,17 +16,14 @@ from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
-from stagemesh_coordinator.tasks.options import declarer, stage_params
+from stagemesh_coordinator.tasks.options import TRANSCRIPTION_HINTS, declarer, stage_params
 from stagemesh_coordinator.tasks.roles import TaskRole
 from stagemesh_coordinator.tasks.spelling import parse_json
 
 _UNTIMED, _TIMED = ("json", "text"), ("verbose_json", "srt", "vtt")
 _GRANULARITIES = "timestamp_granularities"
 _NEUTRAL = {
-    "language": "",
-    "languages": [],
-    "prompt": "",
-    "keywords": [],
+    **TRANSCRIPTION_HINTS,
     "temperature": 0.0,
     "task": "transcribe",
     "known_speaker_names": [],

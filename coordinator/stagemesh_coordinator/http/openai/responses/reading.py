@@ -89,7 +89,7 @@ def take_settings(fields: BodyFields) -> Json:
             raise unsupported(name, "send the items as input, or use previous_response_id")
     if fields.take("n", int, 1) != 1:
         raise unsupported("n", "a response has one answer")
-    tools = [_function(each) for each in fields.children("tools", [])]
+    tools = [read_function(each) for each in fields.children("tools", [])]
     choice = fields.take("tool_choice", (str, dict), None)
     format = fields.child("text", {}).child("format", {"type": "text"})
     settings = {
@@ -108,7 +108,7 @@ def take_settings(fields: BodyFields) -> Json:
     wants_logprobs = "message.output_text.logprobs" in fields.take("include", list, [])
     as_chat = {
         "tools": [{"type": "function", "function": each} for each in tools] or None,
-        "tool_choice": _tool_choice(choice),
+        "tool_choice": read_tool_choice(choice),
         "response_format": _response_format(format),
         "reasoning_effort": settings["reasoning"]["effort"],
         "max_tokens": settings["max_output_tokens"],
@@ -120,7 +120,7 @@ def take_settings(fields: BodyFields) -> Json:
     return settings | {"parallel_tool_calls": settings["parallel_tool_calls"] is not False}
 
 
-def _function(tool: BodyFields) -> Json:
+def read_function(tool: BodyFields) -> Json:
     tool.choice("type", ("function",))
     if "name" not in tool.rest and "function" in tool.rest:  # as in a chat
         tool = tool.child("function")
@@ -129,9 +129,9 @@ def _function(tool: BodyFields) -> Json:
     return name | {key: tool.take(key, kinds[key]) for key in list(tool.rest) if key in kinds}
 
 
-def _tool_choice(given: Any) -> Any:
+def read_tool_choice(given: Any) -> Any:
     def named(tool: BodyFields) -> Json:
-        return {"type": "function", "function": {"name": _function(tool)["name"]}}
+        return {"type": "function", "function": {"name": read_function(tool)["name"]}}
 
     if not isinstance(given, dict):
         return given

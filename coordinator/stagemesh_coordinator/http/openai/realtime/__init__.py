@@ -1,0 +1,1 @@
+"""/v1/realtime: OpenAI's Realtime protocol, as a door to a live session."""

@@ -1,0 +1,132 @@
+"""The WebSocket: who may open it, and how it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from typing import Any
+from urllib.parse import unquote
+
+from aiohttp import WSCloseCode, WSMsgType, hdrs, web
+
+from stagemesh.limits import MIB
+from stagemesh.wire.security import is_authorized
+from stagemesh_coordinator.http.body import MAX_BODY_MIB
+from stagemesh_coordinator.http.openai.realtime.answering import Json
+from stagemesh_coordinator.http.openai.realtime.reading import Reader
+from stagemesh_coordinator.http.openai.realtime.setup import Setup
+from stagemesh_coordinator.http.openai.realtime.writing import Writer, error_event
+from stagemesh_coordinator.live.events import Event
+from stagemesh_coordinator.live.items import new_id
+from stagemesh_coordinator.live.session import Session
+from stagemesh_coordinator.live.sessions import Sessions
+from stagemesh_coordinator.mesh.choosing import named
+from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.gateway import Gateway
+
+PATH = "/v1/realtime"
+# A client is pinged after this much quiet, and has half as long again to answer.
+HEARTBEAT_SECONDS = 20.0
+_PROTOCOL = "realtime"
+_KEY = "openai-insecure-api-key."
+_CLOSING_SECONDS = 2
+_MAX_REASON_BYTES = 123
+_CLOSE_CODES = {
+    429: WSCloseCode.TRY_AGAIN_LATER,
+    500: WSCloseCode.INTERNAL_ERROR,
+    503: WSCloseCode.TRY_AGAIN_LATER,
+    504: WSCloseCode.OK,
+}
+
+
+def key_from_subprotocol(tokens: tuple[str, ...]) -> Any:
+    """A browser cannot set headers. The key becomes one here, before the server checks it."""
+
+    @web.middleware
+    async def move_key(request: web.Request, handler: Any) -> web.StreamResponse:
+        if request.path != PATH or hdrs.SEC_WEBSOCKET_PROTOCOL not in request.headers:
+            return await handler(request)
+        headers = request.headers.copy()
+        offered = ",".join(headers.popall(hdrs.SEC_WEBSOCKET_PROTOCOL)).split(",")
+        offered = [each.strip() for each in offered]
+        # Nothing else is left, since aiohttp logs the subprotocols that it does not know.
+        if _PROTOCOL in offered:
+            headers[hdrs.SEC_WEBSOCKET_PROTOCOL] = _PROTOCOL
+        key = next((each.removeprefix(_KEY) for each in offered if each.startswith(_KEY)), "")
+        # A subprotocol cannot hold "=", "/" or a space, so a key may be percent-encoded.
+        for header in (f"Bearer {key}", f"Bearer {unquote(key)}"):
+            if is_authorized(header, tokens):
+                headers[hdrs.AUTHORIZATION] = header
+        return await handler(request.clone(headers=headers))
+
+    return move_key
+
+
+async def connect(gateway: Gateway, sessions: Sessions, request: web.Request) -> web.StreamResponse:
+    socket = web.WebSocketResponse(
+        protocols=[_PROTOCOL],
+        heartbeat=HEARTBEAT_SECONDS,
+        compress=False,
+        max_msg_size=MAX_BODY_MIB * MIB,
+    )
+    if not socket.can_prepare(request):
+        raise ApiError(f"{PATH} is a WebSocket; connect with ws:// or wss://")
+    # Before any refusal of ours: clients show the body of a refused handshake to nobody.
+    await socket.prepare(request)
+    try:
+        query = BodyFields(dict(request.query))
+        answers = query.choice("intent", ("realtime", "transcription"), "realtime") == "realtime"
+        model, traceparent = query.take("model", str, ""), request.headers.get("traceparent", "")
+        with sessions.open(model, answers, traceparent) as session:
+            error = await _converse(gateway, session, socket)
+    except ApiError as refusal:
+        error = refusal
+    except ConnectionError:
+        error = None
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        await asyncio.wait_for(_close(socket, error), _CLOSING_SECONDS)
+    # Or else what a vanished client has not read would stay until TCP gives up.
+    if (transport := request.transport) and transport.get_write_buffer_size():
+        transport.abort()
+    return socket
+
+
+async def _converse(
+    gateway: Gateway, session: Session, socket: web.WebSocketResponse
+) -> ApiError | None:
+    def is_other_model(name: str) -> bool:
+        matches = named(gateway.service.served, name)
+        return bool(matches) and all(each.name != session.model for each in matches)
+
+    setup = Setup.of(session)
+    reader, writer = Reader(session, setup, is_other_model), Writer(setup)
+
+    async def read() -> None:
+        async for message in socket:
+            if message.type is WSMsgType.ERROR:
+                return
+            reader.read(message.data)
+            await session.ready()
+
+    async def write(event: Event) -> None:
+        for each in await writer.render(event):
+            await _send(socket, each)
+
+    await _send(socket, {"type": "session.created", "session": setup.shown()})
+    return await session.serve(read(), write)
+
+
+async def _send(socket: web.WebSocketResponse, event: Json) -> None:
+    await socket.send_str(json.dumps({"event_id": new_id("event"), **event}))
+
+
+async def _close(socket: web.WebSocketResponse, error: ApiError | None) -> None:
+    if error is None:
+        await socket.close()
+        return
+    await _send(socket, error_event(error, None))
+    reason = error.message.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+    code = _CLOSE_CODES.get(error.status, WSCloseCode.POLICY_VIOLATION)
+    await socket.close(code=code, message=reason.encode())

@@ -51,6 +51,21 @@ def continued(prompt, count):
     return TOKENIZER.decode(tiny.greedy(MODEL, ids_of(prompt), count), skip_special_tokens=True)
 
 
+def test_usage_has_the_tokens_that_came_from_the_cache(api):
+    def cached(text, **options):
+        made = api.chat.completions.create(
+            model="chat", messages=[user(text)], max_tokens=1, **options
+        )
+        return made.usage.prompt_tokens_details.cached_tokens
+
+    opening = cached("Q" * 40 + "a")  # of the template, if another test has run
+    assert opening <= len("?user\n")
+    assert cached("Q" * 40 + "b") == len("?user\n") + 40
+    assert cached("R" * 400, n=3) <= len("?user\n")  # What the choices share is no hit.
+    usage = api.responses.create(model="chat", input="Q" * 40 + "a", max_output_tokens=16).usage
+    assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
+
+
 def test_several_choices_whole_and_streamed(api):
     options = {"model": "chat", "messages": [user("a")], "temperature": 1, "max_tokens": 6}
     options |= {"logprobs": True, "top_logprobs": 2}

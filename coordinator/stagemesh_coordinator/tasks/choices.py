@@ -75,6 +75,13 @@ class Choices:
         written = stage.output_tokens + self._other_tokens
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
+    def cached_tokens(self, summary: Summary, role: TaskRole) -> int:
+        """The prompt's tokens less those that were computed, for whichever choice."""
+        stage = counting_stage(summary, role)
+        computed = stage.input_tokens - stage.cached_tokens
+        read = self._prompt_tokens or stage.input_tokens
+        return max(0, min(stage.cached_tokens, read - computed))
+
     def _add(self, chunk: Chunk) -> Piece:
         data, index, text = chunk.data, 0, chunk.text
         tokens, reason = len(chunk.token_ids), chunk.finish_reason

@@ -63,6 +63,8 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
             if sound is not None:
                 gateway.memory.put("said:" + answer.audio_id, answer.choices[0].text)
         usage = answer.choices.usage(summaries[0], exchange.role)
+        cached = answer.choices.cached_tokens(summaries[0], exchange.role)
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
         if not streamed:
             body = {"object": "chat.completion", "choices": await answer.whole(), "usage": usage}
             return web.json_response(head | body, headers=caller.headers)

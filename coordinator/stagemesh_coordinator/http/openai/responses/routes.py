@@ -53,7 +53,8 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         with in_clients_words(names, "input"):
             (summary,) = await exchange.run(caller, messages, params, receive, holds=True)
         usage = choices.usage(summary, exchange.role)
-        writer.finish(choices[0].reason == "length", usage, choices.reasoning_tokens)
+        cached = choices.cached_tokens(summary, exchange.role)
+        writer.finish(choices[0].reason == "length", usage, cached, choices.reasoning_tokens)
         if settings["store"]:  # Before the client hears of the end, and asks for more.
             store.put(writer.response, items)
         if not streamed:

@@ -46,7 +46,7 @@ class Writer:
             self._tell("function_call_arguments.done", **self._place(), **done)
             self._end("completed")
 
-    def finish(self, is_cut: bool, usage: Json, reasoning_tokens: int) -> None:
+    def finish(self, is_cut: bool, usage: Json, cached_tokens: int, reasoning_tokens: int) -> None:
         if not self.response["output"]:
             self._write("message", "")
         self.response["status"] = status = "incomplete" if is_cut else "completed"
@@ -55,7 +55,7 @@ class Writer:
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         self.response["usage"] = {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": usage["total_tokens"],

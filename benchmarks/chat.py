@@ -56,7 +56,8 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
-    settings = (f"model={args.model}", "engine=torch", "devices=cpu", f"args.dtype={args.dtype}")
+    settings = [f"model={args.model}", "engine=torch", "devices=cpu", f"args.dtype={args.dtype}"]
+    settings.append("args.enable_prefix_caching=false")  # Every run has the same prompts.
     with stagemesh.launch("chat", overrides=[f"stages.chat.{each}" for each in settings]) as client:
         sides = {
             f"generate, {n} thread(s)": partial(in_turn, tokenizer, model, n) for n in (1, cores)

@@ -157,7 +157,10 @@ def main() -> None:
         folder = write_checkpoint(Path(name), full_size=not args.tiny)
         print(f"{TOKENS} tokens and {FRAMES} frames ({FRAMES * 0.08:.0f} s) a request", flush=True)
         if args.only != "generate":
-            overrides = [f"stages.{stage}.args.load_format=dummy" for stage in STAGES] + args.set
+            overrides = [f"stages.{stage}.args.load_format=dummy" for stage in STAGES]
+            # Every request has the same prompt.
+            overrides += [f"stages.{each}.args.enable_prefix_caching=false" for each in STAGES[:2]]
+            overrides += args.set
             start = time.perf_counter()
             with stagemesh.launch(folder, overrides=overrides) as client:
                 print(f"ready after {time.perf_counter() - start:.0f} s")

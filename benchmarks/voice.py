@@ -128,6 +128,7 @@ def main() -> None:
     script = Script(args.dtype)
     settings = ("devices=cpu", f"args.dtype={args.dtype}")
     overrides = [f"stages.{stage}.{each}" for stage in ("listen", "think") for each in settings]
+    overrides.append("stages.think.args.enable_prefix_caching=false")  # Every run asks the same.
     mesh: list[Run] = []
     scripts: dict[int, list[Run]] = {threads: [] for threads in (1, cores)}
     with stagemesh.launch("voice", overrides=overrides) as client:

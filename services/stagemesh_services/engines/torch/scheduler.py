@@ -1,4 +1,4 @@
-"""Decides who runs in each step, and who holds the blocks of the KV cache."""
+"""Decides who runs in each step, and who must give up blocks of the KV cache."""
 
 from __future__ import annotations
 

@@ -63,12 +63,12 @@ async def kill_workers(client, spared, every, killed):
                 killed.append(1)
 
 
-async def settle(client):
+async def settle(client, replicas, use):
     """Waits for every replica, uses every link, and returns the requests that are still held."""
     deadline = time.monotonic() + DEADLINE_SECONDS
-    while len(await ready_replicas(client)) < 6 and time.monotonic() < deadline:
+    while len(await ready_replicas(client)) < replicas and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
-    await drive(client, range(1000))
+    await use()
     await asyncio.sleep(1)
     return sum(replica.active_requests for replica in await ready_replicas(client))
 
@@ -95,16 +95,16 @@ def usage(pid):
     return {"MB": round(memory), "descriptors": len(os.listdir(f"/proc/{pid}/fd"))}
 
 
-async def soak(address, requests, kill_every):
-    """Returns the outcomes, the kills, the requests left, and usage at each fifth of the way."""
+async def soak(address, requests, kill_every, drive, settle, parts=5):
+    """Returns the outcomes, the kills, the requests left, and usage after each part of the way."""
     outcomes, killed, left = Counter(), [], 0
     async with AsyncClient(address) as client:
         pids = {stage.name: stage.replicas[0].pid for stage in (await client.describe()).stages}
-        pids["coordinator"] = status_field(pids["source"], "PPid")
+        pids["coordinator"] = status_field(next(iter(pids.values())), "PPid")
         history = {name: [] for name in pids}
-        for part in range(5):
+        for part in range(parts):
             killer = asyncio.create_task(kill_workers(client, pids.values(), kill_every, killed))
-            outcomes += await drive(client, range(part, requests, 5))
+            outcomes += await drive(client, range(part, requests, parts))
             killer.cancel()
             left += await settle(client)
             for name, pid in pids.items():
@@ -113,17 +113,16 @@ async def soak(address, requests, kill_every):
 
 
 def run(requests, kill_every):
+    def settled(client):
+        return settle(client, 6, lambda: drive(client, range(1000)))
+
     with stagemesh.launch(Path(__file__).with_name("soak.yaml")) as client:
-        return uvloop.run(soak(client.address, requests, kill_every))
+        return uvloop.run(soak(client.address, requests, kill_every, drive, settled))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000)
-    os.environ.setdefault("STAGEMESH_LOG_LEVEL", "error")
-    outcomes, kills, left, history = run(parser.parse_args().requests, kill_every=3)
+def report(outcomes, kills, left, history, good_outcomes):
     print(f"{dict(outcomes)}; {kills} workers killed; {left} requests left in stages")
-    good = outcomes.keys() <= GOOD and not left
+    good = outcomes.keys() <= good_outcomes and not left
     for name, samples in history.items():
         for unit, allowed in ALLOWED_GROWTH.items():
             values = [sample[unit] for sample in samples]
@@ -131,6 +130,13 @@ def main():
             print(f"{name:12} {unit:12} {values}  {'flat' if flat else 'GROWING'}")
             good &= flat
     sys.exit(0 if good else 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000)
+    os.environ.setdefault("STAGEMESH_LOG_LEVEL", "error")
+    report(*run(parser.parse_args().requests, kill_every=3), GOOD)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from benchmarks import soak
 from benchmarks.load_stages import ANSWER_WORDS
 
 import stagemesh
-from stagemesh import Audio
+from stagemesh import Audio, Chunk
 
 CALLERS = 8
 RATE = 24_000
@@ -55,9 +55,10 @@ class Call:
             await asyncio.sleep(pace)
 
     async def turn(self, appends, fate):
-        await self.speak(appends)
+        speaking = asyncio.create_task(self.speak(appends))
         self.turns += 1
         await self.until("response.created")
+        speaking.cancel()  # Only silence is left.
         if fate == "whole":
             return self.judge(await self.until("response.done"))
         event = await self.until("response.output_audio.delta", "response.done")
@@ -116,10 +117,16 @@ async def drive(client, numbers):
 
 async def settle(client):
     """Waits for every replica, and returns the sessions and requests that are still held."""
-    left = await soak.settle(client, 8, lambda: drive(client, range(-2 * CALLERS, 0)))
+
+    async def ask(number):
+        await asyncio.sleep(random.Random(number).random())
+        async for _ in client.generate(Chunk(audio=Audio(pcm=b"..", sample_rate=RATE))):
+            pass
+
+    left = await soak.settle(client, 8, lambda: asyncio.gather(*map(ask, range(100))))
     url = f"http://{(await client.describe()).http_address}/metrics"
     async with aiohttp.ClientSession() as http, http.get(url) as response:
-        return left + float(re.search(r"\nstagemesh_live_sessions (.*)", await response.text())[1])
+        return left + int(re.search(r"\nstagemesh_live_sessions (\d+)", await response.text())[1])
 
 
 def run(turns, kill_every, parts=5):

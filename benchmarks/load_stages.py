@@ -7,7 +7,7 @@ import numpy as np
 
 from stagemesh import Audio, Batcher, Chunk, Conversation
 
-ANSWER_WORDS = 20
+ANSWER_WORDS = 40
 
 
 async def source(request):

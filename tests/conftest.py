@@ -44,6 +44,7 @@ SLOW_IDS = (
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",
+    "live/test_call_faults.py",
     "cli/test_(bench|breakpoint|talk).py",
     "live/test_grpc",
     "cli/test_check.py::.*took over",

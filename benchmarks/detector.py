@@ -70,8 +70,10 @@ async def microphone(service, sound, start, chunk_ms, seconds):
 
 
 def cpu_seconds(pid):
+    """What the process has used, and how long its main thread has waited for a core."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    waited = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    return np.array([(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), waited])
 
 
 async def measure(service, pid, sound, microphones, chunk_ms, seconds):
@@ -85,12 +87,13 @@ async def measure(service, pid, sound, microphones, chunk_ms, seconds):
     await asyncio.sleep(WARMUP_SECONDS)
     used, began = cpu_seconds(pid), time.monotonic()
     await asyncio.sleep(seconds - WARMUP_SECONDS)
-    share = (cpu_seconds(pid) - used) / (time.monotonic() - began)
+    share, waited = (cpu_seconds(pid) - used) / (time.monotonic() - began)
     events = sorted(each for events in await streams for each in events if each[0] > began)
     late = np.array([seconds_late * 1000 for _, seconds_late in events])
     first, _, last = (np.percentile(third, 95) for third in np.array_split(late, 3))
     print(
-        f"{microphones} microphones in chunks of {chunk_ms} ms: {share:.0%} of a core; "
+        f"{microphones} microphones in chunks of {chunk_ms} ms: {share:.0%} of a core, "
+        f"and kept from it by other programs for {waited:.0%} of the time; "
         f"{len(late)} events, late by {np.median(late):.0f} ms at the median and "
         f"{np.percentile(late, 95):.0f} ms at p95 ({first:.0f} ms in the first third, "
         f"{last:.0f} ms in the last)"

@@ -20,6 +20,8 @@ SLOW_IDS = (
     "deploy/test_deploy.py::test_compose_reads",
     "mesh/test_any_language.py",
     "engines/test_gpu_interpreted.py",
+    # Each test starts engines of its own.
+    "engines/test_prefix_cache.py",
     # Torch in other processes, each of which takes seconds to import it.
     r"models/test_\w+_mesh.py",
     "models/test_conversations.py",

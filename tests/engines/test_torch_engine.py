@@ -155,15 +155,16 @@ def test_a_long_prompt_is_read_in_pieces_while_others_decode(start, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_full_cache_queues_and_changes_no_answer(start, device):
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_full_cache_queues_and_changes_no_answer(start, device, shares):
     model = tiny.causal_model(**WIDE).to(device)
     prompts = [prompt_of(40, seed) for seed in range(8)]
     expected = [tiny.greedy(model, prompt, 60, eos_token_id=None) for prompt in prompts]
-    engine = start(model, kv_cache_mib=1)
+    engine = start(model, kv_cache_mib=1, enable_prefix_caching=shares)
     assert engine.context_length == 256
     assert together(engine, [(prompt, Sampling(60)) for prompt in prompts]) == expected
     assert max(map(len, engine.steps)) <= 5
-    assert max(map(max, engine.steps)) > 40  # someone stepped back and was computed again
+    assert sum(map(sum, engine.steps)) > 8 * 99  # someone stepped back and was computed again
     # Every block came back, and an answer ends where the context does.
     assert len(together(engine, [(prompt_of(250), Sampling(60))])[0]) == 6
 

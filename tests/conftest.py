@@ -54,6 +54,7 @@ SLOW_IDS = (
     # Each starts several meshes.
     "mesh/test_(several|standalone).py",
     "cli/test_quoted.py",
+    "http/test_realtime",
     # A mesh of many processes for each seed.
     "mesh/test_random_graphs.py",
 )

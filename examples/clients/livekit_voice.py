@@ -7,14 +7,12 @@ The two files stand in for a room's microphone and speaker.
 
 import asyncio
 import sys
-import time
 import wave
 
-from livekit import rtc
 from livekit.agents import Agent, AgentSession, APIConnectOptions, function_tool
-from livekit.agents.voice import io
 from livekit.agents.voice.agent_session import SessionConnectOptions
 from livekit.plugins import openai
+from livekit_files import Microphone, Speaker
 
 INSTRUCTIONS = "You are a voice assistant. Answer in one short sentence."
 FORCED = {"type": "function", "function": {"name": "get_weather"}}
@@ -25,43 +23,6 @@ async def get_weather(city: str) -> str:
     """Get the weather in a city."""
     print("tool:", city)
     return "Foggy, 17 degrees."
-
-
-class Microphone(io.AudioInput):
-    """Plays 16 kHz mono sound in real time, and then silence."""
-
-    def __init__(self, file):
-        super().__init__(label="file")
-        self.file = file
-
-    async def __anext__(self):
-        await asyncio.sleep(0.02)
-        return rtc.AudioFrame(self.file.readframes(320).ljust(640, b"\0"), 16000, 1, 320)
-
-
-class Speaker(io.AudioOutput):
-    def __init__(self, file):
-        super().__init__(
-            label="file", capabilities=io.AudioOutputCapabilities(pause=False), sample_rate=24000
-        )
-        self.file, self.seconds = file, 0
-        file.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
-
-    async def capture_frame(self, frame):
-        await super().capture_frame(frame)
-        if not self.seconds:
-            self.on_playback_started(created_at=time.time())
-        self.seconds += frame.duration
-        self.file.writeframes(frame.data)
-
-    def flush(self):
-        super().flush()
-        if self.seconds:
-            self.on_playback_finished(playback_position=self.seconds, interrupted=False)
-        self.seconds = 0
-
-    def clear_buffer(self):
-        """Nothing waits to be played."""
 
 
 async def main(question, answer):

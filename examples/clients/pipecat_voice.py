@@ -10,7 +10,7 @@ import sys
 import wave
 
 from pipecat.audio.vad.silero import SileroVADAnalyzer
-from pipecat.frames.frames import InputAudioRawFrame, LLMRunFrame
+from pipecat.frames.frames import LLMRunFrame
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
@@ -22,9 +22,8 @@ from pipecat.services.llm_service import FunctionCallParams
 from pipecat.services.openai.llm import OpenAILLMService
 from pipecat.services.openai.stt import OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
-from pipecat.transports.base_output import BaseOutputTransport
-from pipecat.transports.base_transport import TransportParams
 from pipecat.workers.runner import WorkerRunner
+from pipecat_files import Speaker, microphone
 
 INSTRUCTIONS = "You are a voice assistant. Answer in one short sentence."
 FORCED = {"type": "function", "function": {"name": "get_weather"}}
@@ -39,29 +38,6 @@ async def get_weather(params: FunctionCallParams, city: str):
     print("tool:", city)
     params.context.set_tool_choice("auto")
     await params.result_callback("Foggy, 17 degrees.")
-
-
-class Speaker(BaseOutputTransport):
-    def __init__(self, file):
-        super().__init__(TransportParams(audio_out_enabled=True))
-        self.file = file
-
-    async def start(self, frame):
-        await super().start(frame)
-        self.file.setparams((1, 2, self.sample_rate, 0, "NONE", ""))
-        await self.set_transport_ready(frame)
-
-    async def write_audio_frame(self, frame):
-        self.file.writeframes(frame.audio)
-        return True
-
-
-async def microphone(worker, file):
-    """Plays 16 kHz mono sound in real time, and then silence."""
-    while True:
-        sound = file.readframes(320).ljust(640, b"\0")
-        await worker.queue_frame(InputAudioRawFrame(sound, 16000, 1))
-        await asyncio.sleep(0.02)
 
 
 async def main(question, answer):

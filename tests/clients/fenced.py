@@ -28,5 +28,6 @@ def fence(event, args):
         raise PermissionError(f"{address} is not the test's server")
 
 
+sys.path[0] = os.path.dirname(sys.argv[0])
 sys.addaudithook(fence)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -9,7 +10,17 @@ import pytest
 from http_kit import address_of, openai_client
 from meshes import background, eventually, free_address, is_ready, wait_until_idle
 from paths import ROOT
-from stagemesh import Client
+from realtime_kit import (
+    HEARD,
+    RATE,
+    WEATHER,
+    connected,
+    overheard,
+    talk_over_an_answer,
+    text_of,
+    validated,
+)
+from stagemesh import Audio, Chunk, Client
 from voice_kit import likeness, steady_voice, words
 
 PYTHON = ROOT / ".venv/clients/bin/python"
@@ -20,6 +31,8 @@ NO_TELEMETRY = {
     "ORT_DISABLE_TELEMETRY": "1",
     "OTEL_SDK_DISABLED": "true",
 }
+# Pipecat names a level on each line. The others log only warnings and errors, and name none.
+COMPLAINT = r"(?i)\| (error|critical)|traceback|failed|returned an error"
 ADA = "Person(name='Ada', age=36)"
 
 pytestmark = [
@@ -47,11 +60,12 @@ def mesh(tmp_path_factory):
 def run(mesh, tmp_path):
     """Runs an example, and returns the labels of the lines that it printed, and their texts."""
 
-    def run(program, *arguments):
+    def run(program, *arguments, address=None):
+        address = address or address_of(mesh)
         # Nothing is inherited, so the client finds no proxy, key or settings of the user's.
         environment = {
             "HOME": str(tmp_path),
-            "OPENAI_BASE_URL": f"http://{address_of(mesh)}/v1",
+            "OPENAI_BASE_URL": f"http://{address}/v1",
             "OPENAI_API_KEY": "unused",
             **NO_TELEMETRY,
         }
@@ -61,18 +75,23 @@ def run(mesh, tmp_path):
             [*fenced, EXAMPLES / program, *arguments],
             env=environment,
             cwd=tmp_path,
-            stdout=subprocess.PIPE,
+            capture_output=True,
             text=True,
             timeout=200,
         )
-        print(done.stdout)
+        print(done.stdout, done.stderr)
         assert done.returncode == 0
-        assert set(tried.read_text().split()) == {address_of(mesh)}
+        assert not re.search(COMPLAINT, done.stderr)
+        assert set(tried.read_text().split()) == {address}
         wait_until_idle(mesh)
         lines = [line.partition(": ") for line in done.stdout.splitlines()]
         return [label for label, _, _ in lines], [text for _, _, text in lines]
 
     return run
+
+
+def transcript(mesh, audio):
+    return "".join(chunk.text for chunk in mesh.generate(Chunk(audio=audio), outputs=["listen"]))
 
 
 def tells_the_weather(answer):
@@ -90,8 +109,49 @@ def test_a_voice_agent_greets_hears_calls_a_tool_and_answers_aloud(run, mesh, tm
     assert words(heard) == words("Tell me the weather in Paris.")
     assert city == "Paris"
     assert tells_the_weather(answer)
-    spoken = openai_client(mesh).audio.transcriptions.create(model="voice", file=sound).text
-    assert likeness(spoken, f"{greeting} {answer}") > 0.75
+    assert likeness(transcript(mesh, Audio.from_file(sound)), f"{greeting} {answer}") > 0.75
+
+
+def test_the_official_client_talks_over_an_answer_from_an_open_microphone(mesh):
+    question = "What is the capital of France?"
+    asked = {"model": "voice", "voice": "alloy", "input": question, "response_format": "pcm"}
+    spoken = openai_client(mesh).audio.speech.create(**asked).content
+    with connected(mesh) as call:
+        answer, sound = talk_over_an_answer(call, spoken)
+    heard = [words(each["transcript"]) for each in call.of(HEARD)]
+    assert heard == [words("Tell me about the ocean in five sentences."), words(question)]
+    assert "ocean" in words(text_of(call.of("response.done")[0]["response"]))
+    assert answer["status"] == "completed"
+    assert "paris" in words(text_of(answer))
+    assert likeness(transcript(mesh, Audio(pcm=sound, sample_rate=RATE)), text_of(answer)) > 0.75
+    # The first turn is not computed again.
+    usage = answer["usage"]
+    assert 0 < usage["input_token_details"]["cached_tokens"] < usage["input_tokens"]
+    wait_until_idle(mesh)
+
+
+@pytest.mark.parametrize("program", ["pipecat_realtime.py", "livekit_realtime.py"])
+def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(run, mesh, tmp_path, program):
+    sound = tmp_path / "answer.wav"
+    with overheard(address_of(mesh)) as (address, sent, received):
+        labels, texts = run(program, WEATHER, sound, address=address)
+    said = dict(zip(labels, texts, strict=True))
+    assert sorted(labels) == ["assistant", "interrupted", "tool", "user"]
+    assert words(said["user"]) == words("Tell me the weather in Paris.")
+    assert said["tool"] == "Paris"
+    assert tells_the_weather(said["assistant"])
+    assert likeness(transcript(mesh, Audio.from_file(sound)), said["assistant"]) > 0.6
+
+    events = list(map(validated, received))
+    assert not [each for each in events if each["type"] == "error"]
+    greeting, call, answer = (e["response"] for e in events if e["type"] == "response.done")
+    assert [each["type"] for each in call["output"]] == ["function_call"]
+    assert words(text_of(answer)) == words(said["assistant"])
+    # The client said how much of the greeting it had played, and the server took its word.
+    (cut,) = (each for each in map(json.loads, sent) if each["type"].endswith("item.truncate"))
+    assert cut["item_id"] == greeting["output"][0]["id"]
+    cuts = [each for each in events if each["type"] == "conversation.item.truncated"]
+    assert cuts[-1]["audio_end_ms"] == cut["audio_end_ms"]
 
 
 def test_langchain_calls_a_tool_and_gets_structured_output(run):

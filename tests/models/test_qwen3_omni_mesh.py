@@ -6,13 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from examples.tiny_qwen3_omni import write_checkpoint
-from test_qwen3_omni import PROMPTS
+from test_qwen3_omni import PROMPTS, picture
 
 import stagemesh
 from meshes import Talk, cli, failure, wait_until_idle
 from paths import DATA, ROOT, SHARED
+from realtime_kit import (
+    HEARD,
+    WEATHER,
+    connected,
+    encoded,
+    pcm_of,
+    talk_over_an_answer,
+)
+from realtime_kit import text_of as said_in
 from stage_calls import ids_of, text_of
-from stagemesh import Chunk
+from stagemesh import Audio, Chunk
 from stagemesh.pipeline.load import load_pipeline
 
 OURS = DATA / "vllm_omni"
@@ -113,6 +122,39 @@ def test_openai_chat_speaks(mesh):
     params = {"thinker": {"max_tokens": 5}}
     assert audio["transcript"] == text_of(mesh.generate("Hello", outputs=["text"], params=params))
     assert len(audio["data"]) * 3 // 4 == 2 * (15 * 1920 - 555)
+
+
+def test_the_official_client_talks_over_an_answer_from_an_open_microphone(mesh):
+    # This mesh stops at 8 tokens, which leaves nothing to talk over.
+    long = {"thinker": {"max_tokens": 1500, "ignore_eos": True}, "talker": {"max_tokens": 1500}}
+    with connected(mesh) as call:
+        assert call.read()["session"]["audio"]["input"]["transcription"] is None
+        call.update(params=long)
+        second, sound = talk_over_an_answer(call, pcm_of(WEATHER), lambda: call.update(params=None))
+    assert (second["usage"]["output_tokens"], len(sound)) == (8, 2 * (15 * 1920 - 555))
+    assert not call.of(HEARD)
+
+
+def test_a_call_shows_the_model_a_picture_and_has_it_transcribe(mesh):
+    shown = picture(96, 64)
+    url = "data:image/png;base64," + encoded(shown.image.data)
+    with connected(mesh) as call:
+        wanted = {"transcription": {"model": "whisper-1"}, "turn_detection": None}
+        call.update(output_modalities=["text"], audio={"input": wanted})
+        response = call.respond({"type": "input_image", "image_url": url}, "What is it?")
+        call.append(pcm := pcm_of(WEATHER))
+        call.send("input_audio_buffer.commit")
+        words = call.until(HEARD)["transcript"]
+    stream = mesh.generate([shown, Chunk(text="What is it?")], outputs=["text"])
+    assert said_in(response) == text_of(stream)
+    assert response["usage"]["input_tokens"] == stream.summary.stages[0].input_tokens
+    asked = Chunk(text="Transcribe the audio into text. Write nothing else.")
+    recording, params = (
+        Chunk(audio=Audio(pcm=pcm, sample_rate=24000)),
+        {"thinker": {"max_tokens": 8}},
+    )
+    start = text_of(mesh.generate([recording, asked], outputs=["text"], params=params))
+    assert words.startswith(start.strip().rstrip("\ufffd")) and words
 
 
 def test_verify_matches_from_a_deploy_file(folder, tmp_path):

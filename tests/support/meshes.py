@@ -135,9 +135,9 @@ def background(*args, **options):
         process.wait()
 
 
-def is_ready(client):
+def is_ready(client, model=""):
     try:
-        stages = client.describe().stages
+        stages = client.describe(model=model).stages
     except MeshError:
         return False
     return all(any(replica.state == "ready" for replica in stage.replicas) for stage in stages)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import logging
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +26,8 @@ from stagemesh_coordinator.mesh.choosing import named
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
+
+log = logging.getLogger(__name__)
 
 PATH = "/v1/realtime"
 # A client is pinged after this much quiet, and has half as long again to answer.
@@ -85,6 +88,9 @@ async def connect(gateway: Gateway, sessions: Sessions, request: web.Request) ->
         error = refusal
     except ConnectionError:
         error = None
+    except Exception:  # The guard's answer would be HTTP, which this connection no longer speaks.
+        log.exception("%s failed", PATH)
+        error = ApiError("the server failed; its log has the cause", status=500)
     with contextlib.suppress(TimeoutError, ConnectionError):
         await asyncio.wait_for(_close(socket, error), _CLOSING_SECONDS)
     # Or else what a vanished client has not read would stay until TCP gives up.

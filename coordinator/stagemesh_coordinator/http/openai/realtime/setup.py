@@ -129,8 +129,10 @@ class Setup:
                 path = f"{root}.input"
             elif name in ("", "type"):
                 raise
+            elif name == "max_tokens" and name in others:
+                path = f"{root}.{name}"
             else:
-                path = f"{root}.{param if name in others else NAMES.get(name, param)}"
+                path = f"{root}.{NAMES.get(name, param)}"
             error.message = error.message.replace(f"'{param}'", f"'{path}'", 1)
             error.param = path
             raise

@@ -154,7 +154,7 @@ class _Response:
                 self._of_item(f"{kind}.done", name=item.name, arguments=item.text, **call),
             ]
         elif self._spoken:
-            # What the resampler holds back would be a click after an interruption.
+            # The resampler's last millisecond would restart a player that was interrupted.
             has_more = item.status == "completed" and not self._error
             sent = [
                 *self._deltas(item.id, await self._sound.end() if has_more else b""),

@@ -1,5 +1,6 @@
 """/v1/realtime through the official client, on plain stages and the real detector."""
 
+import asyncio
 import copy
 import io
 import json
@@ -23,6 +24,13 @@ from realtime_kit import (
     sound_of,
     text_of,
 )
+from stagemesh import Audio
+from stagemesh_coordinator.http.openai.realtime.answering import Answering
+from stagemesh_coordinator.http.openai.realtime.setup import Setup
+from stagemesh_coordinator.http.openai.realtime.writing import Writer
+from stagemesh_coordinator.live import events
+from stagemesh_coordinator.live.settings import Reply
+from stagemesh_coordinator.tasks import sound
 
 running, mesh = mesh_fixture(STAGES, EDGES)
 TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}}
@@ -46,8 +54,8 @@ def said(**fields):
     return {"audio": {"output": fields}}
 
 
-def kinds(events):
-    names = [each["type"] for each in events]
+def kinds(sent):
+    names = [each["type"] for each in sent]
     return [name for at, name in enumerate(names) if name not in names[:at]]
 
 
@@ -284,6 +292,19 @@ def test_a_transcription_session_gives_words_and_no_responses(mesh, query):
     assert not call.of("response.created")
 
 
+def test_sound_that_cannot_be_resampled_fails_its_response(monkeypatch):
+    monkeypatch.setattr(sound, "find_spec", lambda _: None)
+    writer = Writer(Setup("sess", "test", 0, "realtime", Answering(True), None, None, None))
+    for event in (
+        events.AnswerStarted("resp", Reply()),
+        events.Speech("resp", "item", Audio(pcm=SECOND, sample_rate=22050)),
+        events.AnswerEnded("resp", "completed", "", [], events.Usage()),
+    ):
+        sent = asyncio.run(writer.render(event))
+    assert sent[0]["response"]["status"] == "failed"
+    assert "stagemesh[audio]" in sent[0]["response"]["status_details"]["error"]["message"]
+
+
 def nested(path, value):
     for name in reversed(path.split(".")):
         value = {name: value}
@@ -386,7 +407,7 @@ def test_no_value_of_any_field_fails_the_server(call):
     recording = {"type": "input_audio", "audio": "AAAAAAAA", "transcript": "a"}
     response = {"conversation": "none", "metadata": {"a": "b"}, "input": [message("a", id="b")]}
     spoken = call.respond("hello")["output"][0]["id"]
-    events = {
+    valid = {
         "conversation.item.truncate": {"item_id": spoken, "content_index": 0, "audio_end_ms": 1},
         "session.update": {"session": session, "event_id": "a"},
         "input_audio_buffer.append": {"audio": "AAAA"},
@@ -399,7 +420,7 @@ def test_no_value_of_any_field_fails_the_server(call):
     tool_call = {"type": "function_call", "name": "a", "call_id": "a", "arguments": "{}", "id": "c"}
     result = {"type": "function_call_output", "call_id": "a", "output": "a"}
     items = [("conversation.item.create", {"item": each}) for each in (tool_call, result)]
-    for type, fields in [*events.items(), *items]:
+    for type, fields in [*valid.items(), *items]:
         for event in variants({"type": type, **fields}):
             call.connection.send_raw(json.dumps(event))
         call.send("input_audio_buffer.clear")

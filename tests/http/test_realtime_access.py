@@ -118,9 +118,6 @@ def test_what_the_pipeline_lacks_is_refused_by_name(server):
         for path, event in {
             "model": {"session": {"model": "one"}},
             "output_modalities": {"session": {"output_modalities": ["audio"]}},
-            "audio.input.transcription.language": {
-                "session": {"audio": {"input": {"transcription": {"language": "de"}}}}
-            },
             "audio.input.turn_detection": sound,
         }.items():
             link.send(json.dumps({"type": "session.update"} | event))

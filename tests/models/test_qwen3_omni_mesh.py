@@ -11,14 +11,7 @@ from test_qwen3_omni import PROMPTS, picture
 import stagemesh
 from meshes import Talk, cli, failure, wait_until_idle
 from paths import DATA, ROOT, SHARED
-from realtime_kit import (
-    HEARD,
-    WEATHER,
-    connected,
-    encoded,
-    pcm_of,
-    talk_over_an_answer,
-)
+from realtime_kit import HEARD, RATE, WEATHER, connected, encoded, pcm_of, talk_over_an_answer
 from realtime_kit import text_of as said_in
 from stage_calls import ids_of, text_of
 from stagemesh import Audio, Chunk
@@ -35,7 +28,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(folder):
-    with stagemesh.launch(OURS / "qwen3_omni.yaml", model=folder, cpu=True) as client:
+    # vLLM-Omni's list of stages has no detector.
+    detector = "stages.detect={uses: detector, devices: cpu, output: data, standalone: true}"
+    path = OURS / "qwen3_omni.yaml"
+    with stagemesh.launch(path, overrides=[detector], model=folder, cpu=True) as client:
         yield client
 
 
@@ -139,22 +135,20 @@ def test_a_call_shows_the_model_a_picture_and_has_it_transcribe(mesh):
     shown = picture(96, 64)
     url = "data:image/png;base64," + encoded(shown.image.data)
     with connected(mesh) as call:
-        wanted = {"transcription": {"model": "whisper-1"}, "turn_detection": None}
+        wanted = {"transcription": {"language": "en"}, "turn_detection": None}
         call.update(output_modalities=["text"], audio={"input": wanted})
         response = call.respond({"type": "input_image", "image_url": url}, "What is it?")
-        call.append(pcm := pcm_of(WEATHER))
+        call.append(pcm := pcm_of(WEATHER)[: 4 * RATE])
         call.send("input_audio_buffer.commit")
         words = call.until(HEARD)["transcript"]
     stream = mesh.generate([shown, Chunk(text="What is it?")], outputs=["text"])
     assert said_in(response) == text_of(stream)
     assert response["usage"]["input_tokens"] == stream.summary.stages[0].input_tokens
-    asked = Chunk(text="Transcribe the audio into text. Write nothing else.")
-    recording, params = (
-        Chunk(audio=Audio(pcm=pcm, sample_rate=24000)),
-        {"thinker": {"max_tokens": 8}},
-    )
-    start = text_of(mesh.generate([recording, asked], outputs=["text"], params=params))
-    assert words.startswith(start.strip().rstrip("\ufffd")) and words
+    asked = 'Transcribe the audio into text. Write nothing else. Hints: {"language": "en"}'
+    chunks = [Chunk(audio=Audio(pcm=pcm, sample_rate=RATE)), Chunk(text=asked)]
+    # Twelve tokens a second, for the recording's 2 s and 2 s more.
+    written = mesh.generate(chunks, outputs=["text"], params={"thinker": {"max_tokens": 48}})
+    assert words == text_of(written).strip() != ""
 
 
 def test_verify_matches_from_a_deploy_file(folder, tmp_path):

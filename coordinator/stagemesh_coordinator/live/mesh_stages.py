@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import json
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -68,10 +69,6 @@ class MeshStages:
             self._transcriber_params(settings.transcription or {})
         elif settings.reply is None and not self._takes("audio"):
             raise cannot(f"the pipeline '{self._served.name}' cannot", "transcribe")
-        else:
-            for name, value in (settings.transcription or {}).items():
-                if value != TRANSCRIPTION_HINTS.get(name, value):
-                    raise unsupported(name, "the pipeline has no stage for transcribing")
 
     def check_item(self, item: Item) -> None:
         for at, part in enumerate(item.parts):
@@ -139,7 +136,7 @@ class MeshStages:
             )
             params = stage_params(given, exchange.role, {})
             await exchange.run(
-                caller, [Message("user", [audio, _TRANSCRIBE], {})], params, keep, True
+                caller, [Message("user", [audio, _to_transcribe(fields)], {})], params, keep, True
             )
         return "".join(texts)
 
@@ -206,6 +203,12 @@ class MeshStages:
     def _transcriber_params(self, fields: Mapping[str, Any]) -> Params:
         assert self._transcriber is not None
         return stage_params(BodyFields(dict(fields)), self._transcriber, TRANSCRIPTION_HINTS)
+
+
+def _to_transcribe(fields: Mapping[str, Any]) -> str:
+    """Pipecat and LiveKit name a language by default, so hints cannot be refused."""
+    hints = {name: fields[name] for name in TRANSCRIPTION_HINTS if fields.get(name)}
+    return f"{_TRANSCRIBE} Hints: {json.dumps(hints, ensure_ascii=False)}" if hints else _TRANSCRIBE
 
 
 def _sendable(messages: list[Message], kinds: set[str] | None) -> list[Message]:

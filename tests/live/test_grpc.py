@@ -413,5 +413,8 @@ def test_a_write_that_meets_the_end_of_a_call_does_not_hide_its_status(mesh):
                 call = client.call(voice="nobody")
                 errors = await asyncio.gather(send(call), anext(call), return_exceptions=True)
                 assert [error.param for error in errors] == ["voice", "voice"], errors
+                stream = client.generate(iter(lambda: "x" * 3200, None), outputs=["nothing"])
+                with pytest.raises(MeshError, match="nothing"):
+                    await anext(stream)
 
     asyncio.run(asyncio.wait_for(main(), 60))

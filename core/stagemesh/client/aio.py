@@ -13,8 +13,9 @@ import grpc
 
 from stagemesh.chunk import Chunk
 from stagemesh.client import messages
+from stagemesh.client.aio_ending import Ending, cancelled_error, read
 from stagemesh.client.call_messages import Settings, opening
-from stagemesh.client.calls import AsyncCall, cancelled_error, read
+from stagemesh.client.calls import AsyncCall
 from stagemesh.client.shared_stream import SharedCall, SharedStream
 from stagemesh.errors import MeshError
 from stagemesh.v1 import mesh_pb2
@@ -34,11 +35,13 @@ class AsyncStream(messages.Responses):
         share: Callable[[mesh_pb2.GenerateRequest], SharedCall | None],
     ) -> None:
         super().__init__(request.request_id)
+        self._ending = None
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
             self._call = share(request) or stub.Generate(request, **options)
         else:
             self._call = stub.Converse(**options)
+            self._ending = Ending(self._call)
             self._sender = _Sender(self._call, request, streamed)
 
     def __aiter__(self) -> Self:
@@ -47,7 +50,7 @@ class AsyncStream(messages.Responses):
     async def __anext__(self) -> Chunk:
         while (chunk := self._take()) is None:
             try:
-                response = await read(self._call)
+                response = await read(self._call, self._ending)
             except MeshError:
                 if not self._cancelled:
                     raise

@@ -16,7 +16,7 @@ from stagemesh.media import Audio
 from stagemesh.v1.live_pb2 import AnswerSettings, CallSettings, TalkRequest, TalkResponse
 from stagemesh.v1.stage_pb2 import Failure
 from stagemesh.wire import codec
-from stagemesh.wire.status import from_failure, from_rpc_error
+from stagemesh.wire.status import from_failure
 from stagemesh.wire.values import Encoder
 
 # None, or something to await.
@@ -169,9 +169,9 @@ class Actions(Generic[Sent]):
     def _put(self, request: TalkRequest | None) -> Sent:
         raise NotImplementedError
 
-    def _why_closed(self, failure: grpc.RpcError | None) -> MeshError:
+    def _why_closed(self, failure: MeshError | None) -> MeshError:
         if failure is not None and not self._has_hung_up:
-            return from_rpc_error(failure)
+            return failure
         how = "hung up" if self._has_hung_up else "finished"
         return MeshError(grpc.StatusCode.FAILED_PRECONDITION, f"the call was {how}")
 

@@ -11,16 +11,14 @@ from typing import Any, Self
 
 import grpc
 
+from stagemesh.client.aio_ending import Ending, cancelled_error, read
 from stagemesh.client.call_messages import Actions, Event, event_of
-from stagemesh.errors import MeshError
 from stagemesh.v1.live_pb2 import TalkRequest
 from stagemesh.v1.live_pb2_grpc import LiveServiceStub
 from stagemesh.wire.status import from_rpc_error
 
 # So that a microphone's callback does not wait for the network.
 _MOST_UNSENT = 64
-# An asyncio call's status from a write that met the call's end, until the server's own has come.
-_STAND_IN = "Internal error from Core"
 
 
 class Call(Actions[None]):
@@ -38,9 +36,8 @@ class Call(Actions[None]):
             self._unsent.close()
         elif self._has_hung_up or not self._unsent.put(request):
             call = self._call
-            raise self._why_closed(
-                call.exception() if call.done() and not call.cancelled() else None
-            )
+            failure = call.exception() if call.done() and not call.cancelled() else None
+            raise self._why_closed(failure and from_rpc_error(failure))
 
     def __iter__(self) -> Self:
         return self
@@ -113,6 +110,7 @@ class AsyncCall(Actions[Coroutine[Any, Any, None]]):
     ) -> None:
         super().__init__(call := LiveServiceStub(channel).Talk(**options))
         self._first: Event | None = None
+        self._ending = Ending(call)
         self._is_finished = False
         self._turn = asyncio.Lock()
         self._writing = asyncio.create_task(_write(call, start))
@@ -125,7 +123,7 @@ class AsyncCall(Actions[Coroutine[Any, Any, None]]):
                 self._is_finished = request is None
                 self._writing = asyncio.create_task(_write(self._call, request))
             elif request is not None:
-                raise self._why_closed(await _failure(self._call))
+                raise self._why_closed(await self._ending.error() if self._call.done() else None)
 
     def __aiter__(self) -> Self:
         return self
@@ -133,7 +131,7 @@ class AsyncCall(Actions[Coroutine[Any, Any, None]]):
     async def __anext__(self) -> Event:
         event, self._first = self._first, None
         while event is None:
-            if (response := await read(self._call)) is grpc.aio.EOF:
+            if (response := await read(self._call, self._ending)) is grpc.aio.EOF:
                 raise StopAsyncIteration
             if response is None:
                 raise StopAsyncIteration if self._has_hung_up else cancelled_error()
@@ -161,36 +159,3 @@ async def _write(call: Any, request: TalkRequest | None) -> None:
     # When the call is over, its reader learns why.
     with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
         await (call.done_writing() if request is None else call.write(request))
-
-
-async def _failure(call: Any) -> grpc.RpcError | None:
-    if not call.done():
-        return None
-    for _ in range(200):
-        if await call.details() != _STAND_IN:
-            break
-        await asyncio.sleep(0.005)
-    if (code := await call.code()) is grpc.StatusCode.OK:
-        return None
-    trailers, details = await call.trailing_metadata(), await call.details()
-    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details)
-
-
-async def read(call: Any) -> Any:
-    """An asyncio call's next message, or EOF, or None if the call was cancelled."""
-    try:
-        return await call.read()
-    except grpc.RpcError:
-        if failure := await _failure(call):
-            raise from_rpc_error(failure) from None
-        return grpc.aio.EOF
-    except asyncio.CancelledError:
-        # gRPC raises this for a cancelled call too, when no task was cancelled.
-        task = asyncio.current_task()
-        if task is not None and task.cancelling():
-            raise
-        return None
-
-
-def cancelled_error() -> MeshError:
-    return MeshError(grpc.StatusCode.CANCELLED, "the call was cancelled or its client closed")

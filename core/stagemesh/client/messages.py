@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,8 @@ from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.wire.values import Encoder
+
+log = logging.getLogger(__name__)
 
 Params = Mapping[str, Mapping[str, Any]]
 
@@ -167,16 +170,23 @@ class Responses:
         self._cancelled = True
         self._call.cancel()
 
-    def interrupt(self, heard: str = "") -> None:
+    def interrupt(self, heard: str = "") -> bool:
         """Stops the answer to the last turn that was sent, and keeps the conversation.
 
         The history keeps `heard` in place of that answer. Of its chunks, only those that close
         the turn are still to come, with the finish_reason "interrupted".
+
+        False if no turn has been sent, and then nothing happens. A turn counts as sent once the
+        stream has taken its last chunk from the input, which is a moment after it was queued.
         """
         if self._sender is None:
             raise _input_has_ended()
-        if (turn := self._sender.interrupt(heard)) is not None:
-            self._first_wanted_turn = turn + 1
+        if (turn := self._sender.interrupt(heard)) is None:
+            # Not `warnings.warn`, which a program may have turned into an exception.
+            log.warning("interrupt() stopped nothing, because no turn has been sent yet")
+            return False
+        self._first_wanted_turn = turn + 1
+        return True
 
     def _read(self, response: Any) -> None:
         self._chunks.extend([codec.decode(message) for message in response.chunks])

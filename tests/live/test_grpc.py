@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import runpy
 import signal
 import subprocess
 import sys
@@ -367,6 +368,17 @@ with client.call() as call:
             eventually(lambda: sessions(mesh) == 0)
         finally:
             caller.kill()
+
+
+def test_the_example_saves_the_answer(mesh, tmp_path, capsys, monkeypatch):
+    example = runpy.run_path(str(ROOT / "examples/live_call.py"))
+    monkeypatch.setattr(example["time"], "sleep", lambda _: None)
+    example["main"](mesh.address, str(tmp_path / "answer.wav"))
+    monkeypatch.undo()
+    heard, said, _ = capsys.readouterr().out.splitlines()
+    assert said.strip() == heard.replace("heard:", "You said:")
+    with wave.open(str(tmp_path / "answer.wav")) as file:
+        assert file.getnframes() == len(said.split()) * WORD_SAMPLES
 
 
 def test_reflection_lists_the_service(mesh):

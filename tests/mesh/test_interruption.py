@@ -127,15 +127,29 @@ def test_the_async_client_interrupts(mesh):
         async with AsyncClient(mesh.address) as client:
             params = {"mind": {"do": "ramble", "size": 1, "pause": 0}}
             stream = client.generate(say(), outputs=["mouth"], params=params, timeout=60)
-            stream.interrupt()  # There is no turn yet, so nothing happens.
             turns.put_nowait("forever")
+            assert stream.interrupt() is False  # The turn is queued, but has not been sent.
             await anext(stream)
-            stream.interrupt()
+            assert stream.interrupt() is True
             turns.put_nowait("hello")
             turns.put_nowait("")
             return [chunk.text or chunk.finish_reason async for chunk in stream]
 
     assert list(filter(None, asyncio.run(main()))) == ["interrupted", "hello"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_interruption_before_any_turn_says_that_it_stopped_nothing(mesh, caplog):
+    talk = Talk()
+    stream = mesh.generate(talk, outputs=["mind"], timeout=60)
+    assert stream.interrupt() is False
+    assert caplog.messages == ["interrupt() stopped nothing, because no turn has been sent yet"]
+    talk.say(turn("hello"))
+    assert "".join(chunk.text for chunk in until_closed(stream, 0, outputs=1)) == "hello"
+    assert stream.interrupt() is True
+    assert len(caplog.messages) == 1
+    talk.end()
+    assert list(stream) == []
 
 
 def test_a_request_without_open_input_cannot_be_interrupted(mesh):

@@ -137,8 +137,12 @@ def test_tokens(tmp_path):
         for wrong in ("", "wrong", MESH_TOKEN):
             with Client(mesh.address, token=wrong) as stranger:
                 assert failure(stranger.generate("x")).code is StatusCode.UNAUTHENTICATED
+                assert failure(stranger.call()).code is StatusCode.UNAUTHENTICATED
             channel = grpc.insecure_channel(mesh.address)
             assert link_status(channel, wrong) is StatusCode.UNAUTHENTICATED
+        assert (
+            "chat" in failure(client.call()).message
+        )  # It is let in, and has no model to talk to.
         assert asyncio.run(over_the_shared_stream(mesh.address, TOKEN)) == ["x"]
         assert not cli(
             "status", "--address", mesh.address, "--token-file", tmp_path / "token"

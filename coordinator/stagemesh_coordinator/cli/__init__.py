@@ -26,6 +26,7 @@ from stagemesh_coordinator.cli.commands import (
     serve,
     stage,
     status,
+    talk,
     verify,
 )
 from stagemesh_coordinator.cli.options import UsageError
@@ -33,6 +34,7 @@ from stagemesh_coordinator.cli.options import UsageError
 # With how many PIPELINE arguments each takes, as argparse spells it.
 _COMMANDS: dict[ModuleType, str | int | None] = {
     run: "?",
+    talk: "?",
     serve: "+",
     stage: None,
     coordinator: "+",

@@ -55,15 +55,19 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--audio", metavar="FILE", help="a recording to send")
     add("--image", metavar="FILE", action="append", default=[], help="a picture to send")
     add("--output", action="append", metavar="NAME", help="a stage or type to get (default: all)")
-    add(
+    add_param_argument(parser)
+    add("--entry", default="", metavar="STAGE", help="enter the graph at this stage")
+    add("--timeout", type=float, metavar="SECONDS", help="the request's deadline")
+
+
+def add_param_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--param",
         action="append",
         default=[],
         metavar="STAGE.NAME=VALUE",
         help="a parameter, as in think.temperature=0",
     )
-    add("--entry", default="", metavar="STAGE", help="enter the graph at this stage")
-    add("--timeout", type=float, metavar="SECONDS", help="the request's deadline")
 
 
 def read_request(args: argparse.Namespace) -> dict[str, Any]:

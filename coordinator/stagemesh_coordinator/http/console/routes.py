@@ -16,6 +16,7 @@ from stagemesh.v1.mesh_pb2 import DescribeRequest
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.messages import read_messages
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.live.mesh_stages import DETECTOR
 from stagemesh_coordinator.mesh.choosing import named
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.exchange import Exchange, as_inputs
@@ -54,10 +55,28 @@ async def state(gateway: Gateway, request: web.Request) -> web.Response:
     for stage in described["stages"]:
         spec = roles.pipeline.stages[stage["name"]]
         stage |= {"runs": spec.model or spec.uses, **served.membership.recorder.totals(spec.name)}
+        stage["standalone"] = spec.standalone
         del stage["params"]
     takes = {f for edge in roles.pipeline.edges_from(INPUT) for f in edge.only or CONTENT_FIELDS}
     tasks = [task for task in ("chat", "speak", "draw") if roles.find(task)]
-    return web.json_response(described | {"takes": sorted(takes), "tasks": tasks or ["run"]})
+    call = _call(roles) if "chat" in tasks and "audio" in takes else {}
+    offers = {"takes": sorted(takes), "tasks": tasks or ["run"], "call": call}
+    return web.json_response(described | offers)
+
+
+def _call(roles: Roles) -> dict[str, Any]:
+    """The stages that would hear, answer and speak in a call, or how to get one."""
+    standalone = [name for name, each in roles.pipeline.stages.items() if each.standalone]
+    try:
+        exchange = _exchange(roles)
+        if not any(roles.does(name, "detect") for name in standalone):
+            roles.require_known(standalone)
+            return {"advice": f"To take calls, add this stage to the pipeline: {DETECTOR}"}
+    except ApiError:  # A stage has yet to load, which the graph shows.
+        return {}
+    hearing = roles.find("transcribe") or exchange.role
+    stages = {"heard": hearing.output, "answer": exchange.answerer, "speech": exchange.speaker}
+    return {"stages": stages}
 
 
 async def run(gateway: Gateway, request: web.Request) -> web.StreamResponse:

@@ -1,7 +1,9 @@
 // The controls, and the calls to the server.
+import { Call } from "./call.js";
 import { element } from "./dom.js";
 import { drawGraph } from "./graph.js";
-import { Player, record } from "./sound.js";
+import { record } from "./microphone.js";
+import { Player } from "./sound.js";
 import { Turn, picture } from "./turn.js";
 
 const POLL_MS = 500;
@@ -9,10 +11,10 @@ const TASKS = { chat: "Ask", speak: "Read aloud", draw: "Draw", run: "Run" };
 const $ = (id) => document.getElementById(id);
 const player = new Player(showControls);
 let token = sessionStorage.getItem("token") ?? "";
-let state, running, sending, finishRecording;
+let state, running, sending, finishRecording, call;
 let history = [], images = [];
 
-function call(path, options = {}) {
+function ask(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (token) headers.Authorization = `Bearer ${token}`;
   return fetch(`console/${path}`, { ...options, headers });
@@ -21,11 +23,12 @@ function call(path, options = {}) {
 async function refresh() {
   const sent = token, model = $("pipeline").value;
   try {
-    const response = await call(`state?${new URLSearchParams({ model })}`);
+    const response = await ask(`state?${new URLSearchParams({ model })}`);
     if (sent !== token) return;
     const locked = response.status === 401;
     $("unlock").hidden = !locked;
     $("main").hidden = locked;
+    if (locked) call?.hangUp();
     if (locked && token) $("token-label").textContent = "That token was refused.";
     if (locked) return showHealth("locked", false);
     const body = await response.json();
@@ -52,23 +55,41 @@ function showState(next) {
   document.title = `${state.name} · stagemesh`;
   $("params").placeholder = `{"${state.stages[0].name}": {"name": "value"}}`;
   const down = state.stages.filter((s) => !s.replicas.some((each) => each.state === "ready"));
-  showHealth(down.length ? `waiting for ${down.map((s) => s.name).join(", ")}` : "ready", !down.length);
+  const needed = down.filter((s) => !s.standalone), names = (stages) => stages.map((s) => s.name).join(", ");
+  if (needed.length) showHealth(`waiting for ${names(needed)}`, false);
+  else showHealth(down.length ? `ready, without ${names(down)}` : "ready", true);
   drawGraph($("graph"), state);
   showControls();
 }
 
+// A screen reader would announce the same text again.
+function write(id, text) {
+  if ($(id).textContent !== text) $(id).textContent = text;
+}
+
+function showProblem(message) {
+  $("problem").textContent = message;
+  $("problem").hidden = false;
+}
+
 function showHealth(text, good) {
-  if ($("health").textContent !== text) $("health").textContent = text;
+  write("health", text);
   $("health").className = `badge ${good ? "good" : "bad"}`;
 }
 
 function showControls() {
   const task = $("task").value, busy = Boolean(running) || player.playing;
-  $("task").hidden = state.tasks.length < 2;
+  $("task").hidden = state.tasks.length < 2 || Boolean(call);
   $("attach").hidden = task === "speak" || !state.takes.includes("image");
-  $("record").hidden = !["chat", "run"].includes(task) || !state.takes.includes("audio");
+  $("record").hidden = Boolean(call) || !["chat", "run"].includes(task) || !state.takes.includes("audio");
   $("record").textContent = finishRecording ? "Finish" : "Record";
   $("record").className = finishRecording ? "danger" : "";
+  $("call").hidden = !call && (task !== "chat" || !state.call.stages || Boolean(finishRecording));
+  $("call").className = call ? "danger" : "";
+  write("call", call ? "Hang up" : "Call");
+  if (call) write("line", call.live ? "The microphone is open. Speak at any time." : "Waiting for the line.");
+  else write("line", (task === "chat" && state.call.advice) || "");
+  $("main").className = call ? "calling" : "";
   $("send").hidden = busy;
   $("stop").hidden = !busy;
 }
@@ -85,37 +106,69 @@ function attach(urls) {
 
 function stop() {
   running?.abort();
+  call?.interrupt();
   player.stop();
 }
 
 function clear() {
+  call?.hangUp();
   stop();
   history = [];
   $("hint").hidden = false;
   $("log").replaceChildren($("hint"));
 }
 
+function addTurn(turn) {
+  $("hint").hidden = true;
+  $("log").append(turn.node);
+  turn.node.scrollIntoView();
+}
+
+function startCall() {
+  stop();
+  const conversation = history;
+  call = new Call(state.call.stages, player, {
+    add: addTurn,
+    change(change) {
+      following(change);
+      showControls();
+    },
+    problem: showProblem,
+    ended(messages) {
+      conversation.push(...messages);
+      call = undefined;
+      showControls();
+    },
+  });
+  showControls();
+  return call.start($("pipeline").value, token, conversation);
+}
+
+function takeInput() {
+  const content = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const text = $("text").value.trim();
+  $("text").value = "";
+  attach([]);
+  return text ? [...content, { type: "text", text }] : content;
+}
+
 async function send(recording) {
   const task = $("task").value, text = $("text").value.trim(), model = $("pipeline").value;
   if (!text && !recording && !images.length) return;
+  if (call && !call.live) throw new Error("The call is not connected yet.");
+  if (call) return call.say(text, images, takeInput());
   let params;
   try {
     params = JSON.parse($("params").value.trim() || "{}");
   } catch (error) {
     throw new Error(`The parameters are not JSON: ${error.message}`);
   }
-  const content = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  if (text) content.push({ type: "text", text });
+  const turn = new Turn(text, images, Boolean(recording), player), content = takeInput();
   if (recording) content.push({ type: "input_audio", input_audio: { data: recording } });
   const question = { role: "user", content }, conversation = task === "chat" ? history : [];
-  const turn = new Turn(text, images, Boolean(recording), player);
   stop();
   const mine = (running = new AbortController());
-  $("text").value = "";
-  $("hint").hidden = true;
-  attach([]);
-  $("log").append(turn.node);
-  turn.node.scrollIntoView();
+  addTurn(turn);
   showControls();
   const previous = sending;
   let finish;
@@ -124,7 +177,7 @@ async function send(recording) {
     // The turn that this one interrupts has yet to join the conversation.
     await previous;
     const body = JSON.stringify({ model, task, params, messages: [...conversation, question] });
-    for await (const event of events(await call("run", { method: "POST", body, signal: mine.signal }))) {
+    for await (const event of events(await ask("run", { method: "POST", body, signal: mine.signal }))) {
       if (event.error) throw new Error(event.error.message);
       following(() => turn.show(event));
     }
@@ -178,8 +231,7 @@ function on(id, type, action) {
     try {
       await action(event);
     } catch (error) {
-      $("problem").textContent = error.message;
-      $("problem").hidden = false;
+      showProblem(error.message);
     }
   });
 }
@@ -191,7 +243,7 @@ on("unlock", "submit", () => {
   return refresh();
 });
 on("composer", "submit", () => {
-  player.wake();
+  if (!call) player.wake();
   return send();
 });
 on("text", "keydown", (event) => {
@@ -212,6 +264,7 @@ on("record", "click", async () => {
   showControls();
   if (finish) await send((await dataUrl(await finish())).split(",")[1]);
 });
+on("call", "click", () => (call ? call.hangUp() : startCall()));
 on("attach", "click", () => $("file").click());
 on("file", "change", async () => {
   attach([...images, ...(await Promise.all([...$("file").files].map(dataUrl)))]);

@@ -1,7 +1,7 @@
 // The pipeline, with each stage's health and load.
 import { element, shape, tint } from "./dom.js";
 
-const WIDTH = 232, HEIGHT = 112, INPUT_WIDTH = 64, GAP_X = 56, GAP_Y = 16, ARC = 26;
+const WIDTH = 232, HEIGHT = 112, STRIP = 58, INPUT_WIDTH = 64, GAP_X = 56, GAP_Y = 16, ARC = 26;
 const RATE_SECONDS = 10;
 const samples = [];
 
@@ -22,10 +22,10 @@ export function drawGraph(container, state) {
   container.replaceChildren(element("div", "canvas", lines, ...nodes));
 }
 
-// Each stage stands one column after the furthest of its sources.
+// Each stage stands one column after the furthest of its sources. Standalone ones lie below.
 function layOut(state) {
   const depth = new Map([["input", 0]]), columns = [["input"]];
-  for (const { name } of state.stages) {
+  for (const { name } of state.stages.filter((stage) => !stage.standalone)) {
     const sources = state.edges.filter((edge) => edge.target === name);
     depth.set(name, 1 + Math.max(...sources.map((edge) => depth.get(edge.source))));
     (columns[depth.get(name)] ??= []).push(name);
@@ -39,8 +39,14 @@ function layOut(state) {
     const [w, h] = column ? [WIDTH, HEIGHT] : [INPUT_WIDTH, 32];
     boxes.set(name, { x, y: middle - h / 2, w, h, middle, column });
   }));
-  const width = INPUT_WIDTH + (columns.length - 1) * (WIDTH + GAP_X);
-  return { boxes, width, height: top + rows * (HEIGHT + GAP_Y) - GAP_Y };
+  let width = INPUT_WIDTH + (columns.length - 1) * (WIDTH + GAP_X), y = top + rows * (HEIGHT + GAP_Y);
+  for (const { name } of state.stages.filter((stage) => stage.standalone)) {
+    const box = { x: INPUT_WIDTH + GAP_X, y, w: 2 * WIDTH + GAP_X, h: STRIP };
+    boxes.set(name, box);
+    width = Math.max(width, box.x + box.w);
+    y += STRIP + GAP_Y;
+  }
+  return { boxes, width, height: y - GAP_Y };
 }
 
 function arrow(from, to, flowing) {
@@ -80,6 +86,7 @@ function card(stage, now) {
     element("div", "figures",
       figure("running", sum(stage, "active_requests") - waiting), figure("queued", waiting),
       figure("req/s", rate("requests").toFixed(1)), figure("tok/s", Math.round(rate("tokens")))));
+  made.classList.toggle("standalone", stage.standalone);
   made.dataset.stage = stage.name;
   return tint(made, stage.name);
 }

@@ -1,8 +1,7 @@
-// Speech out as it arrives, and a question in from the microphone.
-const RECORDING_RATE = 24000;
-
+// Speech out, as it arrives.
 export class Player {
   #context;
+  #rate;
   #until = 0;
   #sources = new Set();
 
@@ -15,8 +14,14 @@ export class Player {
   }
 
   // Browsers let a page start sound only during a click or a key press.
-  wake() {
-    (this.#context ??= new AudioContext()).resume();
+  // Pieces that have the context's own rate join without a click.
+  wake(rate) {
+    if (!this.#context || rate !== this.#rate) {
+      this.stop();
+      this.#context?.close();
+      this.#context = new AudioContext({ sampleRate: (this.#rate = rate) });
+    }
+    this.#context.resume();
   }
 
   decode({ pcm, rate }) {
@@ -26,15 +31,24 @@ export class Player {
     return buffer;
   }
 
+  // The result says whether the piece has yet to end, and its `stop` how many seconds were played.
   play(buffer) {
-    const source = new AudioBufferSourceNode(this.#context, { buffer });
-    source.connect(this.#context.destination);
+    const context = this.#context, rate = context.sampleRate;
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.connect(context.destination);
     source.onended = () => this.#sources.delete(source) && this.onChange();
-    const start = Math.max(this.#until, this.#context.currentTime + 0.03);
+    const start = Math.max(this.#until, Math.ceil((context.currentTime + 0.03) * rate) / rate);
     source.start(start);
     this.#until = start + buffer.duration;
     this.#sources.add(source);
     this.onChange();
+    const stop = () => {
+      if (!this.#sources.delete(source)) return buffer.duration;
+      source.stop();
+      if (!this.playing) this.#until = 0;
+      return Math.max(0, Math.min(context.currentTime - start, buffer.duration));
+    };
+    return { isLeft: () => this.#sources.has(source), stop };
   }
 
   stop() {
@@ -43,29 +57,4 @@ export class Player {
     this.#until = 0;
     this.onChange();
   }
-}
-
-// Starts recording. The result ends it, and gives a WAV file: not every stage reads WebM.
-export async function record() {
-  if (!navigator.mediaDevices) throw new Error("Browsers record only on localhost or over HTTPS.");
-  const microphone = await navigator.mediaDevices.getUserMedia({ audio: true });
-  const recorder = new MediaRecorder(microphone);
-  const recorded = new Promise((resolve) => (recorder.ondataavailable = (e) => resolve(e.data)));
-  recorder.start();
-  return async () => {
-    recorder.stop();
-    microphone.getTracks().forEach((track) => track.stop());
-    const context = new OfflineAudioContext(1, 1, RECORDING_RATE);
-    const sound = await context.decodeAudioData(await (await recorded).arrayBuffer());
-    return wav(sound.getChannelData(0));
-  };
-}
-
-function wav(samples) {
-  const pcm = Int16Array.from(samples, (sample) => Math.max(-1, Math.min(1, sample)) * 32767);
-  const words = (...values) => new Uint32Array(values), halves = (...v) => new Uint16Array(v);
-  return new Blob([
-    "RIFF", words(36 + pcm.byteLength), "WAVEfmt ", words(16), halves(1, 1),
-    words(RECORDING_RATE, 2 * RECORDING_RATE), halves(2, 16), "data", words(pcm.byteLength), pcm,
-  ]);
 }

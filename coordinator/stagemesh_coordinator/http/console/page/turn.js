@@ -10,6 +10,7 @@ export class Turn {
   #summaries = [];
   #total = 0;
   #sounds = [];
+  #pieces = [];
   #frame = 0;
 
   constructor(text, images, spoken, player) {
@@ -48,13 +49,34 @@ export class Turn {
     if (audio) {
       this.#sounds.push(this.player.decode(audio));
       this.firstSound ??= event.at;
-      this.player.play(this.#sounds.at(-1));
+      this.#pieces.push(this.player.play(this.#sounds.at(-1)));
     }
     this.#frame ||= requestAnimationFrame(() => this.#draw());
   }
 
   get complete() {
     return this.#summaries.length > 0;
+  }
+
+  get outcome() {
+    return this.node.dataset.outcome;
+  }
+
+  get playing() {
+    return this.#pieces.some((piece) => piece.isLeft());
+  }
+
+  // Gives the seconds that were played.
+  silence() {
+    return this.#pieces.reduce((sum, piece) => sum + piece.stop(), 0);
+  }
+
+  // The conversation keeps only this start of the answer, and the rest is struck out.
+  keep(heard) {
+    const block = this.output.querySelector(".text");
+    const unheard = block?.textContent.slice(heard.length);
+    this.answer = heard;
+    if (unheard?.trim()) block.replaceChildren(heard, element("del", "unheard", unheard));
   }
 
   end(outcome, message) {
@@ -69,7 +91,7 @@ export class Turn {
         this.player.stop();
         this.#sounds.forEach((sound) => this.player.play(sound));
       };
-      this.footer.prepend(replay);
+      this.footer.replaceChildren(replay, this.status);
     }
     this.status.textContent = notes.join(" · ");
     this.#draw();

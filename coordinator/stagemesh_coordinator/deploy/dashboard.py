@@ -19,8 +19,8 @@ def _rate(name: str, *matchers: str, by: str = "stage") -> str:
     return f"sum by ({by}) (rate({_series(name, *matchers)}[$__rate_interval]))"
 
 
-def _mean(name: str) -> str:
-    return f"{_rate(name + '_sum')} / ({_rate(name + '_count')} > 0)"
+def _mean(name: str, by: str = "stage") -> str:
+    return f"{_rate(name + '_sum', by=by)} / ({_rate(name + '_count', by=by)} > 0)"
 
 
 def _p95(name: str, by: str = "stage") -> str:
@@ -33,6 +33,7 @@ def _level(name: str, *matchers: str, by: str = "stage") -> str:
 
 
 _AUDIO = f"({_rate('stage_audio_seconds_total')} > 0)"
+_PROMPTS = _rate("stage_tokens_total", 'direction="input"')
 _GPU_USED, _GPU_TOTAL = (
     _level(f"gpu_memory_{part}_bytes", by="stage, gpu") for part in ("used", "total")
 )
@@ -113,6 +114,49 @@ _PANELS = [
         'rate(process_cpu_seconds_total{pipeline=~"$pipeline", pipeline!=""}[$__rate_interval])',
         "{{stage}} {{instance}}",
         "Of one core. Lines without a stage are coordinators, which are full at about 100%.",
+    ),
+    ("Live sessions", "short", f"sum({_series('live_sessions')})", "open", ""),
+    (
+        "End of speech to first sound, p95",
+        "s",
+        _p95("live_first_sound_seconds", "pipeline"),
+        "p95",
+        "What a caller waits for an answer, less the network's delay.",
+    ),
+    (
+        "Where that time goes",
+        "s",
+        _mean("live_wait_seconds", "part"),
+        "{{part}}",
+        "Means, which add up to the mean wait. Work that an early start hid counts as none.",
+    ),
+    (
+        "Live answers/s",
+        "short",
+        _rate("live_answers_total", by="status") + " > 0",
+        "{{status}}",
+        "An answer that is interrupted after its last sound was sent counts as completed.",
+    ),
+    (
+        "Interruptions/s",
+        "short",
+        _rate("live_interruptions_total", by="pipeline"),
+        "interruptions",
+        "Callers who spoke over an answer. One for every answer suggests that it echoes.",
+    ),
+    (
+        "Early starts/s",
+        "short",
+        _rate("live_early_starts_total", by="outcome"),
+        "{{outcome}}",
+        "Work begun at a short pause. It is dropped if the speaker goes on.",
+    ),
+    (
+        "Prefix hits",
+        "percentunit",
+        f"{_rate('stage_cached_tokens_total')} / ({_PROMPTS} > 0)",
+        _BY_STAGE,
+        "The share of prompt tokens that came from the prefix cache.",
     ),
 ]
 

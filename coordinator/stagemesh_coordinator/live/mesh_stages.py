@@ -35,7 +35,7 @@ from stagemesh_coordinator.tasks.roles import Roles, cannot
 from stagemesh_coordinator.tasks.sound import mono
 from stagemesh_coordinator.tasks.voices import own_voice
 
-_DETECTOR = "detect: {uses: detector, devices: cpu, output: data, standalone: true}"
+DETECTOR = "detect: {uses: detector, devices: cpu, output: data, standalone: true}"
 # For a model that hears, in a pipeline with no transcriber.
 _TRANSCRIBE = "Transcribe the audio into text. Write nothing else."
 _TOKENS_A_SECOND = 12
@@ -180,7 +180,7 @@ class MeshStages:
         names = [name for name, each in membership.pipeline.stages.items() if each.standalone]
         if found := next((name for name in names if self._roles.does(name, "detect")), None):
             return found
-        why = f"the pipeline '{self._served.name}' has no detector; add the stage `{_DETECTOR}`"
+        why = f"the pipeline '{self._served.name}' has no detector; add the stage `{DETECTOR}`"
         for name in (each for each in names if each not in membership.declared):
             try:
                 membership.pick(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -59,21 +60,19 @@ async def state(gateway: Gateway, request: web.Request) -> web.Response:
         del stage["params"]
     takes = {f for edge in roles.pipeline.edges_from(INPUT) for f in edge.only or CONTENT_FIELDS}
     tasks = [task for task in ("chat", "speak", "draw") if roles.find(task)]
-    call = _call(roles) if "chat" in tasks and "audio" in takes else {}
+    call = _call(roles, served.membership.declared) if "chat" in tasks and "audio" in takes else {}
     offers = {"takes": sorted(takes), "tasks": tasks or ["run"], "call": call}
     return web.json_response(described | offers)
 
 
-def _call(roles: Roles) -> dict[str, Any]:
+def _call(roles: Roles, declared: Collection[str]) -> dict[str, Any]:
     """The stages that would hear, answer and speak in a call, or how to get one."""
-    standalone = [name for name, each in roles.pipeline.stages.items() if each.standalone]
-    try:
-        exchange = _exchange(roles)
-        if not any(roles.does(name, "detect") for name in standalone):
-            roles.require_known(standalone)
-            return {"advice": f"To take calls, add this stage to the pipeline: {DETECTOR}"}
-    except ApiError:  # A stage has yet to load, which the graph shows.
-        return {}
+    if any(name not in declared for name in roles.pipeline.stages):
+        return {}  # A stage has yet to load, which the graph shows.
+    standalone = (name for name, each in roles.pipeline.stages.items() if each.standalone)
+    if not any(roles.does(name, "detect") for name in standalone):
+        return {"advice": f"To take calls, add this stage to the pipeline: {DETECTOR}"}
+    exchange = _exchange(roles)
     hearing = roles.find("transcribe") or exchange.role
     stages = {"heard": hearing.output, "answer": exchange.answerer, "speech": exchange.speaker}
     return {"stages": stages}

@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import urllib.error
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -42,12 +43,26 @@ int nvmlDeviceGetMemoryInfo(char *gpu, unsigned long long *bytes) {
 VOICE = """
 import asyncio
 from stagemesh import Audio, Chunk
+from stagemesh.telemetry.meter import current_meter
 
 async def stutter(request):
     await request.gather()
     for _ in range(2):
         yield Chunk(token_ids=[1], audio=Audio(pcm=bytes(160), sample_rate=8000))
         await asyncio.sleep(0.03)
+
+async def answer(request):
+    async for _ in request.inputs:
+        pass
+    current_meter().input_tokens, current_meter().cached_tokens = 8, 6
+    yield Chunk(text="Well.")
+
+answer.openai_tasks, answer.message_parts = ("chat",), ("audio",)
+
+async def drone(request):
+    await request.gather()
+    await asyncio.sleep(0.1)
+    yield Chunk(audio=Audio(pcm=bytes(960_000), sample_rate=8000))
 """
 
 
@@ -62,8 +77,11 @@ def watched(tmp_path_factory):
     stages = {
         "slow": {"uses": "stages:Doubler", "params": {"seconds": 0.1}},
         "speak": {"uses": "voice:stutter", "devices": "cpu", "replicas": 2, "output": "audio"},
+        "answer": {"uses": "voice:answer", "devices": "cpu", "output": "text"},
+        "say": {"uses": "voice:drone", "devices": "cpu", "output": "audio"},
+        "detect": {"uses": "detector", "devices": "cpu", "output": "data", "standalone": True},
     }
-    path = write_pipeline(folder, stages, ["slow speak"])
+    path = write_pipeline(folder, stages, ["slow speak", "answer say"])
     grpc, http, address = free_address(), free_address(), free_address()
     config = (DEPLOY / "prometheus/prometheus.yml").read_text()
     config = config.replace("coordinator:8000", http).replace(": 5s", ": 1s")
@@ -77,25 +95,37 @@ def watched(tmp_path_factory):
     def load(text):
         while not over.wait(0.02):
             with contextlib.suppress(MeshError):
-                list(client.generate(text, timeout=30))
+                list(client.generate(text, outputs=["speak"], timeout=30))
+
+    def talk():
+        """Each question has a pause in it, and is asked while the last answer still plays."""
+        with wave.open(str(ROOT / "examples/question.wav")) as file:
+            words, second = file.readframes(16000), bytes(32000)
+        question = Audio(pcm=words + second[:8000] + words + second, sample_rate=16000)
+        with client.call() as call:
+            while not over.wait(0.5):
+                call.send(question)
+                next(event for event in call if event.kind == "answer_ended")
 
     with (
         background("serve", path, *flags, env=env),
         daemon(folder / "log", prometheus, *settings, f"--web.listen-address={address}"),
         Client(grpc, token=TOKEN) as client,
-        ThreadPoolExecutor(16) as pool,
+        ThreadPoolExecutor(17) as pool,
     ):
         eventually(lambda: is_ready(client), 120)
         for text in ["1"] * 15 + ["not a number"]:
             pool.submit(load, text)
+        talking = pool.submit(talk)
         try:
             yield SimpleNamespace(prometheus=address, http=http)
         finally:
             over.set()
+        talking.result()
 
 
-def shown(watched, title):
-    """A panel's values by stage, once one of them is above 0."""
+def shown(watched, title, by="stage"):
+    """A panel's values by one label, once one of them is above 0."""
     [panel] = [each for each in PANELS if each["title"] == title]
     [target] = panel["targets"]
     expression = target["expr"].replace("$__rate_interval", "20s").replace("$pipeline", "test")
@@ -107,14 +137,14 @@ def shown(watched, title):
     found = eventually(values, 90)
     for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
         assert any(label in labels for labels, _ in found)
-    return {labels.get("stage"): value for labels, value in found}
+    return {labels.get(by): value for labels, value in found}
 
 
 def test_prometheus_finds_every_process_given_the_token(watched):
     def stages():
         return sorted(each.get("stage", "") for each, _ in query(watched.prometheus, "up == 1"))
 
-    eventually(lambda: stages() == ["", "slow", "speak", "speak"], 90)
+    eventually(lambda: stages() == ["", "answer", "detect", "say", "slow", "speak", "speak"], 90)
     with pytest.raises(urllib.error.HTTPError, match="401"):
         http_get(watched.http, "/targets")
 
@@ -131,10 +161,20 @@ def test_the_panels_tell_the_truth(watched):
     assert 1 < shown(watched, "Batch size")["slow"] <= 4
     assert shown(watched, "Errors")["speak"] == 0
     assert shown(watched, "Audio real-time factor")["speak"] > 1
-    assert list(shown(watched, "Audio underruns/s")) == ["speak"]
+    underruns = shown(watched, "Audio underruns/s")
+    assert underruns.keys() == {"speak", "say"} and underruns["say"] == 0
     # What the autoscaler reads.
     waiting = 'stagemesh_worker_requests_waiting{stage="slow"} > 0'
     eventually(lambda: query(watched.prometheus, waiting))
+
+
+def test_the_panels_of_calls_tell_the_truth(watched):
+    assert shown(watched, "Live sessions") == {None: 1}
+    eventually(lambda: shown(watched, "Prefix hits") == {"answer": pytest.approx(0.75)})
+    assert list(shown(watched, "Live answers/s", "status")) == ["completed"]
+    eventually(lambda: all(shown(watched, "Early starts/s", "outcome").values()))
+    waits = shown(watched, "Where that time goes", "part")
+    assert waits.keys() == {"detection", "transcription", "text", "speech"}
 
 
 def test_every_series_that_an_alert_reads_exists(watched):

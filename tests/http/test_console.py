@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from http_kit import TOKEN, address_of, chromium, omni_fixtures, shouting, working
+from http_kit import TOKEN, address_of, chromium, console, omni_fixtures, shouting, working
 from meshes import background, eventually, free_address, is_ready, replicas, write_pipeline
 from stagemesh import Client, launch
 
@@ -31,17 +31,9 @@ def browser():
 
 @pytest.fixture
 def page(browser, mesh):
-    """Fails the test on a script's error, a breach of the CSP, or a load from elsewhere."""
-    origin, problems = f"http://{address_of(mesh)}/", []
-    with browser.new_page() as opened:
-        opened.on("pageerror", lambda error: problems.append(error))
-        opened.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
-        opened.on("request", lambda r: r.url.startswith((origin, "data:")) or problems.append(r))
-        opened.add_init_script(COUNT_SOUNDS)
-        assert "default-src 'none'" in opened.goto(origin).headers["content-security-policy"]
+    with console(browser, f"http://{address_of(mesh)}/", COUNT_SOUNDS) as opened:
         expect(opened.locator("#health")).to_have_text("ready")
         yield opened
-    assert not problems
 
 
 def ask(page, text, outcome="done"):
@@ -57,6 +49,8 @@ def ask(page, text, outcome="done"):
 def test_an_answer_is_shown_as_text_played_and_timed(page):
     expect(page.locator(".stage strong")).to_have_text(["hear", "answer", "say", "paint"])
     expect(page.locator(".edge")).to_have_count(5)
+    expect(page.locator("#line")).to_contain_text("add this stage to the pipeline: detect: {")
+    expect(page.locator("#call")).to_be_hidden()
     markup = "<img src=x onerror=alert(1)> <b>bold</b>"
     turn = ask(page, markup)
     expect(turn.locator(".text")).to_have_text(markup)

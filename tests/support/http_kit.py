@@ -100,8 +100,8 @@ def post(mesh, path, body, **headers):
 
 
 @contextlib.contextmanager
-def chromium():
-    """Its microphone hears the example question."""
+def chromium(microphone=ROOT / "examples/question.wav"):
+    """Its microphone hears the file once each time it is opened. `far.test` is this machine."""
     if not (program := shutil.which("chromium")):
         pytest.skip("needs Chromium: apt-get install chromium")
     from playwright.sync_api import sync_playwright
@@ -109,8 +109,23 @@ def chromium():
     flags = [
         "--use-fake-ui-for-media-stream",
         "--use-fake-device-for-media-stream",
-        f"--use-file-for-fake-audio-capture={ROOT / 'examples/question.wav'}%noloop",
+        f"--use-file-for-fake-audio-capture={microphone}%noloop",
+        "--host-resolver-rules=MAP far.test 127.0.0.1",
         "--no-proxy-server",
     ]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@contextlib.contextmanager
+def console(browser, origin, script=""):
+    """A page that fails the test on a script's error, a breach of the CSP, or a foreign load."""
+    problems = []
+    with browser.new_page() as page:
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
+        page.on("request", lambda r: r.url.startswith((origin, "data:")) or problems.append(r))
+        page.add_init_script(script)
+        assert "default-src 'none'" in page.goto(origin).headers["content-security-policy"]
+        yield page
+    assert not problems

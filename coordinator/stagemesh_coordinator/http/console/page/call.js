@@ -5,6 +5,7 @@ import { Turn } from "./turn.js";
 // About 20 s of sound.
 const MOST_UNSENT = 1_300_000;
 const LAST_WORDS_MS = 1000;
+const TOO_BIG = 1009;
 const OUTCOMES = { completed: "done", incomplete: "cut short", cancelled: "interrupted" };
 
 export class Call {
@@ -15,7 +16,9 @@ export class Call {
   #lastAsked;
   // The answers of which the server has yet to say how much it kept.
   #retrieving = new Set();
-  #earlier = [];
+  // The events that wait for the session.
+  #queue = [];
+  #unsentSound = 0;
   #connected = false;
   #over = false;
   #problem = "";
@@ -25,14 +28,24 @@ export class Call {
     Object.assign(this, { stages, player, view });
   }
 
-  get live() {
-    return this.#connected && !this.#over;
+  get status() {
+    if (this.#over) return "Hanging up.";
+    if (!this.#stopListening) return "Waiting for the microphone.";
+    return this.#connected ? "The microphone is open. Speak at any time." : "Connecting.";
   }
 
-  // It goes on from `history`, which has messages as a chat completion takes them.
-  async start(model, token, history) {
+  get over() {
+    return this.#over;
+  }
+
+  // It goes on from the promised `history`, which has messages as a chat completion takes them.
+  async start(model, token, params, history) {
+    // A model that hears for itself writes down the caller's words only if it is asked to.
+    const session = { type: "realtime", audio: { input: { transcription: {} } }, params };
     this.player.wake(RATE);
+    this.#send("session.update", { event_id: "setup", session });
     try {
+      for (const message of await history) this.#send("conversation.item.create", { item: itemOf(message) });
       const lost = () => this.hangUp("The microphone was disconnected.");
       const stop = await listen((audio) => this.#append(audio), lost);
       if (this.#over) return stop();
@@ -42,12 +55,11 @@ export class Call {
     } catch (error) {
       return this.hangUp(error.message);
     }
-    this.#earlier = history;
     this.#socket.onmessage = ({ data }) => this.view.change(() => this.#receive(JSON.parse(data)));
-    this.#socket.onclose = ({ reason }) => {
-      const why = this.#problem || reason || "the connection to the server was lost";
-      const isRefused = !(this.#connected || this.#problem || reason);
-      this.hangUp(isRefused ? "The call could not connect to the server." : `The call ended: ${why}`);
+    this.#socket.onclose = ({ code, reason }) => {
+      const lost = this.#connected ? "the connection to the server was lost" : "the server could not be reached";
+      const why = code === TOO_BIG ? "a message was too large" : this.#problem || reason || lost;
+      this.hangUp(`The call ended: ${why}`);
       this.#finish();
     };
   }
@@ -92,14 +104,17 @@ export class Call {
   }
 
   #send(type, fields) {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify({ type, ...fields }));
+    const text = JSON.stringify({ type, ...fields });
+    if (!this.#connected) this.#queue.push(text);
+    else if (this.#socket.readyState === WebSocket.OPEN) this.#socket.send(text);
   }
 
   #append(audio) {
-    if (!this.live) return;
+    if (this.#over) return;
     // What is unsent may be a picture, so only the sound behind it counts.
-    this.unsent = Math.min(this.#socket.bufferedAmount, (this.unsent ?? 0) + audio.length);
-    if (this.unsent > MOST_UNSENT) return this.hangUp("The call ended: the server has stopped taking sound.");
+    const unsent = this.#connected ? this.#socket.bufferedAmount : Infinity;
+    this.#unsentSound = Math.min(unsent, this.#unsentSound + audio.length);
+    if (this.#unsentSound > MOST_UNSENT) return this.hangUp("The call ended: the server takes no sound.");
     this.#send("input_audio_buffer.append", { audio });
   }
 
@@ -124,11 +139,11 @@ export class Call {
     }
     if (this.#over) return;
     this.#problem = "";
+    // It may be about a message from before the call.
+    if (type.startsWith("conversation.") && !exchange) return;
     switch (type) {
       case "session.created":
-        // A model that hears for itself writes down the caller's words only if it is asked to.
-        this.#send("session.update", { session: { type: "realtime", audio: { input: { transcription: {} } } } });
-        for (const message of this.#earlier) this.#send("conversation.item.create", { item: itemOf(message) });
+        for (const text of this.#queue.splice(0)) this.#socket.send(text);
         this.#connected = true;
         break;
       case "input_audio_buffer.speech_started":
@@ -140,7 +155,7 @@ export class Call {
         exchange.turn.status.textContent = "working";
         break;
       case "conversation.item.added":
-        if (item.role !== "user" || !exchange) break;
+        if (item.role !== "user") break;
         if (this.#lastAsked && !this.#lastAsked.answered) this.#lastAsked.turn.end("answered with the next");
         this.#lastAsked = exchange;
         // Only now, or a message that is refused would have the one before it answered again.
@@ -184,6 +199,7 @@ export class Call {
 
   #fail({ code, message, event_id: id }) {
     if (code === "response_cancel_not_active" || this.#retrieved(id)) return;
+    if (id === "setup") return this.hangUp(`The call ended: ${message}`);
     if (this.#exchanges.get(id)?.typed) return this.#exchanges.get(id).turn.end("refused", message);
     // If the server hangs up next, this was why.
     this.view.problem((this.#problem = message));

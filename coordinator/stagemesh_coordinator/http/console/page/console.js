@@ -87,7 +87,7 @@ function showControls() {
   $("call").hidden = !call && (task !== "chat" || !state.call.stages || Boolean(finishRecording));
   $("call").className = call ? "danger" : "";
   write("call", call ? "Hang up" : "Call");
-  if (call) write("line", call.live ? "The microphone is open. Speak at any time." : "Waiting for the line.");
+  if (call) write("line", call.status);
   else write("line", (task === "chat" && state.call.advice) || "");
   $("main").className = call ? "calling" : "";
   $("send").hidden = busy;
@@ -124,9 +124,17 @@ function addTurn(turn) {
   turn.node.scrollIntoView();
 }
 
+function readParams() {
+  try {
+    return JSON.parse($("params").value.trim() || "{}");
+  } catch (error) {
+    throw new Error(`The parameters are not JSON: ${error.message}`);
+  }
+}
+
 function startCall() {
+  const params = readParams(), conversation = history;
   stop();
-  const conversation = history;
   call = new Call(state.call.stages, player, {
     add: addTurn,
     change(change) {
@@ -141,7 +149,7 @@ function startCall() {
     },
   });
   showControls();
-  return call.start($("pipeline").value, token, conversation);
+  return call.start($("pipeline").value, token, params, Promise.resolve(sending).then(() => conversation));
 }
 
 function takeInput() {
@@ -155,14 +163,9 @@ function takeInput() {
 async function send(recording) {
   const task = $("task").value, text = $("text").value.trim(), model = $("pipeline").value;
   if (!text && !recording && !images.length) return;
-  if (call && !call.live) throw new Error("The call is not connected yet.");
+  if (call?.over) return;
   if (call) return call.say(text, images, takeInput());
-  let params;
-  try {
-    params = JSON.parse($("params").value.trim() || "{}");
-  } catch (error) {
-    throw new Error(`The parameters are not JSON: ${error.message}`);
-  }
+  const params = readParams();
   const turn = new Turn(text, images, Boolean(recording), player), content = takeInput();
   if (recording) content.push({ type: "input_audio", input_audio: { data: recording } });
   const question = { role: "user", content }, conversation = task === "chat" ? history : [];

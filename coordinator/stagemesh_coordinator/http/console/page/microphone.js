@@ -6,8 +6,11 @@ const PROBLEMS = {
   NotReadableError: "The microphone cannot be opened. Another program may be using it.",
 };
 
-async function open() {
+function requireSecurePage() {
   if (!isSecureContext) throw new Error("Browsers give a page the microphone only on localhost or over HTTPS.");
+}
+
+async function open() {
   try {
     const audio = { echoCancellation: true, noiseSuppression: true };
     return await navigator.mediaDevices.getUserMedia({ audio });
@@ -22,13 +25,17 @@ function close(microphone) {
 
 // Gives `onSound` each piece of PCM in base64, until the result is called.
 export async function listen(onSound, onLost) {
-  const microphone = await open(), context = new AudioContext();
+  requireSecurePage();
+  const context = new AudioContext();
+  let microphone;
   const stop = () => {
-    close(microphone);
+    if (microphone) close(microphone);
     context.close();
   };
   try {
+    // First, so that no word is lost once the microphone is open.
     await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+    microphone = await open();
     const capture = new AudioWorkletNode(context, "capture", {
       channelCount: 1, channelCountMode: "explicit", processorOptions: { rate: RATE },
     });
@@ -45,6 +52,7 @@ export async function listen(onSound, onLost) {
 
 // Starts recording. The result ends it, and gives a WAV file: not every stage reads WebM.
 export async function record() {
+  requireSecurePage();
   const microphone = await open(), recorder = new MediaRecorder(microphone);
   const recorded = new Promise((resolve) => (recorder.ondataavailable = (e) => resolve(e.data)));
   recorder.start();

@@ -12,7 +12,7 @@ import torch
 if not find_spec("silero_vad"):
     pytest.skip("needs silero-vad", allow_module_level=True)
 
-from detector_kit import chunks_of, heard, kinds, pairs, quiet, recording
+from detector_kit import chunks_of, every_pair, heard, kinds, pairs, quiet, recording
 from paths import ROOT, SHARED
 from stage_calls import Call
 from stagemesh import Audio, Chunk, MeshError
@@ -70,6 +70,23 @@ def test_a_pause_shorter_than_the_silence_keeps_the_turn_open(detector):
     parts = (QUESTION, quiet(0.5), QUESTION, quiet(2))
     assert kinds(heard(detector, *parts)) == "speech pause end speech pause end"
     assert kinds(heard(detector, *parts, silence_ms=1500)) == "speech pause speech pause end"
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 24000])
+def test_a_silence_is_reported_every_two_seconds_unless_a_turn_is_open(detector, rate):
+    sound = chunks_of(quiet(5), QUESTION, quiet(7.5), rate=rate, size=10**7)
+    events = every_pair(run(detector, sound, silence_ms=3000))
+    assert re.fullmatch("quiet quiet (speech pause )+end quiet quiet", kinds(events))
+    times = [ms for _, ms in events]
+    assert times[:2] == [2048, 4096] and times[-2:] == [times[-3] + 2048, times[-3] + 4096]
+
+
+def test_no_speech_begins_before_a_reported_silence():
+    """A call drops the sound before it."""
+    turns = Turns(0.5)
+    assert list(filter(None, map(turns.step, [0] * 62 + [1] * 3))) == [("speech", 1984)]
+    turns = Turns(0.5)
+    assert list(filter(None, map(turns.step, [0] * 62 + [1, 1, 0]))) == [("quiet", 2080)]
 
 
 def test_events_come_while_the_microphone_is_open(detector):
@@ -180,7 +197,8 @@ def test_a_model_is_a_file_or_its_folder(detector, tmp_path):
 def test_the_manuals_own_detector_finds_the_same_turn(detector):
     manual, names = (ROOT / "docs/models/detector.md").read_text(), {}
     exec(re.findall(r"(?s)```python\n(.*?)```", manual)[-1], names)
-    parts = (quiet(1), QUESTION, quiet(1))
-    ours, theirs = heard(detector, *parts), heard(names["Loudness"](None, "cpu", {}), *parts)
-    assert re.fullmatch("(speech pause )+end", kinds(theirs))
-    assert abs(theirs[0][1] - ours[0][1]) < 200 and abs(theirs[-1][1] - ours[-1][1]) < 200
+    own, sound = names["Loudness"](None, "cpu", {}), chunks_of(quiet(3), QUESTION, quiet(2))
+    ours, theirs = (every_pair(run(each, sound, silence_ms=900)) for each in (detector, own))
+    assert re.fullmatch("quiet (speech pause )+end", kinds(theirs))
+    assert all(abs(theirs[at][1] - ours[at][1]) < 200 for at in (0, 1, -1))
+    assert "silence_ms" in own.params  # A call sends only what is declared.

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 import tracemalloc
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +115,20 @@ def test_without_the_file_silence_decides_and_the_log_says_so_once(monkeypatch, 
     for _ in range(2):
         assert waited(heard(stage, QUESTION, quiet(1), semantic=True, silence_ms=320)) == 320
     assert caplog.text.count("the Hub is down") == 1
+
+
+def test_only_smart_turn_needs_onnxruntime(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr(kit, "hub_files", lambda *_: [Path(smart_turn.FILE)])
+    spec = find_spec(smart_turn.__name__)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    judge = module.SmartTurn(None)
+    for _ in range(2):
+        judge.prepare()
+        assert asyncio.run(judge.has_finished(QUESTION)) is None
+        judge._fetching.join()
+    [record] = caplog.records
+    assert "onnxruntime" in record.getMessage()
 
 
 @needs_copy

@@ -26,8 +26,13 @@ def chunks_of(*parts, rate=RATE, size=None):
     return [Chunk(audio=Audio(pcm=pcm[at : at + size], sample_rate=rate)) for at in cuts]
 
 
-def pairs(chunks):
+def every_pair(chunks):
     return [(chunk.data["event"], chunk.data["ms"]) for chunk in chunks]
+
+
+def pairs(chunks):
+    """The events of turns."""
+    return [pair for pair in every_pair(chunks) if pair[0] != "quiet"]
 
 
 def heard(detector, *parts, rate=RATE, size=None, **params):

@@ -7,8 +7,7 @@ import logging
 import threading
 import time
 from pathlib import Path
-
-import onnxruntime
+from typing import Any
 
 from stagemesh import Batcher, invalid
 from stagemesh_services import kit
@@ -75,7 +74,9 @@ class SmartTurn:
             )
 
 
-def _open(file: Path) -> onnxruntime.InferenceSession:
+def _open(file: Path) -> Any:
+    import onnxruntime  # Here, since Silero does without it.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # By default it takes every core, and spins on it.
     session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])

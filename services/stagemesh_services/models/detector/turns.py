@@ -10,6 +10,8 @@ Event = tuple[str, int]
 _PAUSE_MS = 64
 # Longer than a click, and shorter than a "no".
 _SHORTEST_SPEECH_MS = 96
+# How often it says that nobody speaks, so that a call can drop that sound.
+_QUIET_EVERY_MS = 2048
 # Silero is never sure, so beyond these it would hear speech always, or never.
 _LOWEST_THRESHOLD, _HIGHEST_THRESHOLD = 0.1, 0.95
 
@@ -26,6 +28,8 @@ class Turns:
         self.began: int | None = None
         self._speaking = False
         self._stopped = 0
+        # Where the last `end` or `quiet` was.
+        self._settled = 0
         # How long the sound has disagreed with `_speaking`.
         self._doubt_ms = 0
 
@@ -39,12 +43,15 @@ class Turns:
         self.ms += STEP_MS
         needed = self._stop_at if self._speaking or self._doubt_ms else self._start_at
         self._doubt_ms = 0 if (chance >= needed) == self._speaking else self._doubt_ms + STEP_MS
-        if self._doubt_ms < (_PAUSE_MS if self._speaking else _SHORTEST_SPEECH_MS):
+        if self._doubt_ms >= (_PAUSE_MS if self._speaking else _SHORTEST_SPEECH_MS):
+            return self._change()
+        if self.began is not None or self._doubt_ms or self.ms - self._settled < _QUIET_EVERY_MS:
             return None
-        return self._change()
+        self._settled = self.ms
+        return "quiet", self.ms
 
     def end(self) -> Event:
-        self.began = None
+        self.began, self._settled = None, self.ms
         return "end", self.ms
 
     def close(self) -> list[Event]:

@@ -13,7 +13,7 @@ from paths import DATA
 from stagemesh.pipeline import builtins, checkpoint
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
-from stagemesh.pipeline.importing import check_target, import_target
+from stagemesh.pipeline.importing import check_target, import_target, source_of
 from stagemesh.pipeline.load import load_pipeline, model_location
 from stagemesh_coordinator.cli.commands import check
 
@@ -128,7 +128,7 @@ def test_a_package_registers_stages_pipelines_and_checkpoints(tmp_path):
     write("site/mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
     write(
         "site/mine-1.dist-info/entry_points.txt",
-        "[stagemesh.stages]\necho = mine:echo\n"
+        "[stagemesh.stages]\necho = mine:echo\ndetector = mine:echo\nchat = mine:echo\n"
         "[stagemesh.pipelines]\ntalk = mine:TALK\nbroken = mine:echo\n"
         "[stagemesh.checkpoints]\nomni = mine:TALK\n",
     )
@@ -136,6 +136,9 @@ def test_a_package_registers_stages_pipelines_and_checkpoints(tmp_path):
     config = write("ckpt/config.json", '{"model_type": "omni", "architectures": ["AForCausalLM"]}')
 
     assert import_target("echo", None)() == "echo"
+    # A name that we took after a release stays with a package that has it.
+    assert import_target("detector", None) is import_target("echo", None)
+    assert source_of("chat", None)[0].match("models/chat/stage.py")
     assert load_pipeline("talk").stages["think"].model == "org/omni"
     models = [stage.model for stage in load_pipeline("ckpt").stages.values()]
     assert models == [str(config.parent), str(config.parent), "org/codec", None]

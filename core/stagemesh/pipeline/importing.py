@@ -19,6 +19,8 @@ from stagemesh.pipeline.spec import CodeSpec, Pipeline
 
 # Starts the name of what a vLLM-Omni file asks for and we do not have.
 UNIMPLEMENTED = "unimplemented."
+# Built-in names that a package was free to register under an earlier release, and so keeps.
+_LATER_NAMES = ("detector",)
 
 
 def import_target(uses: str, folder: Path | None) -> Any:
@@ -92,7 +94,8 @@ def _resolve(uses: str) -> tuple[str, list[str]]:
     if missing := unimplemented(uses):
         raise PipelineError(missing)
     builtin = builtins.builtin("stages")
-    if ":" in uses or uses in builtin:
+    is_taken = uses in _LATER_NAMES and uses in builtins.registered("stages")
+    if ":" in uses or (uses in builtin and not is_taken):
         module_name, _, name = builtin.get(uses, uses).partition(":")
         return module_name, name.split(".")
     registered = builtins.registered("stages")

@@ -2,12 +2,13 @@
 
 import asyncio
 import random
+import threading
 from collections import Counter
 from contextlib import aclosing, closing
 
 import pytest
 import torch
-from test_torch_engine import FAMILIES, WIDE, prompt_of, start, together  # noqa: F401
+from test_torch_engine import FAMILIES, WIDE, collect, prompt_of, start, together  # noqa: F401
 
 import tiny
 from stagemesh import MeshError, ModelPlugin
@@ -173,6 +174,44 @@ def test_a_plugin_shares_only_what_it_says_and_hidden_states_are_whole(start):
             ask(shared, SYSTEM, shift=0, sharing=wrong)
 
 
+def test_states_that_a_cancelled_turn_skipped_come_with_the_next(start):
+    model, entered, allowed = tiny.causal_model(), threading.Semaphore(0), threading.Semaphore(0)
+    engine = start(model, hooks=HookSettings(hidden_states=True), prefill_tokens=20)
+    ask(engine, SYSTEM)
+    prompt = [*SYSTEM, 1, 1]
+
+    def hold(*_):
+        entered.release()
+        assert allowed.acquire(timeout=60)
+
+    async def main():
+        with closing(engine.session()) as session, closing(engine.session()) as other:
+            with model.register_forward_pre_hook(hold):
+                long = asyncio.create_task(collect(other.generate([2] * 90, Sampling(1))))
+                await asyncio.to_thread(entered.acquire)
+                first = asyncio.create_task(collect(session.generate(prompt, FEW)))
+                await asyncio.sleep(0)
+                allowed.release()
+                # It has found its start by now, but the long prompt fills this step too.
+                await asyncio.to_thread(entered.acquire)
+                first.cancel()
+                await asyncio.wait([first])
+            allowed.release()
+            await long
+            return [token async for token in session.generate(prompt, Sampling(1))]
+
+    tokens = asyncio.run(main())
+    assert [at for each in tokens for at in range(*each.output[:2])] == list(range(len(prompt)))
+
+
+def test_rows_that_overflow_spoil_nothing_before_them(start):
+    engine, rows = start(), torch.full((1, 64), torch.inf)
+    with pytest.raises(MeshError, match="not finite"):
+        ask(engine, [*SYSTEM, EMBEDDED, 1], embeds=rows)
+    wanted = tiny.greedy(tiny.causal_model(), SYSTEM, 4, eos_token_id=None)
+    assert ids(ask(engine, SYSTEM)[0]) == wanted
+
+
 class Simulation:
     """The scheduler with no model. A cell holds the whole start that its position ends."""
 
@@ -210,8 +249,7 @@ class Simulation:
     def step(self):
         for job, count in self.scheduler.schedule():
             sequence, start = job.sequence, job.sequence.cached
-            self.skipped += max(0, start - max(job.reached, job.inherited))
-            job.reached = start + count
+            self.skipped += max(0, start - sequence.given)
             for at, cell in enumerate(cells_of(sequence.blocks, start, start + count), start):
                 self.cells[cell] = self.held_by(sequence, at)
             self.scheduler.advance(sequence, count)

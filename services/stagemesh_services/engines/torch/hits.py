@@ -61,7 +61,7 @@ class Hits:
             return []
         outputs = []
         # In pieces no larger than a step's, which is what readers and edges are sized for.
-        for first in range(max(reached, job.inherited), start, self._step_tokens):
+        for first in range(job.sequence.given, start, self._step_tokens):
             end = min(first + self._step_tokens, start)
             states = self._cache.states(cells_of(job.sequence.blocks, first, end))
             outputs.append(StepOutput(first, end, {}, states))

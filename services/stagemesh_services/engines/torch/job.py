@@ -34,6 +34,8 @@ class Sequence:
     key: bytes = b""
     # How many of the first blocks are in the prefix cache.
     filed: int = 0
+    # How many of the first positions have had their output, in this answer or an earlier one.
+    given: int = 0
     embeds: torch.Tensor | None = None
     slot: int = 0
     # Whether more of this turn's input is on its way to the plugin.
@@ -63,8 +65,7 @@ class Job:
         self.results: asyncio.Queue[Token | Exception] = asyncio.Queue()
         self.written = 0
         self.read = 0
-        # How many positions the session's earlier answers left it, and how far it has come.
-        self.inherited = 0
+        # The furthest position that it has come to.
         self.reached = 0
         # False while the plugin waits for input.
         self.ready = True

@@ -29,8 +29,9 @@ class Scheduler:
     def add(self, job: Job) -> None:
         sequence = job.sequence
         # The last token always runs, for its logits.
-        job.inherited = min(sequence.cached, shared_start(sequence.names, job.names[:-1]))
-        self._cache.cut(sequence, job.inherited)
+        kept = min(sequence.cached, shared_start(sequence.names, job.names[:-1]))
+        self._cache.cut(sequence, kept)
+        sequence.given = min(sequence.given, kept)
         sequence.tokens, sequence.names, sequence.embeds = list(job.prompt), job.names, job.embeds
         job.meter.enter_queue()
         self.waiting.append(job)
@@ -54,6 +55,7 @@ class Scheduler:
     def advance(self, sequence: Sequence, count: int) -> None:
         """Notes that `count` more of its tokens have run."""
         sequence.cached += count
+        sequence.given = max(sequence.given, sequence.cached)
         self._cache.file(sequence)
 
     def jobs(self) -> list[Job]:

@@ -41,6 +41,20 @@ def test_the_least_recently_used_goes_and_what_is_too_large_drops_nothing():
     assert asyncio.run(main()) == [3, 4, 5, 11, 11, 4]
 
 
+def test_encodings_of_next_to_no_size_are_bounded_too():
+    cache, runs = MediaCache({"media_cache_mib": 1}, lambda _: 0), []
+
+    async def encode(key):
+        runs.append(key)
+
+    async def main():
+        for key in [*range(1100), 1099, 0]:
+            await cache.get(key, partial(encode, key))
+
+    asyncio.run(main())
+    assert runs == [*range(1100), 0]
+
+
 def test_neither_a_cancel_nor_a_failure_reaches_another_request():
     async def main():
         encoder = Encoder()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -17,6 +17,8 @@ Encoded = TypeVar("Encoded")
 
 # A cancelled request is often sent again at once, so its encoding goes on, if few are running.
 _MOST_UNWANTED = 2
+# About what an entry takes beside its encoding, which may be a few bytes.
+_ENTRY_BYTES = 1024
 
 
 @dataclass
@@ -32,8 +34,9 @@ class MediaCache(Generic[Encoded]):
         "media_cache_mib": Param(int, 256, "The most memory for encoded media.", minimum=0),
     }
 
-    def __init__(self, args: dict[str, Any], size: Callable[[Encoded], int]) -> None:
-        self._limit, self._used, self._size = args["media_cache_mib"] * MIB, 0, size
+    def __init__(self, args: Mapping[str, Any], size: Callable[[Encoded], int]) -> None:
+        self._limit, self._used = args["media_cache_mib"] * MIB, 0
+        self._size = lambda encoded: size(encoded) + _ENTRY_BYTES
         self._kept: OrderedDict[Hashable, Encoded] = OrderedDict()
         self._running: dict[Hashable, _Work] = {}
 

@@ -13,6 +13,7 @@ from dynin_kit import T, collect, run
 from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.telemetry.metrics import WORKER
+from stagemesh_services.models.dynin import planner
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.decoders import Token2Audio, Token2Image
 from stagemesh_services.models.dynin.plan import choose_task, made_by
@@ -185,6 +186,14 @@ def test_a_follow_up_sees_the_latest_pictures(stage, passes):
     assert first == again == resent != second == later
     assert (first[0], second[0], heard[0]) == (126089, 126089, 126096)
     assert words(passes[5]) == "user\nwhat?assistant\nA fox.user\nwhy?assistant\n"
+
+
+def test_a_picture_is_encoded_once_for_each_resolution(stage, monkeypatch):
+    sides, square = [], planner.square
+    monkeypatch.setattr(planner, "square", lambda *args: sides.append(args[1]) or square(*args))
+    turns = [Chunk(text="what?", image=kit.png(77), segment_end=True), Chunk(text="why?")]
+    answers = [run(stage, turns, max_tokens=1, resolution=side) for side in (32, 64, 32)]
+    assert sides == [32, 64] and answers[0] == answers[2]
 
 
 def test_a_question_can_be_asked_without_the_earlier_picture(stage):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stagemesh import Audio, Batcher, Chunk, Conversation, Image, Request, Turn, invalid, parts_of
-from stagemesh_services.kit import Checkpoint, decode_image
+from stagemesh_services.kit import Checkpoint, MediaCache, decode_image
 from stagemesh_services.models.dynin.config import Config
 from stagemesh_services.models.dynin.files import codec
 from stagemesh_services.models.dynin.image_codec import STRIDE, ImageEncoder, square
@@ -23,6 +24,7 @@ from stagemesh_services.models.dynin.prompts import (
 )
 
 _UNITS = "speech_units"
+_CODE_BYTES = 40  # a Python int, and its place in a list
 
 
 class Planner:
@@ -36,12 +38,15 @@ class Planner:
         self._encode: Batcher[tuple[Image, int], list[int]] = Batcher(
             lambda items: [encoder(square(decode_image(image), side)) for image, side in items], 1
         )
+        self._media: MediaCache[list[int]] = MediaCache(args, lambda c: _CODE_BYTES * len(c))
 
     def conversation(self, request: Request) -> Conversation:
         context, takes = self.config.context, ("image", f"data.{_UNITS}")
         return Conversation(request, context, takes=takes, inputs=_checked(request.inputs, context))
 
-    async def plan(self, turn: Turn, params: dict[str, Any], outputs: Collection[str]) -> Plan:
+    async def plan(
+        self, request: Request, turn: Turn, params: dict[str, Any], outputs: Collection[str]
+    ) -> Plan:
         codes = [unit for chunk in turn.chunks for unit in chunk.data[_UNITS]]
         question, context = turn.messages[-1], self.config.context
         makes = made_by(params["task"], outputs)
@@ -63,8 +68,10 @@ class Planner:
                     f"but the context holds {context}",
                     "image",
                 )
-            for index in np.linspace(0, len(images) - 1, count, dtype=int):
-                codes += await self._encode((images[index], side))
+            frames = [images[at] for at in np.linspace(0, len(images) - 1, count, dtype=int)]
+            digests = await self._media.digests(request, frames)
+            for frame, digest in zip(frames, digests, strict=True):
+                codes += await self._media.get((digest, side), partial(self._encode, (frame, side)))
         return await asyncio.to_thread(
             make_plan, self.vocabulary, task, params, turn.messages, codes
         )

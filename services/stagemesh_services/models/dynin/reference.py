@@ -26,7 +26,7 @@ def _run(case: Case, _: str) -> dict[str, list[Chunk]]:
     if TextRules.asked(case.params[first]):  # The plain loops know none of them.
         return {}
     checkpoint = case.checkpoint(first)
-    planner = Planner(checkpoint, case.pipeline.stages[first].args)
+    planner = Planner(checkpoint, defaults(kinds[first].args) | case.pipeline.stages[first].args)
     if (plan := _plan(planner, case, first)) is None:
         return {}
     forward = llama(planner.config, checkpoint.tensors(PREFIX))
@@ -51,7 +51,7 @@ def _plan(planner: Planner, case: Case, stage: str) -> Plan | None:
 
     async def planning(request: Request) -> AsyncIterator[Chunk]:
         async for turn in planner.conversation(request):
-            plans.append(await planner.plan(turn, case.params[stage], outputs))
+            plans.append(await planner.plan(request, turn, case.params[stage], outputs))
             yield Chunk()
 
     run_stage(planning, case.inputs)

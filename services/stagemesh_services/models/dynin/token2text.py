@@ -11,7 +11,7 @@ import torch
 from grpc import StatusCode
 
 from stagemesh import Chunk, MeshError, Param, Request, Stepper, invalid
-from stagemesh_services.kit import Checkpoint, TextRules
+from stagemesh_services.kit import Checkpoint, MediaCache, TextRules
 from stagemesh_services.models.dynin.backbone import Backbone
 from stagemesh_services.models.dynin.config import PREFIX
 from stagemesh_services.models.dynin.files import codec_args
@@ -32,6 +32,7 @@ class Token2Text:
     args: ClassVar[dict[str, Param]] = {
         **{name: Checkpoint.args[name] for name in ("revision", "dtype")},
         **codec_args("image_codec"),
+        **MediaCache.args,
         "max_batch_size": Param(int, 8, "The most requests in one forward pass.", minimum=1),
     }
 
@@ -53,7 +54,7 @@ class Token2Text:
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._planner.conversation(request):
-            plan = await self._planner.plan(turn, request.params, request.outputs)
+            plan = await self._planner.plan(request, turn, request.params, request.outputs)
             check_wanted(request, plan.makes)
             if plan.makes != "text":
                 for name in TextRules.asked(request.params):

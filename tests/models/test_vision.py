@@ -220,6 +220,26 @@ def test_bad_input_is_named(answer, chunks, cause):
     assert caught.value.code is StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.parametrize("rest", [[Chunk(image=Image(b"junk"))], [IMAGE_A] * 30])
+def test_a_prompt_is_refused_before_any_picture_is_encoded(encoder, rest):
+    new, passes = Chunk(image=encode_png(noise(seed=10 + len(rest)))), []
+    with (
+        encoder._model.connector.register_forward_hook(lambda *call: passes.append(call)),
+        pytest.raises(MeshError, match=r"image 2|context holds"),
+    ):
+        asyncio.run(call(encoder, [new, *rest]))
+    assert not passes
+
+
+def test_a_prompts_pictures_share_a_pass_and_need_no_cache(checkpoint, encoder):
+    chunks, sizes = [IMAGE_A, IMAGE_B, IMAGE_A], []
+    with loaded(Encoder, checkpoint, dtype="float32", media_cache_mib=0) as bare:
+        bare._model.connector.register_forward_hook(lambda *call: sizes.append(len(call[2])))
+        got, wanted = (asyncio.run(call(e, chunks, split_images=False)) for e in (bare, encoder))
+    torch.testing.assert_close(got[0].embeds, wanted[0].embeds)
+    assert sizes == [2]
+
+
 def test_a_checkpoint_resolves_to_the_pipeline(checkpoint):
     pipeline = load_pipeline(checkpoint)
     assert pipeline.name == "vision"

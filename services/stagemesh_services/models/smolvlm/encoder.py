@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from transformers import Idefics3Model
@@ -14,18 +14,34 @@ from transformers import Idefics3Model
 from stagemesh import Batcher, Chunk, Conversation, Image, Param, Request, invalid
 from stagemesh_services.kit import Checkpoint, MediaCache
 from stagemesh_services.models.smolvlm.config import open_checkpoint
-from stagemesh_services.models.smolvlm.prompt import Message, check_length, expand, pieces_of
+from stagemesh_services.models.smolvlm.prompt import (
+    Expanded,
+    Message,
+    check_length,
+    expand,
+    pieces_of,
+)
 from stagemesh_services.models.smolvlm.reference import REFERENCE
 
 # A picture at the pixel limit takes most of a gigabyte on its way to tiles.
 _DECODING_THREADS = 2
 
 
-class _Seen(NamedTuple):
-    """The ids that stand for a picture, and a row for each image token among them."""
+class _Picture:
+    """One of a prompt's. It is decoded only for what the cache lacks, and then once."""
 
-    ids: list[int]
-    features: torch.Tensor
+    def __init__(self, decode: Callable[[], Awaitable[Expanded]], batcher: Batcher) -> None:
+        self._decode, self._batcher = decode, batcher
+        self._expanded: Expanded | None = None
+
+    async def ids(self) -> torch.Tensor:
+        self._expanded = await self._decode()
+        return torch.tensor(self._expanded[0])
+
+    async def rows(self) -> torch.Tensor:
+        """One for each image token among its ids."""
+        _, tiles = self._expanded or await self._decode()
+        return await asyncio.to_thread(torch.cat, await asyncio.gather(*map(self._batcher, tiles)))
 
 
 class _WithoutDecoder(Idefics3Model):
@@ -57,7 +73,7 @@ class Encoder:
         self._model = checkpoint.load(_WithoutDecoder, config=config).to(device)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decoding")
         self._batcher = Batcher(self._encode_tiles, args["max_batch_size"])
-        self._media: MediaCache[_Seen] = MediaCache(args, lambda seen: seen.features.nbytes)
+        self._media: MediaCache[torch.Tensor] = MediaCache(args, lambda each: each.nbytes)
 
     async def warmup(self) -> None:
         messages = [{"role": "user", "content": "Hi"}]
@@ -92,26 +108,21 @@ class Encoder:
         images = [piece for piece in pieces if isinstance(piece, Image)]
         digests = iter(await self._media.digests(request, images))
         ids: list[int] = []
-        features: list[torch.Tensor] = []
+        pictures: list[tuple[bytes, _Picture]] = []
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._decoding)
         for piece in pieces:
             if isinstance(piece, int):
                 ids.append(piece)
                 continue
+            decode = partial(in_thread, expand, self._processor, len(pictures) + 1, piece, split)
+            digest, picture = next(digests), _Picture(decode, self._batcher)
+            pictures.append((digest, picture))
             # One at a time, so that only one is ever in memory at its full size.
-            see = partial(self._see, piece, len(features) + 1, split, len(ids))
-            seen = await self._media.get((next(digests), split), see)
-            ids += seen.ids
-            features.append(seen.features)
+            ids += (await self._media.get((digest, split, "ids"), picture.ids)).tolist()
             check_length(len(ids), self._context, True)
-        return await asyncio.to_thread(self._merge, ids, features)
-
-    async def _see(self, image: Image, number: int, split: bool | None, start: int) -> _Seen:
-        ids, tiles = await asyncio.get_running_loop().run_in_executor(
-            self._decoding, expand, self._processor, number, image, split
-        )
-        check_length(start + len(ids), self._context, True)
-        features = await asyncio.gather(*map(self._batcher, tiles))
-        return _Seen(ids, await asyncio.to_thread(torch.cat, features))
+        # Only now, so that a bad prompt is refused before the slow part, and pictures share passes.
+        rows = (self._media.get((digest, split, "rows"), each.rows) for digest, each in pictures)
+        return await asyncio.to_thread(self._merge, ids, await asyncio.gather(*rows))
 
     @torch.inference_mode()
     def _encode_tiles(self, tiles: list[torch.Tensor]) -> list[torch.Tensor]:

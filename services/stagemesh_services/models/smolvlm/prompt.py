@@ -10,6 +10,8 @@ from stagemesh import Image, MeshError, invalid
 from stagemesh_services.kit import decode_image, render
 
 Message = dict[str, Any]
+# The ids that stand for a picture, and a tile for each run of the image token.
+Expanded = tuple[list[int], list[torch.Tensor]]
 
 
 def pieces_of(
@@ -27,10 +29,7 @@ def pieces_of(
     return pieces
 
 
-def expand(
-    processor: Any, number: int, image: Image, split: bool | None
-) -> tuple[list[int], list[torch.Tensor]]:
-    """The ids that stand for a picture, and a tile for each run of the image token."""
+def expand(processor: Any, number: int, image: Image, split: bool | None) -> Expanded:
     try:
         picture = decode_image(image)
     except MeshError as error:

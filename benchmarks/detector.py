@@ -33,7 +33,7 @@ QUESTION = Path(__file__).parents[1] / "examples/question.wav"
 PIPELINE = "stages: {detect: {uses: detector, devices: cpu, output: data}}"
 WARMUP_SECONDS = 2
 # The sound after an event's `ms` that the detector must hear before it can know.
-SETTLED_AFTER_MS = {"speech": 96, "pause": 64, "end": 0}
+SETTLED_AFTER_MS = {"speech": 96, "pause": 64, "end": 0, "quiet": 0}
 
 
 def conversation(files):

@@ -29,7 +29,9 @@ BLOCK = SECOND // 50
 PAGE = 4096
 ALSA = """pcm.default {{
     type asym
-    capture.pcm {{ type file; slave.pcm {{ type null }}; file "/dev/null"; infile "{0}/microphone" }}
+    capture.pcm {{
+        type file; slave.pcm {{ type null }}; file "/dev/null"; infile "{0}/microphone"
+    }}
     playback.pcm {{ type file; slave.pcm {{ type null }}; file "{0}/speaker" }}
 }}"""
 

@@ -1,6 +1,7 @@
 """Standalone stages: ordinary requests never meet them, and the mesh can do without them."""
 
 import os
+import re
 import signal
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from http_kit import openai_client, user
 from meshes import (
     background,
     cli,
@@ -28,6 +30,7 @@ running, mesh = mesh_fixture(
     {
         "main": {"output": "text"},
         "side": {"uses": "stages:shout", **APART},
+        "chats": {"uses": "live_stages:answer", **APART, "output": "text"},
         "detect": {"uses": "detector", **APART},
         "broken": {"uses": "stages:no_such_stage", **APART},
         "far": {"address": free_address(), **APART},
@@ -47,6 +50,11 @@ def test_only_an_entry_reaches_one(mesh):
     assert is_serving(mesh)
     # As for a pipeline with one output, which names no speaker.
     assert cli("run", "--address", mesh.address, "--text", "hi").stdout == "hi\n"
+
+
+def test_one_that_chats_does_not_take_the_pipelines_chats(mesh):
+    answer = openai_client(mesh).chat.completions.create(model="any", messages=[user("hi")])
+    assert answer.choices[0].message.content == "hi"
 
 
 @pytest.mark.parametrize(("stage", "why"), [("broken", "no_such_stage"), ("far", "unreachable")])
@@ -90,5 +98,9 @@ def test_a_coordinator_needs_no_address_for_one(tmp_path):
     ):
         eventually(lambda: "far is not ready: 127.0.0.1" in log.read_text())
         assert "serving without side: it has no address" in log.read_text()
-        assert is_serving(client) and not replicas(client, "side")
+        assert is_serving(client)
+        # Or it would count as down, for a program that waits for every stage and for the alerts.
+        assert [stage.name for stage in client.describe().stages] == ["main", "far"]
+        metrics = http_get(client.describe().http_address, "/metrics")
+        assert set(re.findall(r'stage_replicas{.*stage="(\w+)"', metrics)) == {"main", "far"}
         assert "no address" in failure(client.generate("hi", entry="side")).message

@@ -55,6 +55,7 @@ class ServedPipeline:
         stages = {
             name: response.stages.add(name=name, output=stage.output)
             for name, stage in self.pipeline.stages.items()
+            if name not in self.membership.left_out
         }
         replicas = sorted(self.membership.all(), key=lambda replica: replica.address)
         descriptions = await asyncio.gather(*(replica.describe() for replica in replicas))

@@ -36,6 +36,8 @@ class Membership:
         self.replicas: dict[str, list[Replica]] = {name: [] for name in pipeline.stages}
         # What each stage last declared, which is kept while it is down.
         self.declared: dict[str, StatusResponse] = {}
+        # Standalone stages that this deployment does not have, and so does not report as down.
+        self.left_out: set[str] = set()
         self.pipeline = pipeline
         self.security = security
         self.label = label

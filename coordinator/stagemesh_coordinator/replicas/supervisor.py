@@ -42,6 +42,7 @@ class Supervisor:
             placements = self._placements[membership.pipeline.name]
             for name in placements:
                 hint = f"--set stages.{name}.address=HOST:PORT"
+                membership.left_out.add(name)
                 membership.do_without(name, f"it has no address; give it one with {hint}")
             placements.clear()
         self._memberships = memberships

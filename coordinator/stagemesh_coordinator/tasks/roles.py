@@ -59,7 +59,8 @@ class Roles:
         return makes and not self._all_declared()
 
     def find(self, task: str) -> TaskRole | None:
-        stages = list(self.pipeline.stages)
+        # A chat goes in at the pipeline's input, and no edge leads to a standalone stage.
+        stages = self.pipeline.graph_stages if task == "chat" else self.pipeline.stages
         doers = [name for name in stages if self.does(name, task)]
         # Of several that chat, the last has the final word.
         for name in reversed(doers) if task == "chat" else doers:

@@ -21,6 +21,7 @@ from http_stages import PITCH
 from live_stages import EDGES, STAGES, WORD_SECONDS
 from meshes import background, cli, eventually, metric, write_pipeline
 from paths import ROOT
+from stagemesh import launch
 
 # What PortAudio chooses for a device that takes any rate.
 RATE = 44100
@@ -152,7 +153,7 @@ def test_speech_stops_the_player_and_the_model_keeps_what_was_played(mesh, tmp_p
 
 @needs_portaudio
 def test_half_duplex_does_not_listen_while_the_answer_plays(mesh, tmp_path):
-    flags = ("--address", mesh.address, "--param", "answer.words=10", "--instructions", "Hi")
+    flags = ("--address", mesh.address, "--param", "answer.words=4", "--instructions", "Hi")
     with talking(tmp_path, *flags, "--half-duplex") as (room, process):
         room.most = SECOND
         room.say(question())
@@ -160,19 +161,22 @@ def test_half_duplex_does_not_listen_while_the_answer_plays(mesh, tmp_path):
         room.say(question() + bytes(2 * SECOND))
         room.most, room.quiet_bytes = float("inf"), 0
         eventually(lambda: room.quiet_bytes > SECOND)
-        time.sleep(0.5)  # It also waits for the echo to die.
+        # The echo has to die, and the server's clock to catch up with this quick speaker.
+        time.sleep(6 * WORD_SECONDS)
         room.say(question())
         eventually(lambda: "kept=" in room.output())
         hang_up(mesh, process)
     assert room.output().count("you: a sound") == 2
-    assert "kept=12\n" in room.output()
+    assert "kept=6\n" in room.output()
     assert "interrupt" not in room.output("err")
 
 
 @needs_portaudio
 def test_a_pipeline_that_cannot_find_turns_ends_the_call(tmp_path):
-    pipeline = write_pipeline(tmp_path, {"hear": STAGES["hear"]})
-    with talking(tmp_path, pipeline) as (room, process):
+    with (
+        launch(write_pipeline(tmp_path, {"hear": STAGES["hear"]})) as deaf,
+        talking(tmp_path, "--address", deaf.address) as (room, process),
+    ):
         assert process.wait(30) == 1
     assert "has no detector" in room.output("err")
 
@@ -182,7 +186,13 @@ def test_a_pipeline_that_cannot_find_turns_ends_the_call(tmp_path):
     [
         ("raise ImportError", "", (), "pip install 'stagemesh[talk]'"),
         ("raise OSError('PortAudio library not found')", "", (), "apt install libportaudio2"),
-        pytest.param("", "", (), "this machine has no microphone", marks=needs_portaudio),
+        pytest.param(
+            "",
+            "pcm.default { type hw; card 31 }",
+            (),
+            "this machine has no microphone",
+            marks=needs_portaudio,
+        ),
         pytest.param(
             "",
             "pcm.default { type null }",

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sending.add_mesh_arguments(parser)
     sending.add_param_argument(parser)
     add = parser.add_argument
-    add("--instructions", default="", metavar="TEXT", help="the system prompt")
-    add("--voice", default="", metavar="NAME", help="one of the pipeline's voices")
+    add("--instructions", metavar="TEXT", help="the system prompt")
+    add("--voice", metavar="NAME", help="one of the pipeline's voices")
     text = "mute the microphone while the answer plays, for use without headphones"
     add("--half-duplex", action="store_true", help=text)
     add("--input-device", metavar="DEVICE", help="the microphone's number, or part of its name")

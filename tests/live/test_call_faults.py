@@ -72,6 +72,14 @@ def test_a_turn_outlives_the_only_detector(mesh):
     assert heard(kill=False) == pytest.approx(heard(kill=True), abs=100)
 
 
+def test_the_silence_that_the_detector_has_judged_is_not_kept(mesh):
+    with mesh.call() as call:
+        call.send(Audio(pcm=bytes(2 * 48000 * 30), sample_rate=48000))
+        call.commit()
+        # A commit takes what the session holds, of which the stage may have 11 s yet to read.
+        assert int(until(call, "transcript")[-1].text.split()[3]) < 20_000
+
+
 def test_with_no_detector_the_caller_is_told_what_to_add_and_a_stop_ends_the_call(tmp_path):
     stages = {name: each for name, each in STAGES.items() if name != "detect"}
     (tmp_path / "live_stages.py").symlink_to(ROOT / "tests/support/live_stages.py")

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import random
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -77,6 +79,53 @@ async def test_a_call_waits_for_its_result_and_the_callers_word():
 
 
 @on_fake_clock
+async def test_an_answer_to_items_of_its_own_goes_last_and_drops_no_history():
+    async with calling() as call:
+        await call.type("x")
+        first = call.got(events.ItemAdded)[0].item.id
+        call.stages.context = 2
+        call.session.respond(items=[first, Item("assistant", ["b"]), Item("user", ["c"])])
+        await asyncio.sleep(5)
+        call.stages.context = 100
+        call.session.respond(items=[Item("user", ["d"])])
+        await asyncio.sleep(5)
+        await call.type("y")
+        assert call.stages.prompts[-1] == ["user: x", SAID, SAID, SAID, "user: y"]
+
+
+@on_fake_clock
+async def test_only_items_of_the_conversation_get_a_transcript():
+    async with calling() as call:
+        call.session.add(Item("user", [sound("a", 100)], "a"))
+        call.session.respond()
+        call.session.delete("a")
+        call.session.respond(items=[Item("user", [sound("b", 100)])], aside=True)
+        await asyncio.sleep(5)
+        assert ["user: b"] in call.stages.prompts and not call.got(events.Transcribed)
+
+
+@pytest.mark.parametrize(
+    ("is_deleted", "end"),
+    [(True, [SAID]), (False, [f"{SAID} c0", "tool: sunny"])],
+    ids=["deleted", "dropped"],
+)
+@on_fake_clock
+async def test_the_model_never_gets_a_result_without_its_call(is_deleted, end):
+    async with calling() as call:
+        call.stages.calls = 1
+        await call.type("x")
+        call.stages.calls, call.stages.context = 0, 100 if is_deleted else 2
+        await call.type("y")
+        call.stages.context = 100
+        call.session.add(Item("result", ["sunny"], call_id="c0"))
+        if is_deleted:
+            call.session.delete(call.got(events.AnswerEnded)[0].items[1].id)
+        call.session.respond()
+        await asyncio.sleep(1)
+        assert call.stages.prompts[-1] == ["user: x", SAID] * is_deleted + ["user: y", *end]
+
+
+@on_fake_clock
 async def test_settings_change_between_answers_and_a_bad_change_changes_nothing():
     async with calling() as call:
         session = call.session
@@ -104,10 +153,8 @@ async def test_a_cancel_keeps_what_was_played():
 @on_fake_clock
 async def test_a_failure_costs_one_answer_and_loses_no_question():
     async with calling(detection=Detection(early_start=False)) as call:
-        call.stages.errors = {
-            "transcribe": [ApiError("gone", status=503)],
-            "answer": [ApiError("broke", status=500)],
-        }
+        call.stages.errors["transcribe"] = [ApiError("gone", status=503)]
+        call.stages.errors["answer"] = [ApiError("broke", status=500)]
         for letter in "abc":
             await call.ask(letter)
         ends = call.got(events.AnswerEnded)
@@ -115,6 +162,52 @@ async def test_a_failure_costs_one_answer_and_loses_no_question():
         assert call.got(events.Transcribed)[0].error.message == "gone"
         assert call.stages.prompts[-1] == ["user: a", "user: b", "assistant: one two", "user: c"]
         assert call.metric("answers_total", status="failed") == 2
+
+
+@pytest.mark.parametrize(("status", "kept"), [(503, ["user: a"]), (400, [])])
+@on_fake_clock
+async def test_a_recording_outlasts_an_outage_but_not_a_second_refusal(status, kept):
+    async with calling(detection=Detection(early_start=False)) as call:
+        call.stages.errors["transcribe"] = [ApiError("no", status=status)]
+        await call.ask("a")
+        call.stages.errors["transcribe"] = [ApiError("no", status=status)]
+        await call.type("x")
+        await call.type("y")
+        assert call.stages.prompts[-1] == [*kept, "user: x", SAID, "user: y"]
+
+
+@on_fake_clock
+async def test_a_question_is_not_blamed_for_a_dead_replica():
+    async with calling() as call:
+        await call.type("x")
+        call.stages.errors["prompt"] = [ApiError("gone", status=503)]
+        await call.type("y")
+        call.stages.context = 3
+        await call.type("z")
+        assert call.stages.prompts[-1] == ["user: y", "user: z"]
+
+
+@on_fake_clock
+async def test_a_bad_picture_anywhere_in_the_history_costs_only_itself():
+    async with calling() as call:
+        for kind, part in (("user", Image(b"bad")), ("user", "a"), ("assistant", "b")):
+            call.session.add(Item(kind, [part]))
+        await call.type("x")
+        await call.type("y")
+        assert call.statuses() == ["failed", "completed"]
+        assert call.stages.prompts[-1] == ["user: a", "assistant: b", "user: x", "user: y"]
+
+
+@on_fake_clock
+async def test_a_result_that_is_too_long_does_not_cost_its_question():
+    async with calling() as call:
+        call.stages.calls, call.stages.text = 1, ""
+        await call.type("x")
+        call.session.add(Item("result", ["huge"], call_id="c0"))
+        call.session.respond()
+        await asyncio.sleep(1)
+        await call.type("y")
+        assert call.stages.prompts[-1] == ["user: x", "assistant: c0", "user: y"]
 
 
 @pytest.mark.parametrize("bad", [Image(b"bad"), "huge"])
@@ -170,9 +263,17 @@ async def test_items_have_limits(monkeypatch):
         assert [session.get(each).size for each in "234"] == [1, 400_001, 400_001]
         with pytest.raises(ApiError, match="no item"):
             session.get("1")
-        session.update(replace(session.settings, retention=None))
-        with pytest.raises(ApiError, match="limit of 4 items"):
-            session.add(Item("user", ["more"]))
+        with pytest.raises(ApiError, match="'input' is over the limit of 4 items"):
+            session.respond(items=[Item("user", ["x"]) for _ in range(5)])
+        call.change(retention=None)
+        await call.say("a", 200)
+        for refused in (lambda: session.add(Item("user", ["x"])), session.commit, session.respond):
+            with pytest.raises(ApiError, match="limit of 4 items"):
+                refused()
+        await call.quiet(1000)
+        assert "limit of 4 items" in call.got(events.Problem)[0].error.message
+        assert [each.item_id for each in call.got(events.Deleted)] == ["0", "1"]
+        assert not call.got(events.Committed) and not call.statuses()
         with pytest.raises(ApiError, match="32 MiB and 64 parts"):
             session.add(Item("user", ["x"] * 65))
 
@@ -187,6 +288,74 @@ async def test_a_session_runs_out_of_time(quiet_ms, limit, at):
         await call.quiet(quiet_ms)
         assert f"(limits.session_{limit})" in (await call.served).message
         assert asyncio.get_running_loop().time() == pytest.approx(at)
+
+
+@on_fake_clock
+async def test_a_session_runs_out_of_time_while_its_last_sound_waits_for_the_detector():
+    async with calling(Limits(session_timeout=5)) as call:
+        call.stages.detector_error = ApiError("gone", status=503)
+        await call.say("a", 400)
+        await call.session.finish()
+        assert (await call.served).code == "session_expired"
+
+
+@on_fake_clock
+async def test_answers_have_limits():
+    async with calling() as call:
+        call.stages.text = "w" * 2**20 + " over"
+        for _ in range(4):
+            call.session.respond(aside=True)
+        with pytest.raises(ApiError, match="4 answers outside the conversation"):
+            call.session.respond(aside=True)
+        await asyncio.sleep(1)
+        errors = [each.error.message for each in call.got(events.AnswerEnded)]
+        assert errors == ["the answer's text is over 1 MiB"] * 4
+
+
+@on_fake_clock
+async def test_an_answer_that_the_sessions_end_cuts_off_gets_its_last_event():
+    async with calling(Limits(session_timeout=1)) as call:
+        call.stages.text = "word " * 100
+        await call.type("x")
+        assert call.kinds()[-2:] == ["ItemDone", "AnswerEnded"]
+        assert call.got(events.AnswerEnded)[0].error.code == "session_expired"
+
+
+@pytest.mark.parametrize("hears", [True, False])
+@on_fake_clock
+async def test_no_sound_waits_for_the_garbage_collector(hears):
+    def held():
+        call.log.clear()
+        call.stages.heard.clear()
+        return sum(size for t in tracemalloc.take_snapshot().traces if (size := t.size) > 60_000)
+
+    async def speak(letter, then_ms):
+        call.session.append(sound(letter, 4000))
+        await call.session.ready()
+        await call.quiet(then_ms)
+
+    gc.disable()
+    tracemalloc.start()
+    try:
+        async with calling() as call:
+            call.stages.hears = hears
+            for then_ms in (120, 320, 600, 1200):  # Two dropped starts, and two interruptions.
+                await speak("a", then_ms)
+            call.stages.errors["transcribe"] = [ApiError("no")]
+            await speak("b", 2000)
+            call.stages.errors["answer"] = [ApiError("no")]
+            await speak("c", 2000)
+            for committed in call.got(events.Committed):
+                call.session.delete(committed.item_id)
+            call.session.clear()
+            await asyncio.sleep(1)
+            assert not held()
+            await speak("d", 600)
+            await speak("e", 120)
+        assert not held()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 @on_fake_clock
@@ -207,7 +376,8 @@ async def test_a_caller_that_does_not_read_holds_its_answer_back_and_is_dropped_
 
 @pytest.mark.parametrize("seed", range(30))
 @on_fake_clock
-async def test_whatever_a_caller_does_the_events_stay_in_order(seed):
+async def test_whatever_a_caller_does_the_events_stay_in_order(seed, monkeypatch):
+    monkeypatch.setattr(items, "MAX_ITEMS", 1024 if seed % 5 else 12)
     rng = random.Random(seed)
     async with calling() as call:
         session = call.session
@@ -227,7 +397,7 @@ async def test_whatever_a_caller_does_the_events_stay_in_order(seed):
             lambda: session.delete(some_item()),
             lambda: session.truncate(some_item(), rng.randrange(1000)),
             lambda: session.update(some_settings()),
-            lambda: call.stages.errors[rng.choice(["transcribe", "answer"])].append(ApiError("x")),
+            lambda: call.stages.errors[rng.choice(list(call.stages.errors))].append(ApiError("x")),
         ]
         call.stages.calls, call.stages.hears = seed % 2, seed % 3 == 0
         for _ in range(80):
@@ -237,6 +407,7 @@ async def test_whatever_a_caller_does_the_events_stay_in_order(seed):
                     deed()
         await session.finish()
         assert not call.served.done()
+        history = [each.id for each in session._context.history.items]
 
     answers, open_items, mirror, speaking = {}, set(), [], None
     for _, event in call.log:
@@ -267,4 +438,4 @@ async def test_whatever_a_caller_does_the_events_stay_in_order(seed):
             case events.Transcribed() | events.Truncated():
                 assert event.item_id in mirror
     assert not (answers or open_items or speaking)
-    assert mirror == [each.id for each in session._history.items]
+    assert mirror == history

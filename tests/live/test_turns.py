@@ -2,7 +2,6 @@
 
 import asyncio
 import tracemalloc
-from dataclasses import replace
 
 import pytest
 
@@ -25,10 +24,6 @@ from stagemesh_coordinator.live.settings import Detection, Reply
 from stagemesh_coordinator.tasks.errors import ApiError
 
 WORK_SECONDS = HEARING_SECONDS + THINKING_SECONDS + WRITING_SECONDS
-
-
-def change(call, **settings):
-    call.session.update(replace(call.session.settings, **settings))
 
 
 @on_fake_clock
@@ -85,11 +80,36 @@ async def test_nothing_leaks_from_a_dropped_start(pause_ms):
         assert call.metric("early_starts_total", outcome="dropped") == 1
 
 
+@on_fake_clock
+async def test_a_dropped_start_does_not_hear_an_older_turn_again():
+    async with calling(detection=Detection(early_start=False)) as call:
+        call.stages.errors["transcribe"] = [ApiError("no", status=500)] * 2
+        await call.ask("a")
+        call.change(detection=Detection())
+        call.stages.errors["transcribe"].clear()
+        call.log.clear()
+        await call.ask("b", 400)
+        await call.say("c", 400)
+        assert call.kinds() == ["SpeechStarted"]
+        await call.quiet(2000)
+        assert call.stages.prompts == [["user: a", "user: bc"]]
+
+
+@pytest.mark.parametrize("request_kind", ["transcribe", "prompt"])
+@on_fake_clock
+async def test_an_early_start_that_fails_costs_no_answer(request_kind):
+    async with calling() as call:
+        call.stages.errors[request_kind] = [ApiError("too many requests", status=429)]
+        await call.ask("a")
+        assert call.statuses() == ["completed"] and call.stages.prompts[-1] == ["user: a"]
+        assert [(each.text, each.error) for each in call.got(events.Transcribed)] == [("a", None)]
+
+
 @pytest.mark.parametrize(
     ("edit", "prompt"),
     [
-        (lambda call: change(call, reply=Reply("New.")), ["system: New.", "user: x", "user: a"]),
-        (lambda call: change(call, transcription={"language": "!"}), ["user: x", "user: a!"]),
+        (lambda call: call.change(reply=Reply("New.")), ["system: New.", "user: x", "user: a"]),
+        (lambda call: call.change(transcription={"language": "!"}), ["user: x", "user: a!"]),
         (lambda call: call.session.add(Item("user", ["y"])), ["user: x", "user: y", "user: a"]),
         (lambda call: call.session.delete("x"), ["user: a"]),
     ],
@@ -167,6 +187,29 @@ async def test_an_answer_that_waits_behind_another_in_the_player_was_not_heard()
         assert call.stages.prompts[-1] == ["user: x", "assistant: one", "user: y", "user: a"]
 
 
+@on_fake_clock
+async def test_deleting_an_answer_that_waits_in_the_player_leaves_the_one_that_plays():
+    async with calling() as call:
+        await call.type("x", seconds=0.6)
+        await call.type("y", seconds=0.6)
+        call.session.delete(call.got(events.AnswerEnded)[1].items[0].id)
+        await call.type("z", seconds=1.2)
+        call.session.interrupt()
+        await call.type("!")
+        heard = ["user: x", "assistant: one two three four", "user: y", "user: z", "user: !"]
+        assert call.stages.prompts[-1] == heard
+
+
+@on_fake_clock
+async def test_words_that_the_voice_never_reached_do_not_stay():
+    async with calling() as call:
+        call.stages.most_spoken = 2
+        await call.type("x")
+        await call.type("y")
+        assert call.statuses() == ["incomplete"] * 2
+        assert call.stages.prompts[-1] == ["user: x", "assistant: one two", "user: y"]
+
+
 @pytest.mark.parametrize(
     ("pieces", "seconds", "heard"),
     [
@@ -202,6 +245,31 @@ async def test_without_interruptions_a_turn_waits_for_the_answer():
         assert call.stages.prompts[1:] == [["user: a", f"assistant: {text}", "user: b"]]
 
 
+@on_fake_clock
+async def test_a_turn_that_waits_is_answered_also_behind_a_system_message():
+    async with calling(detection=Detection(interrupts=False)) as call:
+        call.stages.text = "word " * 60
+        await call.ask("a", 600)
+        await call.ask("b", 600)
+        call.session.add(Item("system", ["Be brief."]))
+        await call.quiet(9000)
+        assert call.stages.prompts[-1][-2:] == ["user: b", "system: Be brief."]
+
+
+@on_fake_clock
+async def test_turns_that_end_just_as_an_answer_does_are_all_answered():
+    async with calling(detection=Detection(interrupts=False)) as call:
+        await call.ask("a", 600)
+        call.change(detection=Detection(interrupts=False, silence_ms=100))
+        await asyncio.sleep(0.001)
+        pieces = [sound(each, ms).pcm for c in "bc" for each, ms in ((c, 100), ("\0", 200))]
+        call.session.append(Audio(pcm=b"".join(pieces), sample_rate=8000))
+        call.session.cancel()
+        await call.session.finish()
+        assert call.statuses() == ["cancelled", "completed", "completed"]
+        assert call.stages.prompts[-1][-1] == "user: c"
+
+
 @pytest.mark.parametrize("settings", [{"detection": Detection(answers=False)}, {"reply": None}])
 @on_fake_clock
 async def test_turns_may_be_only_transcribed(settings):
@@ -227,10 +295,50 @@ async def test_a_model_that_hears_gets_the_sound_and_waits_for_no_words():
         call.stages.hears = True
         await call.ask("a")
         assert call.time_of(events.Text) == pytest.approx(0.92 + THINKING_SECONDS, abs=0.005)
-        change(call, transcription=None)
+        call.change(transcription=None)
         await call.ask("b")
         assert call.stages.prompts[-1] == ["user: <a>", f"assistant: {ANSWER}", "user: <b>"]
         assert list(map(letters, call.stages.heard)) == ["a"]
+
+
+@on_fake_clock
+async def test_a_model_that_hears_only_the_question_gets_the_words_of_earlier_turns():
+    async with calling() as call:
+        call.stages.hears, call.stages.hears_earlier_turns = True, False
+        await call.ask("a")
+        call.stages.calls = 1
+        await call.ask("b")
+        call.session.add(Item("result", ["sunny"], call_id="c0"))
+        call.session.respond()
+        await asyncio.sleep(1)
+        said = f"assistant: {ANSWER}"
+        assert call.stages.prompts[-1] == [
+            "user: a",
+            said,
+            "user: <b>",
+            f"{said} c0",
+            "tool: sunny",
+        ]
+
+
+@on_fake_clock
+async def test_a_commit_in_the_middle_of_a_sample_does_not_garble_what_follows():
+    async with calling(detection=None) as call:
+        for piece in (b"aAb", b"BcC"):
+            call.session.append(Audio(pcm=piece, sample_rate=8000))
+            call.session.commit()
+        await asyncio.sleep(1)
+        assert [each.pcm for each in call.stages.heard] == [b"aA", b"bBcC"]
+
+
+@on_fake_clock
+async def test_a_new_rate_loses_no_sound_that_the_detector_has_yet_to_judge():
+    async with calling(reply=None) as call:
+        for audio in (sound("a", 400), Audio(pcm=b"b" * 6400, sample_rate=16000)):
+            call.session.append(audio)
+            await call.session.ready()
+        await call.session.finish()
+        assert [each.text for each in call.got(events.Transcribed)] == ["a", "b"]
 
 
 @on_fake_clock
@@ -282,7 +390,7 @@ async def test_the_detector_may_change_in_the_middle_of_a_turn(detection):
     async with calling() as call:
         await call.quiet(400)
         await call.say("a", 400)
-        change(call, detection=detection)
+        call.change(detection=detection)
         await call.ask("b")
         assert len(call.got(events.SpeechStarted)) == 1
         assert call.got(events.SpeechStopped)[0].ms in (2200, 2100)
@@ -299,6 +407,18 @@ async def test_a_dead_detector_loses_no_word():
         await call.quiet(6000)
         assert call.stages.prompts[-1] == ["user: ab"] and call.statuses() == ["completed"]
         assert not call.got(events.Problem)
+
+
+@on_fake_clock
+async def test_short_outages_of_the_detector_do_not_add_up_in_a_long_turn():
+    async with calling() as call:
+        for _ in range(2):
+            await call.say("a", 31_000)
+            call.stages.detector_error = ApiError("the replica is gone", status=503)
+            await call.say("b", 200)
+            call.stages.detector_error = None
+        await call.quiet(3000)
+        assert not call.got(events.Problem) and call.stages.prompts[-1] == ["user: ab"]
 
 
 @pytest.mark.parametrize(("status", "seconds"), [(503, 30), (400, 0)])
@@ -348,7 +468,7 @@ async def test_buffered_sound_has_a_limit(monkeypatch):
         call.session.append(sound("a", 6000))
         with pytest.raises(ApiError, match=r"limit of 0\.1 MiB"):
             call.session.append(sound("b", 1000))
-        change(call, detection=Detection(answers=False))
+        call.change(detection=Detection(answers=False))
         await call.ask("c")
         await call.say("d", 8000)
         await call.quiet(1000)

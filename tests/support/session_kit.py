@@ -5,6 +5,7 @@ import contextlib
 import functools
 import selectors
 import uuid
+from dataclasses import replace
 
 from stagemesh import Audio
 from stagemesh.pipeline.spec import Limits
@@ -57,13 +58,15 @@ def letters(audio):
 
 class FakeStages:
     def __init__(self):
-        self.hears = False
+        self.hears, self.hears_earlier_turns = False, True
         self.prompts, self.replies, self.heard = [], [], []
         self.running = 0
         # Each is raised once, by the next request of its kind.
-        self.errors = {"transcribe": [], "answer": []}
+        self.errors = {"transcribe": [], "prompt": [], "answer": []}
         self.detector_error = None
         self.text, self.calls, self.says_its_text = ANSWER, 0, True
+        # The voice stops after this many words.
+        self.most_spoken = 10**6
         # In messages. Those who have a bad picture are refused.
         self.context = 10**6
 
@@ -105,8 +108,8 @@ class FakeStages:
                     elif state == "pause" and at - stopped >= detection.silence_ms:
                         state = "quiet"
                         report("end", at)
-                    elif state == "quiet" and at % 2000 == 0:
-                        report("quiet", at)
+                    if at % 1000 == 0:
+                        report("judged", at)
 
     async def transcribe(self, audio, fields):
         with self._request():
@@ -120,6 +123,8 @@ class FakeStages:
         self.prompts.append([_shown(each) for each in messages])
         self.replies.append(reply)
         with self._request():
+            if errors := self.errors["prompt"]:
+                raise errors.pop()
             if len(messages) > self.context or any("huge" in each.text for each in messages):
                 raise ApiError("the prompt has many tokens, but the context holds few")
             if any(getattr(part, "data", b"") == b"bad" for m in messages for part in m.parts):
@@ -131,12 +136,13 @@ class FakeStages:
             for at, word in enumerate(words):
                 await receive(Said(text=" " * bool(at) + word))
                 await asyncio.sleep(WRITING_SECONDS)
-                if reply.spoken:
+                if reply.spoken and at < self.most_spoken:
                     audio = sound("~", int(WORD_SECONDS * 1000))
                     await receive(Said(audio=audio, audio_text=word * self.says_its_text))
                 if at == 1 and (errors := self.errors["answer"]):
                     raise errors.pop()
-            return Outcome(events.Usage(len(messages), 1), context_tokens=self.context)
+            usage, is_cut = events.Usage(len(messages), 1), len(words) > self.most_spoken
+            return Outcome(usage, context_tokens=self.context, is_speech_cut=is_cut)
 
 
 def _shown(message):
@@ -182,6 +188,9 @@ class Call:
         self.session.add(Item("user", list(parts)))
         self.session.respond()
         await asyncio.sleep(seconds)
+
+    def change(self, **settings):
+        self.session.update(replace(self.session.settings, **settings))
 
     def got(self, kind):
         return [event for _, event in self.log if isinstance(event, kind)]

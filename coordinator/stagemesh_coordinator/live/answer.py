@@ -15,7 +15,7 @@ from stagemesh_coordinator.live.items import START, Item, new_id, seconds_of
 from stagemesh_coordinator.live.playback import Timeline
 from stagemesh_coordinator.live.prompting import Prompting
 from stagemesh_coordinator.live.settings import Reply
-from stagemesh_coordinator.live.stages import Said
+from stagemesh_coordinator.live.stages import Outcome, Said, copy_of
 from stagemesh_coordinator.tasks.errors import ApiError
 
 MAX_ANSWER_MIB = 1
@@ -25,24 +25,29 @@ class Answer:
     """It starts at once, but changes nothing and tells nobody until it is shown.
 
     Until then its output is not read, so it waits in the mesh, and a cancel leaves no trace.
+    It reads the history and the turn that is `coming`, or else the given `items`.
     """
 
     def __init__(
         self,
         context: Context,
         hearing: Hearing,
-        items: list[Item],
         reply: Reply,
         *,
+        coming: Item | None = None,
+        items: list[Item] | None = None,
         aside: bool = False,
         only_if_asked: bool = False,
     ) -> None:
         self.id = new_id("resp")
         self.aside = aside
         self.message: Item | None = None
-        self._context, self._reply = context, reply
-        self._prompting = Prompting(context, items, reply)
-        self._earlier = items
+        self._context, self._hearing, self._reply = context, hearing, reply
+        self._earlier = context.history.items + ([coming] if coming else [])
+        self._read = self._earlier if items is None else items
+        self._prompting = Prompting(context, self._read, reply)
+        # Only the fate of the conversation's own prompt says which of its items have to go.
+        self._may_drop = items is None and not aside
         self._timeline = Timeline()
         self._calls: list[Item] = []
         self._items: list[Item] = []
@@ -52,7 +57,8 @@ class Answer:
         # The clock at the end of speech and at the decision, and then at the words and the text.
         self._turn_times: tuple[float, float] | None = None
         self._heard_at = self._written_at = 0.0
-        self._task = context.spawn(self._run(hearing, only_if_asked))
+        # None once it is over. A cancelled task's traceback and we would hold each other.
+        self._task: asyncio.Task[None] | None = context.spawn(self._run(only_if_asked))
 
     def show(self, on_end: Callable[[Answer], None], tag: Any, spoke_at: float | None) -> None:
         self._on_end = on_end
@@ -60,31 +66,47 @@ class Answer:
         self._context.emit(events.AnswerStarted(self.id, self._reply, self.aside, tag))
         self._shown.set()
 
-    def cancel(self, reason: str = "") -> None:
-        self._task.cancel()
+    def cancel(self, reason: str = "", error: ApiError | None = None) -> None:
+        """With an `error`, it ends as failed."""
+        if self._task:
+            self._task.cancel()
         if self._shown.is_set():
-            self._end("cancelled", reason)
+            self._end("failed" if error else "cancelled", reason, error=error)
+        self._task = None
 
-    async def _run(self, hearing: Hearing, only_if_asked: bool) -> None:
+    async def _run(self, only_if_asked: bool) -> None:
         try:
-            if not self._context.stages.hears:
-                await hearing.words(self._earlier)
-            self._heard_at = self._context.now()
-            outcome = await self._prompting.ask(self._receive, only_if_asked)
+            outcome = await self._ask(only_if_asked)
         except ApiError as error:
-            await self._shown.wait()
-            if not self.aside:
-                self._prompting.blame()
-            return self._end("failed", error=error)
+            if self._may_drop and self._task:
+                self._prompting.blame(error)
+            return self._end("failed", error=copy_of(error))
         await self._shown.wait()
-        self._timeline.is_whole = True
-        if not self.aside:
+        if self._may_drop:
             self._prompting.keep()
             self._prompting.make_room(outcome)
-        if outcome.is_cut:
+        if outcome.is_cut or outcome.is_speech_cut:
             self._end("incomplete", "max_output_tokens", outcome.usage)
         else:
             self._end("completed", "", outcome.usage)
+        if outcome.is_speech_cut:
+            self._forget_unspoken()
+        self._timeline.is_whole = True
+
+    async def _ask(self, only_if_asked: bool) -> Outcome:
+        """A failure before it is shown does not count: starting early must not cost an answer."""
+        while True:
+            try:
+                if not self._context.stages.hears:
+                    if self._hearing.has_failed(self._read):  # Another try would be seen.
+                        await self._shown.wait()
+                    await self._hearing.words(self._read)
+                self._heard_at = self._context.now()
+                return await self._prompting.ask(self._receive, only_if_asked)
+            except ApiError:
+                if self._shown.is_set() or self._task is None:
+                    raise
+            await self._shown.wait()
 
     async def _receive(self, said: Said) -> None:
         await self._shown.wait()
@@ -115,10 +137,10 @@ class Answer:
             self._written_at = self._context.now()
             self.message = Item("assistant", [""], spoken=self._reply.spoken)
             self._add(self.message)
-            if not self.aside:
+            if self._may_drop:
                 self._prompting.keep()
-                if self._reply.spoken:
-                    self._context.playback.timelines[self.message] = self._timeline
+            if self._reply.spoken and not self.aside:
+                self._context.playback.timelines[self.message] = self._timeline
         return self.message
 
     def _add(self, item: Item) -> None:
@@ -128,7 +150,7 @@ class Answer:
         if not self.aside:
             present = set(history.items)
             earlier = reversed([*self._earlier, *self._items])
-            history.insert(item, next((each.id for each in earlier if each in present), START))
+            self._context.insert(item, next((e.id for e in earlier if e in present), START))
             after = history.before(item)
         self._items.append(item)
         empty = item.copy()
@@ -148,6 +170,9 @@ class Answer:
         usage: Usage | None = None,
         error: ApiError | None = None,
     ) -> None:
+        if self._task is None:  # A cancel that meets a timeout comes back as that timeout.
+            return
+        self._task = None
         if self.message:
             self._close(self.message, status == "completed")
         for call in self._calls if status in ("completed", "incomplete") else ():
@@ -157,9 +182,13 @@ class Answer:
         context = self._context
         context.emit(events.AnswerEnded(self.id, status, reason, items, usage or Usage(), error))
         context.recorder.answer(status)
-        if status == "failed" and self.message and self.message.spoken and not self.aside:
-            # What it sent will still be played, and nothing more will be.
+        if status == "failed":
+            self._forget_unspoken()
+        self._on_end(self)
+
+    def _forget_unspoken(self) -> None:
+        """What it sent will still be played, and nothing more will be."""
+        if self.message and self.message.spoken:
             timeline = self._timeline
             self.message.parts[0] = timeline.text = timeline.text_at(timeline.seconds)
             timeline.is_whole = True
-        self._on_end(self)

@@ -7,7 +7,8 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from stagemesh_coordinator.live.items import History
+from stagemesh_coordinator.live.events import Deleted
+from stagemesh_coordinator.live.items import History, Item
 from stagemesh_coordinator.live.outbox import MAX_UNREAD_MIB, Outbox
 from stagemesh_coordinator.live.playback import Playback
 from stagemesh_coordinator.live.recording import LiveRecorder
@@ -35,6 +36,16 @@ class Context:
         self.ended: asyncio.Future[ApiError | None] = loop.create_future()
         self._tasks: set[asyncio.Task[Any]] = set()
 
+    def has_room(self, item: Item) -> bool:
+        return self.settings.retention is not None or self.history.has_room(item)
+
+    def insert(self, item: Item, after: str | None = None) -> None:
+        """Callers keep a copy of the history, so they are told what had to make room."""
+        self.history.insert(item, after)
+        if self.settings.retention is not None:
+            for removed in self.history.make_room(item):
+                self.emit(Deleted(removed.id))
+
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """A task that ends with the session."""
         task = asyncio.create_task(work)
@@ -47,7 +58,6 @@ class Context:
     def end(self, error: ApiError | None = None) -> None:
         if not self.ended.done():
             self.ended.set_result(error)
-        self.outbox.close()
         for task in self._tasks:
             task.cancel()
 

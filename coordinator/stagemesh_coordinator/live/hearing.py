@@ -8,6 +8,7 @@ from stagemesh.media import Audio
 from stagemesh_coordinator.live.context import Context
 from stagemesh_coordinator.live.events import Transcribed
 from stagemesh_coordinator.live.items import Item, seconds_of
+from stagemesh_coordinator.live.stages import copy_of, is_passing
 from stagemesh_coordinator.tasks.errors import ApiError
 
 # A caller who commits faster than they are heard is held back.
@@ -23,14 +24,14 @@ class Hearing:
         self._turnstile = asyncio.Semaphore(_MOST_AT_ONCE)
 
     def start(self, item: Item, is_early: bool = False) -> None:
-        context, held = self._context, self._held.pop(item, None)
+        """Again once an early turn has become an item. A failure until then does not count."""
+        context = self._context
+        for event in self._held.pop(item, ()):
+            if not event.error:
+                context.emit(event)
         if is_early:
             self._held[item] = []
-        for event in held or ():
-            context.emit(event)
-        if held is None and (
-            context.settings.transcription is not None or not context.stages.hears
-        ):
+        if context.settings.transcription is not None or not context.stages.hears:
             self._task(item)
 
     def stop(self, item: Item) -> None:
@@ -42,15 +43,20 @@ class Hearing:
         while len(self._tasks) > most:
             await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_COMPLETED)
 
+    def has_failed(self, items: list[Item]) -> bool:
+        """Whether `words` would try a recording again."""
+        return any(item.unheard() and item not in self._tasks for item in items)
+
     async def words(self, items: list[Item]) -> None:
-        """Only the newest recording can fail an answer. An older one gets one more try."""
+        """Only the newest recording can fail an answer. An older one that is refused is let go."""
         tasks = {item: task for item in items if (task := self._task(item))}
         for item, task in tasks.items():
             await asyncio.wait([task])  # A cancelled answer leaves it running.
             if not task.cancelled() and (error := task.result()):
                 if not any(each.kind == "user" for each in items[items.index(item) + 1 :]):
-                    raise error
-                item.forget(Audio)
+                    raise copy_of(error)
+                if not is_passing(error):
+                    item.forget(Audio)
 
     def _task(self, item: Item) -> asyncio.Task[ApiError | None] | None:
         if item not in self._tasks and item.unheard():
@@ -64,7 +70,8 @@ class Hearing:
                 for at in item.unheard():
                     failure = await self._hear_part(item, at) or failure
         finally:
-            self._tasks.pop(item, None)
+            if self._tasks.get(item) is asyncio.current_task():
+                del self._tasks[item]
         if not (failure or (context.stages.hears and context.settings.reply)):
             item.forget(Audio)
         return failure
@@ -72,13 +79,17 @@ class Hearing:
     async def _hear_part(self, item: Item, at: int) -> ApiError | None:
         context, audio, error = self._context, item.parts[at], None
         assert isinstance(audio, Audio)
+        if at not in item.unheard():  # It was dropped while an earlier part was heard.
+            return None
         fields = context.settings.transcription
         try:
             item.words[at] = (await context.stages.transcribe(audio, fields or {})).strip()
         except ApiError as caught:
-            error = caught
+            error = copy_of(caught)
         if fields is not None:
             event = Transcribed(item.id, at, item.words.get(at, ""), seconds_of(audio), error)
-            tell = self._held[item].append if item in self._held else context.emit
-            tell(event)
+            if item in self._held:
+                self._held[item].append(event)
+            elif item in context.history.items:
+                context.emit(event)
         return error

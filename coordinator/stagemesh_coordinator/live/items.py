@@ -1,9 +1,9 @@
-"""A conversation as an editable list of items, and the messages that a model gets of it."""
+"""A conversation as an editable list of items."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,7 +11,6 @@ from stagemesh.chunk import Part
 from stagemesh.limits import MIB
 from stagemesh.media import Audio, Image
 from stagemesh_coordinator.tasks.errors import ApiError
-from stagemesh_coordinator.tasks.message import Message
 
 MAX_ITEMS = 1024
 MAX_HISTORY_MIB = 64
@@ -50,6 +49,8 @@ class Item:
     name: str = ""
     # The model no longer gets it, but the caller may still refer to it.
     dropped: bool = False
+    # A model has taken a prompt that had it.
+    is_read: bool = False
     # The answer to it failed, so it may be what fails the next one too.
     suspect: bool = False
 
@@ -60,14 +61,18 @@ class Item:
     @property
     def size(self) -> int:
         labels = len(self.name) + len(self.call_id) + sum(map(len, self.words.values()))
-        return labels + sum(map(_size, self.parts))
+        return labels + sum(map(size_of, self.parts))
+
+    @property
+    def has_media(self) -> bool:
+        return any(size_of(part) for part in self.parts if not isinstance(part, str))
 
     def unheard(self) -> list[int]:
         """The places of the recordings that have no words yet."""
         return [
             at
             for at, part in enumerate(self.parts)
-            if isinstance(part, Audio) and _size(part) and at not in self.words
+            if isinstance(part, Audio) and size_of(part) and at not in self.words
         ]
 
     def copy(self) -> Item:
@@ -101,91 +106,79 @@ class History:
         at = self.items.index(item)
         return self.items[at - 1].id if at else None
 
-    def check(self, item: Item, after: str | None, may_drop: bool) -> None:
+    def check(self, item: Item, after: str | None) -> None:
         """Refuses what `insert` should not be given."""
-        if not 0 < len(item.id) <= MAX_ID_LENGTH or item.id == START:
-            message = f"'item.id' must have 1 to {MAX_ID_LENGTH} characters, and not be '{START}'"
-            raise ApiError(message, "item.id")
-        if self.find(item.id):
-            message = f"'item.id': the conversation already has an item {item.id!r}"
-            raise ApiError(message, "item.id", code="item_create_duplicate_item_id")
-        if item.size > MAX_ITEM_MIB * MIB or len(item.parts) > MAX_ITEM_PARTS:
-            limits = f"{MAX_ITEM_MIB} MiB and {MAX_ITEM_PARTS} parts"
-            raise ApiError(f"'item.content' is over the limit of {limits}", "item.content")
-        calls = (each.call_id for each in self.items if each.kind == "call")
-        if item.kind == "result" and item.call_id not in calls:
-            message = f"'item.call_id': the conversation has no call {item.call_id!r:.80}"
-            raise ApiError(message, "item.call_id", code="invalid_tool_call_id")
+        calls = [each.call_id for each in self.items if each.kind == "call"]
+        _check(item, [each.id for each in self.items], calls)
         if after not in (None, START):
             self.get(str(after), "create", "previous_item_id")
-        if not may_drop and self._is_over(item):
-            message = f"the conversation is at its limit of {MAX_ITEMS} items or {MAX_HISTORY_MIB}"
-            raise ApiError(f"{message} MiB, and may drop none; delete some", "item", 429)
+
+    def has_room(self, item: Item) -> bool:
+        return len(self.items) < MAX_ITEMS and _excess([*self.items, item]) <= 0
 
     def insert(self, item: Item, after: str | None = None) -> None:
-        """At the end, if there is no such item as `after`. Past a limit, the oldest make room."""
+        """At the end, if there is no such item as `after`."""
         places = {START: 0} | {each.id: at + 1 for at, each in enumerate(self.items)}
         self.items.insert(places.get(after or "", len(self.items)), item)
-        while self._is_over():
-            others = [each for each in self.items if each is not item]
-            # Media go first, since they are nearly all of the bytes and may have words to stay.
-            heavy = (each for each in others if any(map(_is_media, each.parts)))
-            if len(self.items) <= MAX_ITEMS and (first := next(heavy, None)):
-                first.forget(Audio, Image)
-            else:
-                self.items.remove(min(others, key=lambda each: each.kind == "system"))
 
-    def _is_over(self, *more: Item) -> bool:
-        items = [*self.items, *more]
-        return len(items) > MAX_ITEMS or sum(each.size for each in items) > MAX_HISTORY_MIB * MIB
-
-
-def oldest(items: list[Item], kept_share: float) -> list[Item]:
-    """The whole turns to drop so that about that share is left: one at least, but not the last.
-
-    System messages stay.
-    """
-    kept = [each for each in items if not each.dropped and each.kind != "system"]
-    # A turn may have several items of the user's, such as a picture and a question about it.
-    starts = [at for at in range(1, len(kept)) if kept[at].kind == "user" != kept[at - 1].kind]
-    starts = starts or [at for at in range(1, len(kept)) if kept[at].kind == "user"] or [0]
-    return kept[: next((at for at in starts if at >= len(kept) * (1 - kept_share)), starts[-1])]
+    def make_room(self, newest: Item) -> list[Item]:
+        """Comes back within the limits, oldest first. Returns the items that had to go."""
+        others, excess = [each for each in self.items if each is not newest], _excess(self.items)
+        # Media go first, since they are nearly all of the bytes and may have words to stay.
+        for item in others:
+            if excess > 0:
+                excess -= item.size
+                item.forget(Audio, Image)
+                excess += item.size
+        removed = []
+        for item in sorted(others, key=lambda each: each.kind == "system"):
+            if excess > 0 or len(self.items) > MAX_ITEMS:
+                excess -= item.size
+                self.items.remove(item)
+                removed.append(item)
+        return removed
 
 
-def as_messages(items: Iterable[Item], with_sound: bool) -> list[Message]:
-    """Without `with_sound`, each recording is its words."""
-    messages: list[Message] = []
-    for item in items:
-        if item.dropped:
-            continue
+def no_room() -> ApiError:
+    message = f"the conversation is at its limit of {MAX_ITEMS} items or {MAX_HISTORY_MIB} MiB"
+    return ApiError(f"{message}, and may drop none; delete some", "item", 429)
+
+
+def check_input(given: Iterable[Item]) -> list[Item]:
+    """Items that take the place of the history for one answer are held to the same rules."""
+    items: dict[str, Item] = {}
+    calls, size = set[str](), 0
+    for item in given:
+        _check(item, items, calls)
+        items[item.id], size = item, size + item.size
+        if len(items) > MAX_ITEMS or size > MAX_HISTORY_MIB * MIB:
+            limits = f"{MAX_ITEMS} items or {MAX_HISTORY_MIB} MiB"
+            raise ApiError(f"'input' is over the limit of {limits}", "input", 429)
         if item.kind == "call":
-            if not messages or messages[-1].role != "assistant":
-                messages.append(Message("assistant", [], {}))
-            function = {"name": item.name, "arguments": item.text}
-            call = {"id": item.call_id, "type": "function", "function": function}
-            messages[-1].extra.setdefault("tool_calls", []).append(call)
-        elif item.kind == "result":
-            messages.append(Message("tool", [item.text], {"tool_call_id": item.call_id}))
-        elif parts := _readable(item, with_sound):
-            messages.append(Message(item.kind, parts, {}))
-    return messages
+            calls.add(item.call_id)
+    return list(items.values())
 
 
-def _readable(item: Item, with_sound: bool) -> list[Part]:
-    parts = (
-        item.words.get(at, "")
-        if isinstance(part, Audio) and not (with_sound and _size(part))
-        else part
-        for at, part in enumerate(item.parts)
-    )
-    return [part for part in parts if _size(part)]
+def _check(item: Item, ids: Collection[str], calls: Collection[str]) -> None:
+    if not 0 < len(item.id) <= MAX_ID_LENGTH or item.id == START:
+        message = f"'item.id' must have 1 to {MAX_ID_LENGTH} characters, and not be '{START}'"
+        raise ApiError(message, "item.id")
+    if item.id in ids:
+        message = f"'item.id': the conversation already has an item {item.id!r}"
+        raise ApiError(message, "item.id", code="item_create_duplicate_item_id")
+    if item.size > MAX_ITEM_MIB * MIB or len(item.parts) > MAX_ITEM_PARTS:
+        limits = f"{MAX_ITEM_MIB} MiB and {MAX_ITEM_PARTS} parts"
+        raise ApiError(f"'item.content' is over the limit of {limits}", "item.content")
+    if item.kind == "result" and item.call_id not in calls:
+        message = f"'item.call_id': the conversation has no call {item.call_id!r:.80}"
+        raise ApiError(message, "item.call_id", code="invalid_tool_call_id")
 
 
-def _is_media(part: Part) -> bool:
-    return not isinstance(part, str) and bool(_size(part))
+def _excess(items: list[Item]) -> int:
+    return sum(each.size for each in items) - MAX_HISTORY_MIB * MIB
 
 
-def _size(part: Part) -> int:
+def size_of(part: Part) -> int:
     if isinstance(part, Audio):
         return len(part.file or part.pcm)
     return len(part.data if isinstance(part, Image) else part)

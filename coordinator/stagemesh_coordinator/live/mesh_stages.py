@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import json
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -39,6 +40,7 @@ DETECTOR = "detect: {uses: detector, devices: cpu, output: data, standalone: tru
 # For a model that hears, in a pipeline with no transcriber.
 _TRANSCRIBE = "Transcribe the audio into text. Write nothing else."
 _TOKENS_A_SECOND = 12
+_MARK_MS = 1000
 
 
 class MeshStages:
@@ -51,7 +53,10 @@ class MeshStages:
         self._chats = bool(roles.find("chat"))
         if not self._chats and (roles.may_yet("chat") or not self._transcriber):
             roles.require("chat")  # for its error
-        self.hears = self._chats and Exchange(roles, spoken=False).hearing is None
+        exchange = Exchange(roles, spoken=False) if self._chats else None
+        self._message_parts = (exchange.kinds if exchange else None) or set()
+        self.hears = exchange is not None and exchange.hearing is None
+        self.hears_earlier_turns = "audio" in self._message_parts
 
     def defaults(self, answers: bool) -> Settings:
         if not (answers and self._chats):
@@ -89,22 +94,33 @@ class MeshStages:
         params = {name: value for name, value in detection.params.items() if name in declared}
         Encoder().fields(params, request.params[stage].fields)
 
+        # A detector says nothing of silence. But any stage closes a turn once it reads past its
+        # end, so a turn for each second of sound tells how far it has come.
+        marks: deque[int] = deque()
+
         async def feed() -> None:
+            ms = marked = 0.0
             try:
                 async for audio in sound:
-                    call.put_input(codec.encode(Chunk(audio=audio)))
+                    ms += 1000 * seconds_of(audio)
+                    if is_marked := ms - marked >= _MARK_MS:
+                        marks.append(int(marked := ms))
+                    call.put_input(codec.encode(Chunk(audio=audio, segment_end=is_marked)))
                     await call.wait_for_credit()
                 call.end_input()
             except MeshError as error:
                 call.finish(error)
 
         async def read(response: EncodedResponse) -> None:
-            for data in (codec.load(payload).data for payload in response.chunks):
+            for chunk in map(codec.load, response.chunks):
+                data = chunk.data
                 event, ms = data.get("event"), data.get("ms")
                 if isinstance(event, str) and type(ms) is int:
                     report(event, ms)
                 elif data:
                     raise ApiError(f"stage '{stage}' must give an `event` and its `ms`", status=500)
+                elif chunk.segment_end and marks:
+                    report("judged", marks.popleft())
 
         try:
             with self._gateway.service.admitted(request, self._traceparent, None) as call:
@@ -161,7 +177,7 @@ class MeshStages:
         summary, *_ = await exchange.run(self._caller(), messages, params, read, False)
         stage = counting_stage(summary, exchange.role)
         usage = Usage(stage.input_tokens, stage.output_tokens, stage.cached_tokens)
-        return Outcome(usage, speech_is_cut or choices[0].reason == "length", stage.context_tokens)
+        return Outcome(usage, choices[0].reason == "length", stage.context_tokens, speech_is_cut)
 
     def _id(self) -> str:
         return f"{self._name}-{next(self._numbers)}"
@@ -172,7 +188,7 @@ class MeshStages:
 
     def _takes(self, kind: str) -> bool:
         edges = self._served.pipeline.edges_from(INPUT)
-        in_messages = self._chats and kind in (Exchange(self._roles, spoken=False).kinds or ())
+        in_messages = kind in self._message_parts
         return in_messages or any(kind in (edge.only or CONTENT_FIELDS) for edge in edges)
 
     def _detector(self) -> str:
@@ -213,7 +229,8 @@ def _to_transcribe(fields: Mapping[str, Any]) -> str:
 
 def _sendable(messages: list[Message], kinds: set[str] | None) -> list[Message]:
     """Less the media of earlier turns, where the stages take media only beside the question."""
-    answers = [at for at, each in enumerate(messages) if each.role == "assistant"]
+    # A call of a tool does not end the turn.
+    answers = [at for at, e in enumerate(messages) if e.role == "assistant" and not e.extra]
     for message in messages[: max(answers, default=0)]:
         message.parts = [
             part if not isinstance(part, Audio | Image) or kind_of(part) in (kinds or ()) else ""

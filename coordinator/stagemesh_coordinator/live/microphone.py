@@ -9,7 +9,7 @@ from stagemesh.limits import MIB
 from stagemesh.media import Audio
 from stagemesh.wire.signal import Signal
 from stagemesh_coordinator.live.settings import Detection
-from stagemesh_coordinator.live.stages import Stages
+from stagemesh_coordinator.live.stages import Stages, is_passing
 from stagemesh_coordinator.tasks.errors import ApiError
 
 MAX_BUFFER_MIB = 16
@@ -55,7 +55,10 @@ class Buffer:
 
 
 class Listener:
-    """Has the detector judge the buffer from its start on, and starts again if the replica dies."""
+    """Has the detector judge the buffer from its start on, and starts again if the replica dies.
+
+    It reports the detector's events, and "quiet" with how far that has come outside a turn.
+    """
 
     def __init__(
         self,
@@ -83,16 +86,22 @@ class Listener:
 
     async def run(self) -> None:
         clock, (delay, longest) = asyncio.get_running_loop().time, _RETRY_SECONDS
-        down_since, has_complained = None, False
+        down_since, has_complained, furthest = None, False, self._buffer.start
+        is_in_turn = False
 
         def report(event: str, ms: int) -> None:
-            nonlocal down_since, has_complained, delay
-            if event in ("end", "quiet"):  # A replay may repeat the others, and then fail again.
+            nonlocal down_since, has_complained, delay, furthest, is_in_turn
+            if origin + ms > furthest:  # A replay repeats the others, and may then fail again.
                 down_since, has_complained, delay = None, False, _RETRY_SECONDS[0]
-            self._report(event, origin + ms)
+                furthest = origin + ms
+            if event != "judged":
+                is_in_turn = {"speech": True, "end": False}.get(event, is_in_turn)
+                self._report(event, origin + ms)
+            elif not is_in_turn:
+                self._report("quiet", origin + ms)
 
         while True:
-            origin = self._buffer.start
+            origin, is_in_turn = self._buffer.start, False
             try:
                 await self._stages.detect(self._detection, self._sound(origin), report)
                 if self._is_ending:
@@ -100,7 +109,7 @@ class Listener:
                 raise ApiError("the detector stopped before the sound did", status=500)
             except ApiError as error:
                 down_since = clock() if down_since is None else down_since
-                will_pass = error.status in (429, 503) and clock() - down_since < _OUTAGE_SECONDS
+                will_pass = is_passing(error) and clock() - down_since < _OUTAGE_SECONDS
                 if not (will_pass or has_complained):
                     has_complained = True
                     self._complain(error)

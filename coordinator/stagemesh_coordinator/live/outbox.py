@@ -30,8 +30,7 @@ class Outbox:
         self._size += size
         self._changed.notify()
         if self._size > MAX_UNREAD_MIB * MIB:
-            self._events.clear()
-            self.close()
+            self.discard()
             self._on_full()
 
     async def room(self) -> None:
@@ -46,6 +45,10 @@ class Outbox:
         self._is_closed = True
         self._changed.notify()
 
+    def discard(self) -> None:
+        self._events.clear()
+        self.close()
+
     async def deliver(self, write: Callable[[Event], Awaitable[None]]) -> None:
         """Returns once it is closed and empty."""
         while self._events or not self._is_closed:
@@ -54,6 +57,7 @@ class Outbox:
                 continue
             event, size = self._events.popleft()
             await write(event)
+            del event  # It may hold a turn's sound, and the next may be long in coming.
             self._size -= size
             self._changed.notify()
 

@@ -94,9 +94,10 @@ class Playback:
     def cut(self, item: Item, seconds: float, now: float) -> str:
         """The text that was heard of a message which stopped playing after that long."""
         timeline = self.timelines[item]
-        if not timeline.is_cut and timeline.ends_at == self.until:
-            self.until = min(self.until, now)
-        timeline.is_cut = True
+        if not timeline.is_cut:
+            timeline.is_cut = True
+            others = (each.ends_at for each in self.timelines.values() if not each.is_cut)
+            self.until = max([min(self.until, now), *others])
         return timeline.text_at(seconds + 0.001)  # A caller rounds down to whole milliseconds.
 
     def forget(self, item: Item, now: float) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from itertools import takewhile
 
 from stagemesh_coordinator.live.context import Context
-from stagemesh_coordinator.live.items import Item, as_messages, oldest
+from stagemesh_coordinator.live.items import Item
+from stagemesh_coordinator.live.messages import as_messages
 from stagemesh_coordinator.live.settings import Reply
 from stagemesh_coordinator.live.stages import Outcome, Said
 from stagemesh_coordinator.tasks.errors import ApiError
@@ -14,6 +15,8 @@ from stagemesh_coordinator.tasks.message import Message
 
 # In every refusal of a prompt that is too long. Stages of other people's are told to use it too.
 _TOO_LONG = "but the context "
+# The statuses with which a stage may refuse, or fail on, something in a prompt.
+_OF_THE_PROMPT = (400, 500)
 # The room that is kept for the next question and its answer, up to a quarter of the context.
 _SPARE_TOKENS = 2048
 # A chat template needs some message to answer.
@@ -25,9 +28,13 @@ class Prompting:
 
     def __init__(self, context: Context, items: list[Item], reply: Reply) -> None:
         self._context, self._reply = context, reply
-        self._items = [each for each in items if not each.dropped]
-        self._left_out: list[Item] = []
-        self._has_output = False
+        self._all = items
+        self._left_out: set[Item] = set()
+        self._has_asked = self._has_output = False
+
+    @property
+    def _items(self) -> list[Item]:
+        return [each for each in self._all if not (each.dropped or each in self._left_out)]
 
     async def ask(self, receive: Callable[[Said], Awaitable[None]], only_if_asked: bool) -> Outcome:
         """With `only_if_asked`, a noise in which no words were heard gets no answer."""
@@ -37,46 +44,66 @@ class Prompting:
             await receive(said)
 
         stages, instructions = self._context.stages, self._reply.instructions
+        self._has_output = False
         while True:
-            messages = as_messages(self._items, stages.hears)
-            if only_if_asked and not (messages and messages[-1].role in ("user", "tool")):
+            messages = as_messages(self._all, set(self._items), stages)
+            roles = [each.role for each in messages if each.role != "system"]
+            if only_if_asked and roles[-1:] not in (["user"], ["tool"]):
                 return Outcome()
             messages[:0] = [Message("system", [instructions], {})] if instructions else []
+            self._has_asked = True
             try:
                 opening = [Message("user", [_OPENING], {})]
                 return await stages.answer(messages or opening, self._reply, note)
             except ApiError as error:
                 if self._has_output or not (culprits := self._culprits(error)):
                     raise
-            self._left_out += culprits
-            self._items = [each for each in self._items if each not in culprits]
+            self._left_out.update(culprits)
 
     def keep(self) -> None:
-        """The model took the prompt."""
-        for item in self._left_out:
-            item.drop()
-        for item in self._items:
-            item.suspect = False
+        """The answer went well, so the model has taken the prompt if it was asked."""
+        if self._has_asked:
+            for item in self._left_out:
+                item.drop()
+            for item in self._items:
+                item.is_read, item.suspect = True, False
 
-    def blame(self) -> None:
+    def blame(self, error: ApiError) -> None:
         """The answer failed, perhaps because of something that no answer has read before."""
-        for item in takewhile(lambda each: each.kind != "assistant", reversed(self._items)):
-            item.suspect = item.kind != "system"
+        if self._has_asked and not self._has_output and error.status in _OF_THE_PROMPT:
+            items = [each for each in self._all if each.kind != "system"]
+            question = takewhile(lambda each: each.kind in ("user", "result"), reversed(items))
+            for item in (*question, *(each for each in items if each.has_media)):
+                item.suspect = not item.is_read
 
     def make_room(self, outcome: Outcome) -> None:
         """Many turns go at once, since each drop makes the model read the rest again."""
         retention, context = self._context.settings.retention, outcome.context_tokens
         used = outcome.usage.input_tokens + outcome.usage.output_tokens
         if retention is not None and context and used > context - min(_SPARE_TOKENS, context // 4):
-            for item in oldest(self._items, retention * context / used):
+            for item in _oldest(self._items, retention * context / used):
                 item.drop()
 
     def _culprits(self, error: ApiError) -> list[Item]:
         retention = self._context.settings.retention
         is_too_long = error.status == 400 and _TOO_LONG in error.message
-        if error.status not in (400, 500) or (is_too_long and retention is None):
+        if error.status not in _OF_THE_PROMPT or (is_too_long and retention is None):
             return []
-        suspects = [each for each in self._items if each.suspect]
-        if suspects and not self._items[-1].suspect:
+        items = self._items
+        suspects = [each for each in items if each.suspect]
+        suspects = [each for each in suspects if each.has_media] or suspects
+        if suspects and items[-1] not in suspects:
             return suspects
-        return oldest(self._items, retention or 0) if is_too_long else []
+        return _oldest(items, retention or 0) if is_too_long else []
+
+
+def _oldest(items: list[Item], kept_share: float) -> list[Item]:
+    """The whole turns to drop so that about that share is left: one at least, but not the last.
+
+    System messages stay.
+    """
+    kept = [each for each in items if each.kind != "system"]
+    # A turn may have several items of the user's, such as a picture and a question about it.
+    starts = [at for at in range(1, len(kept)) if kept[at].kind == "user" != kept[at - 1].kind]
+    starts = starts or [at for at in range(1, len(kept)) if kept[at].kind == "user"] or [0]
+    return kept[: next((at for at in starts if at >= len(kept) * (1 - kept_share)), starts[-1])]

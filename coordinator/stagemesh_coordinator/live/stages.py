@@ -10,6 +10,7 @@ from stagemesh.media import Audio
 from stagemesh_coordinator.live.events import Usage
 from stagemesh_coordinator.live.items import Item
 from stagemesh_coordinator.live.settings import Detection, Reply, Settings
+from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.message import Message
 
 
@@ -27,10 +28,22 @@ class Said:
 @dataclass(frozen=True)
 class Outcome:
     usage: Usage = field(default_factory=Usage)
-    # It was stopped by a limit on its length.
+    # Its text was stopped by a limit on its length.
     is_cut: bool = False
     # The model's context, or 0 if that is not known.
     context_tokens: int = 0
+    # Its speech was, so the end of the text was never spoken.
+    is_speech_cut: bool = False
+
+
+def is_passing(error: ApiError) -> bool:
+    """The mesh is full or a replica is away, so the same request may yet succeed."""
+    return error.status in (429, 503)
+
+
+def copy_of(error: ApiError) -> ApiError:
+    """One to keep. The traceback of the first holds the sound that its request had."""
+    return ApiError(error.message, error.param, error.status, error.code)
 
 
 class Stages(Protocol):
@@ -38,6 +51,8 @@ class Stages(Protocol):
 
     # The model that answers takes recordings, so it need not wait for their words.
     hears: bool
+    # It also takes those of the turns before the question.
+    hears_earlier_turns: bool
 
     def check(self, settings: Settings) -> None: ...
 
@@ -45,7 +60,8 @@ class Stages(Protocol):
 
     async def detect(
         self, detection: Detection, sound: AsyncIterator[Audio], report: Callable[[str, int], None]
-    ) -> None: ...
+    ) -> None:
+        """Reports the detector's events, and about once a second how far it has "judged"."""
 
     async def transcribe(self, audio: Audio, fields: Mapping[str, Any]) -> str: ...
 

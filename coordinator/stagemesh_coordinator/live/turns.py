@@ -10,7 +10,7 @@ from stagemesh.limits import MIB
 from stagemesh.media import Audio
 from stagemesh_coordinator.live import events
 from stagemesh_coordinator.live.context import Context
-from stagemesh_coordinator.live.items import Item, new_id
+from stagemesh_coordinator.live.items import Item, new_id, no_room
 from stagemesh_coordinator.live.microphone import MAX_BUFFER_MIB, RATES, Buffer, Listener
 from stagemesh_coordinator.tasks.errors import ApiError
 
@@ -18,6 +18,8 @@ from stagemesh_coordinator.tasks.errors import ApiError
 _TAIL_MS = 64
 # If the detector is further behind than this, the sound is not coming in real time.
 _MOST_LAG_SECONDS = 1.0
+# Speech may have begun this long before the detector is sure of it.
+_DOUBT_MS = 1000
 
 
 class Follower(Protocol):
@@ -43,6 +45,8 @@ class Turns:
         self._buffer = Buffer()
         self._turn: _Turn | None = None
         self._listening: tuple[Listener, asyncio.Task[None]] | None = None
+        # Sound at a new rate, which waits until the detector has judged that at the old one.
+        self._waiting: Audio | None = None
 
     @property
     def item_id(self) -> str | None:
@@ -61,9 +65,12 @@ class Turns:
             message = f"'audio' would take the buffer over its limit of {MAX_BUFFER_MIB} MiB"
             raise ApiError(f"{message}; commit or clear it, or send less at once", "audio", 429)
         if audio.sample_rate != buffer.rate:
-            if buffer.pcm and not detection:
+            if self._listening:
+                self._waiting = audio
+                return
+            if buffer.end > buffer.start:
                 raise ApiError("'audio' has a new rate; commit or clear the buffer first", "audio")
-            self._start_afresh()
+            buffer.clear()
             buffer.rate = audio.sample_rate
         elif buffer.is_full and self._turn:
             self._start_afresh()
@@ -78,13 +85,15 @@ class Turns:
         if buffer.end == buffer.start:
             raise ApiError("there is no sound to commit", code="input_audio_buffer_commit_empty")
         item = self._item(turn, buffer.end)
-        self.clear()
+        if not self._context.has_room(item):
+            raise no_room()
+        self._drop_whole_samples()
         self._follower.on_turn(item, self._context.now(), is_detected=False)
 
     def clear(self) -> None:
-        self._stop_listening()
+        self._drop_whole_samples()
         self._buffer.clear()
-        self._abandon()
+        self._waiting = None
 
     def detect_again(self) -> None:
         """After a change to the detector's settings."""
@@ -102,6 +111,10 @@ class Turns:
             self._follower.on_pause(turn.paused[0])
 
     async def caught_up(self) -> None:
+        if audio := self._waiting:
+            await self.finish()
+            self.clear()
+            self.append(audio)
         if self._listening:
             await self._listening[0].caught_up()
 
@@ -109,7 +122,7 @@ class Turns:
         """Waits until the detector has judged all the sound. The last turn ends with it."""
         if self._listening:
             self._listening[0].end()
-            await self._listening[1]
+            await asyncio.wait([self._listening[1]])  # The session's end may cancel it.
             self._start_afresh()
 
     def _listen(self) -> None:
@@ -131,7 +144,13 @@ class Turns:
     def _start_afresh(self) -> None:
         if self._turn:
             self._end(self._turn, self._buffer.end)
-        self.clear()
+        self._drop_whole_samples()
+
+    def _drop_whole_samples(self) -> None:
+        """Half a sample stays, or all the sound that follows would be noise."""
+        self._stop_listening()
+        self._buffer.drop_before(self._buffer.end)
+        self._abandon()
 
     def _abandon(self) -> None:
         """A caller that was told of speech is also told that it is over."""
@@ -151,7 +170,7 @@ class Turns:
             self._follower.on_speech(is_new=True)
         elif turn is None:
             if event == "quiet":
-                buffer.drop_before(ms - detection.prefix_padding_ms)
+                buffer.drop_before(ms - _DOUBT_MS - detection.prefix_padding_ms)
         elif event in ("speech", "pause"):
             if turn.paused:
                 self._follower.on_speech(is_new=False)
@@ -161,7 +180,7 @@ class Turns:
                 turn.paused = self._item(turn, ms + _TAIL_MS), self._context.now() - lag
                 self._follower.on_pause(turn.paused[0])
         # With new settings, the detector may find no speech in a turn that it hears again.
-        elif event == "end" or (event == "quiet" and ms > turn.speech):
+        elif event == "end" or (event == "quiet" and ms - _DOUBT_MS > turn.speech):
             self._end(turn, ms, turn.paused)
 
     def _end(self, turn: _Turn, ms: float, paused: tuple[Item, float] | None = None) -> None:

@@ -92,7 +92,13 @@ def test_with_no_detector_the_caller_is_told_what_to_add_and_a_stop_ends_the_cal
         assert "detect: {uses: detector" in until(call, "problem")[-1].error.message
         call.commit()
         assert until(call, "transcript")[-1].text == "a sound of 100 ms"
+        # This answer makes its second request after the stop.
+        call.update(transcription={"seconds": 1})
+        call.add(Audio(pcm=bytes(6400), sample_rate=16000))
+        call.respond()
+        until(call, "answer_started")
         server.terminate()
+        assert until(call, "answer_ended")[-1].status == "completed"
         with pytest.raises(MeshError, match="shutting down"):
             list(call)
         assert server.wait(30) == 0

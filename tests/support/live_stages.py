@@ -33,10 +33,11 @@ EDGES = [
 ]
 
 
-@declares("transcribe", language=Param(str, ""))
+@declares("transcribe", language=Param(str, ""), seconds=Param(float, 0.0))
 async def hear(request):
     async for chunk in request.inputs:
         if audio := chunk.audio:
+            await asyncio.sleep(request.params["seconds"])
             ms = len(audio.pcm) * 500 // audio.sample_rate if audio.pcm else 0
             yield Chunk(text=f"a sound of {ms} ms {request.params['language']}")
 

@@ -108,8 +108,8 @@ class FakeStages:
                     elif state == "pause" and at - stopped >= detection.silence_ms:
                         state = "quiet"
                         report("end", at)
-                    if at % 1000 == 0:
-                        report("judged", at)
+                    elif state == "quiet" and at % 2000 == 0:
+                        report("quiet", at)
 
     async def transcribe(self, audio, fields):
         with self._request():

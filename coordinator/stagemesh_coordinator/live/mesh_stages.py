@@ -6,7 +6,6 @@ import asyncio
 import itertools
 import json
 import math
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -40,7 +39,6 @@ DETECTOR = "detect: {uses: detector, devices: cpu, output: data, standalone: tru
 # For a model that hears, in a pipeline with no transcriber.
 _TRANSCRIBE = "Transcribe the audio into text. Write nothing else."
 _TOKENS_A_SECOND = 12
-_MARK_MS = 1000
 
 
 class MeshStages:
@@ -61,9 +59,8 @@ class MeshStages:
     def defaults(self, answers: bool) -> Settings:
         if not (answers and self._chats):
             return Settings(reply=None)
-        reply = Reply(
-            spoken=any(s.output == "audio" for s in self._served.pipeline.stages.values())
-        )
+        outputs = {stage.output for stage in self._served.pipeline.graph_stages.values()}
+        reply = Reply(spoken="audio" in outputs or bool(self._roles.find("speak")))
         # Without a transcriber the words would cost a second answer, so they have to be asked for.
         return Settings(reply, transcription={} if self._transcriber else None)
 
@@ -94,33 +91,22 @@ class MeshStages:
         params = {name: value for name, value in detection.params.items() if name in declared}
         Encoder().fields(params, request.params[stage].fields)
 
-        # A detector says nothing of silence. But any stage closes a turn once it reads past its
-        # end, so a turn for each second of sound tells how far it has come.
-        marks: deque[int] = deque()
-
         async def feed() -> None:
-            ms = marked = 0.0
             try:
                 async for audio in sound:
-                    ms += 1000 * seconds_of(audio)
-                    if is_marked := ms - marked >= _MARK_MS:
-                        marks.append(int(marked := ms))
-                    call.put_input(codec.encode(Chunk(audio=audio, segment_end=is_marked)))
+                    call.put_input(codec.encode(Chunk(audio=audio)))
                     await call.wait_for_credit()
                 call.end_input()
             except MeshError as error:
                 call.finish(error)
 
         async def read(response: EncodedResponse) -> None:
-            for chunk in map(codec.load, response.chunks):
-                data = chunk.data
+            for data in (codec.load(payload).data for payload in response.chunks):
                 event, ms = data.get("event"), data.get("ms")
                 if isinstance(event, str) and type(ms) is int:
                     report(event, ms)
                 elif data:
                     raise ApiError(f"stage '{stage}' must give an `event` and its `ms`", status=500)
-                elif chunk.segment_end and marks:
-                    report("judged", marks.popleft())
 
         try:
             with self._gateway.service.admitted(request, self._traceparent, None) as call:

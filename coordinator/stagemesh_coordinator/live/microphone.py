@@ -19,6 +19,8 @@ _MOST_CHUNK_MS = 1000
 _RETRY_SECONDS = (0.05, 1.0)
 # Some clients hang up at any error, so a replica gets this long to come back before we say so.
 _OUTAGE_SECONDS = 30
+# A failure after this long without one begins another outage.
+_RECOVERED_SECONDS = 10
 
 
 class Buffer:
@@ -55,10 +57,7 @@ class Buffer:
 
 
 class Listener:
-    """Has the detector judge the buffer from its start on, and starts again if the replica dies.
-
-    It reports the detector's events, and "quiet" with how far that has come outside a turn.
-    """
+    """Has the detector judge the buffer from its start on, and starts again if the replica dies."""
 
     def __init__(
         self,
@@ -86,29 +85,21 @@ class Listener:
 
     async def run(self) -> None:
         clock, (delay, longest) = asyncio.get_running_loop().time, _RETRY_SECONDS
-        down_since, has_complained, furthest = None, False, self._buffer.start
-        is_in_turn = False
+        down_since, has_complained = None, False
 
         def report(event: str, ms: int) -> None:
-            nonlocal down_since, has_complained, delay, furthest, is_in_turn
-            if origin + ms > furthest:  # A replay repeats the others, and may then fail again.
-                down_since, has_complained, delay = None, False, _RETRY_SECONDS[0]
-                furthest = origin + ms
-            if event != "judged":
-                is_in_turn = {"speech": True, "end": False}.get(event, is_in_turn)
-                self._report(event, origin + ms)
-            elif not is_in_turn:
-                self._report("quiet", origin + ms)
+            self._report(event, origin + ms)
 
         while True:
-            origin, is_in_turn = self._buffer.start, False
+            origin, began = self._buffer.start, clock()
             try:
                 await self._stages.detect(self._detection, self._sound(origin), report)
                 if self._is_ending:
                     return
                 raise ApiError("the detector stopped before the sound did", status=500)
             except ApiError as error:
-                down_since = clock() if down_since is None else down_since
+                if down_since is None or clock() - began > _RECOVERED_SECONDS:
+                    down_since, has_complained, delay = clock(), False, _RETRY_SECONDS[0]
                 will_pass = is_passing(error) and clock() - down_since < _OUTAGE_SECONDS
                 if not (will_pass or has_complained):
                     has_complained = True

@@ -60,8 +60,7 @@ class Stages(Protocol):
 
     async def detect(
         self, detection: Detection, sound: AsyncIterator[Audio], report: Callable[[str, int], None]
-    ) -> None:
-        """Reports the detector's events, and about once a second how far it has "judged"."""
+    ) -> None: ...
 
     async def transcribe(self, audio: Audio, fields: Mapping[str, Any]) -> str: ...
 

@@ -18,8 +18,6 @@ from stagemesh_coordinator.tasks.errors import ApiError
 _TAIL_MS = 64
 # If the detector is further behind than this, the sound is not coming in real time.
 _MOST_LAG_SECONDS = 1.0
-# Speech may have begun this long before the detector is sure of it.
-_DOUBT_MS = 1000
 
 
 class Follower(Protocol):
@@ -170,7 +168,7 @@ class Turns:
             self._follower.on_speech(is_new=True)
         elif turn is None:
             if event == "quiet":
-                buffer.drop_before(ms - _DOUBT_MS - detection.prefix_padding_ms)
+                buffer.drop_before(ms - detection.prefix_padding_ms)
         elif event in ("speech", "pause"):
             if turn.paused:
                 self._follower.on_speech(is_new=False)
@@ -180,7 +178,7 @@ class Turns:
                 turn.paused = self._item(turn, ms + _TAIL_MS), self._context.now() - lag
                 self._follower.on_pause(turn.paused[0])
         # With new settings, the detector may find no speech in a turn that it hears again.
-        elif event == "end" or (event == "quiet" and ms - _DOUBT_MS > turn.speech):
+        elif event == "end" or (event == "quiet" and ms > turn.speech):
             self._end(turn, ms, turn.paused)
 
     def _end(self, turn: _Turn, ms: float, paused: tuple[Item, float] | None = None) -> None:

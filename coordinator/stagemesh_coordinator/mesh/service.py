@@ -114,18 +114,17 @@ class MeshService:
         timeout: float | None,
         affinity: Affinity | None = None,
     ) -> Iterator[MeshRequest]:
-        """The request, routed and opened. Leaving the block ends it in every stage."""
+        """The request, routed and opened. Leaving the block ends it in every stage.
+
+        A live session gives its `affinity`. One answer may take it several requests, so a drain
+        does not refuse those.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         recorder = _UNROUTED
         try:
             served = choose(self.served, request)
             recorder = served.membership.recorder
-            call = self._admit(
-                served,
-                request,
-                valid_traceparent(traceparent),
-                {} if affinity is None else affinity,
-            )
+            call = self._admit(served, request, valid_traceparent(traceparent), affinity)
         except MeshError as error:
             recorder.status(error)
             raise
@@ -152,9 +151,9 @@ class MeshService:
                 call.finish(MeshError(code, "the client is gone"))
 
     def _admit(
-        self, served: ServedPipeline, request: Opening, traceparent: str, affinity: Affinity
+        self, served: ServedPipeline, request: Opening, traceparent: str, affinity: Affinity | None
     ) -> MeshRequest:
-        if self._draining:
+        if self._draining and affinity is None:
             raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
         request_id = request.request_id or uuid.uuid4().hex
         if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
@@ -164,6 +163,7 @@ class MeshService:
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
         _check_all_params(request)
+        affinity = {} if affinity is None else affinity
         call = served.admit(request, next(self._keys), request_id, traceparent, affinity)
         self._calls[request_id] = call
         return call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -86,7 +86,7 @@ class Caller:
     traceparent: str
     # What may still be collected for a response that is sent whole.
     room: int = MAX_HELD_MIB * MIB
-    affinity: Affinity = field(default_factory=dict)
+    affinity: Affinity | None = None
 
     @property
     def headers(self) -> dict[str, str]:

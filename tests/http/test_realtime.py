@@ -35,6 +35,7 @@ from stagemesh_coordinator.tasks import sound
 running, mesh = mesh_fixture(STAGES, EDGES)
 TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}}
 PICTURE = {"type": "input_image", "image_url": "data:image/png;base64," + encoded(b"12345")}
+WAV = {"type": "input_audio", "audio": "AAAAAAAA", "format": "wav"}
 PCM = {"type": "audio/pcm", "rate": RATE}
 SECOND = bytes(2 * RATE)
 
@@ -150,12 +151,28 @@ def test_without_detection_the_client_commits_and_asks(call):
     call.send("input_audio_buffer.clear")
     call.until("input_audio_buffer.cleared")
     assert call.refusal("input_audio_buffer.commit")["code"] == "input_audio_buffer_commit_empty"
-    for piece in (SECOND[:1001], b"", SECOND[1001:24000]):
+    for piece in (SECOND[:1000], b"", SECOND[1000:24000]):
         call.append(piece)
+    # Every later sample would be made of two halves.
+    assert call.refusal("input_audio_buffer.append", audio=encoded(bytes(961)))["param"] == "audio"
     call.send("input_audio_buffer.commit")
     assert call.until(HEARD)["usage"] == {"type": "duration", "seconds": 0.5}
     assert not call.of("response.created")
     assert text_of(call.respond()) == "You said: a sound of 500 ms de "
+
+
+def test_a_recording_with_an_empty_transcript_is_heard_with_the_stages_params(call):
+    call.update(params={"hear": {"language": "fr"}, "answer": {"words": 1}})
+    recording = {"type": "input_audio", "audio": encoded(SECOND), "transcript": ""}
+    assert text_of(call.respond(recording)) == "You said: a sound of 1000 ms fr w0 "
+
+
+def test_a_recording_that_cannot_be_transcribed_is_no_error_event(call):
+    call.update(params={"hear": {"language": 5}})
+    call.add(message({"type": "input_audio", "audio": encoded(SECOND)}, id="a"))
+    failed = call.until("conversation.item.input_audio_transcription.failed")
+    assert (failed["item_id"], failed["content_index"]) == ("a", 0)
+    assert "language" in failed["error"]["message"]
 
 
 def test_a_quiet_caller_is_spoken_to(call):
@@ -220,7 +237,9 @@ def test_the_history_is_edited_anywhere(call):
     assert call.add(message(recording, id="c"))["previous_item_id"] == "a"
     call.add(message(speech, role="assistant", id="b"), previous_item_id="a")
     call.add(message("rule", role="system"), previous_item_id="root")
-    call.add(message("gone", id="d"))
+    call.add(
+        message(PICTURE | {"detail": "low"}, id="d", object="realtime.item", status="completed")
+    )
     call.send("conversation.item.delete", item_id="d")
     assert call.until("conversation.item.deleted")["item_id"] == "d"
     for item_id, part in (("a", PICTURE), ("b", speech), ("c", recording)):
@@ -282,7 +301,9 @@ def test_a_stages_error_fails_one_response_and_is_no_error_event(call):
 def test_a_transcription_session_gives_words_and_no_responses(mesh, query):
     with connected(mesh, **query) as call:
         assert call.read()["session"]["type"] == query.get("intent", "realtime")
-        call.update(type="transcription", **heard(transcription={"model": "whisper-1"}))
+        call.update(
+            type="transcription", **heard(transcription={"model": "whisper-1", "delay": "low"})
+        )
         call.append(2 * (pcm_of(WEATHER) + SECOND))
         words = [call.until(HEARD) for _ in range(2)]
         assert call.refusal("response.create")["param"] == "type"
@@ -290,6 +311,15 @@ def test_a_transcription_session_gives_words_and_no_responses(mesh, query):
     assert {each["item_id"] for each in words} == {each["item_id"] for each in turns}
     assert turns[1]["previous_item_id"] == turns[0]["item_id"]
     assert not call.of("response.created")
+
+
+def test_a_session_that_cannot_answer_refuses_the_fields_of_answers(mesh):
+    with connected(mesh, intent="transcription") as call:
+        session = call.read()["session"]
+        for path in ("instructions", "temperature", "audio.output"):
+            error = call.refusal("session.update", session=nested(path, "a"))
+            assert error["param"] == f"session.{path}"
+        assert call.update(**session, instructions=None) == session
 
 
 def test_sound_that_cannot_be_resampled_fails_its_response(monkeypatch):
@@ -331,6 +361,16 @@ REFUSED = {
     "audio.input.turn_detection.silence_duration_ms": -1,
     "audio.input.turn_detection.eagerness": "high",
     "audio.input.turn_detection.treshold": 0.1,
+    "audio.input.turn_detection.silence_ms": 100,
+    "audio.input.noise_reduction.type": "loud",
+    "audio.input.format.channels": 2,
+    "audio.input.transcription.locale": "de",
+    "audio.input.sample_rate": 16000,
+    "audio.output.language": "de",
+    "audio.voice": "high",
+    "reasoning.budget": 5,
+    "transcription": {"language": "de"},
+    "tool": [TOOL],
     "audio.input.transcription.prompt": "no stage reads this",
     "audio.output.voice": "nobody",
     "audio.output.speed": 3,
@@ -348,11 +388,25 @@ def test_a_refused_field_is_named_and_nothing_changes(call):
         assert error["param"] == f"response.{path}"
     for path, response in {
         "tools[0].type": {"tools": [{"type": "mcp", "server_label": "a"}]},
+        "tools[0].input_schema": {"tools": [TOOL | {"input_schema": {}}]},
         "metadata": {"metadata": {"a": 1}},
+        "audio.input": heard(turn_detection={}),
+        "truncation": {"truncation": "auto"},
         "input": {"input": [{"type": "item_reference", "id": "none"}]},
         "input[0].content[0].type": {"input": [message(PICTURE, role="system")]},
     }.items():
-        assert call.refusal("response.create", response=response)["param"] == f"response.{path}"
+        error = call.refusal("response.create", response=response)
+        assert error["param"] == f"response.{path}" and "did you mean" not in error["message"]
+    for path, (type, fields) in {
+        "instructions": ("response.create", {"instructions": "Outside its `response`."}),
+        "after": ("conversation.item.create", {"item": message("a"), "after": "root"}),
+        "item.text": ("conversation.item.create", {"item": message(text="a")}),
+        "item.content[0].format": ("conversation.item.create", {"item": message(WAV)}),
+        "sample_rate": ("input_audio_buffer.append", {"audio": "AAAAAAAA", "sample_rate": 8000}),
+    }.items():
+        assert call.refusal(type, **fields)["param"] == path
+    # An error waits in memory until it is read.
+    assert len(str(call.refusal("session.update", session={"params": {"a" * 10**5: 1}}))) < 2000
     assert call.refusal("session.update", session={"instructions": "a" * 2**20})["param"]
     assert call.update() == call.events[0]["session"]
     assert report(call)["messages"] == [["user", "report"]]

@@ -1,5 +1,6 @@
 """Who gets a socket at /v1/realtime, how a refusal reaches them, and how a socket ends."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -18,7 +19,7 @@ from http_kit import address_of
 from live_stages import STAGES
 from meshes import background, eventually, free_address, is_ready, metric, serving, write_pipeline
 from paths import SUPPORT
-from realtime_kit import encoded, validated
+from realtime_kit import encoded, message, validated
 from stagemesh import Client
 
 TOKEN = "a/key=with, %41 and (more)"
@@ -53,15 +54,45 @@ def server(tmp_path_factory):
         Client(address, token=TOKEN, tls=cert) as client,
     ):
         eventually(lambda: is_ready(client, "one") and is_ready(client, "two"), 60)
-        url, context = (
-            f"wss://{client.describe(model='one').http_address}/v1/realtime",
-            ssl.create_default_context(cafile=cert),
-        )
+        http = client.describe(model="one").http_address
+        tls = ssl.create_default_context(cafile=cert)
 
         def dial(model="two", **options):
-            return connect(f"{url}?model={model}", ssl=context, proxy=None, **options)
+            return connect(
+                f"wss://{http}/v1/realtime?model={model}", ssl=tls, proxy=None, **options
+            )
 
-        yield SimpleNamespace(dial=dial, log=log)
+        yield SimpleNamespace(dial=dial, log=log, http=http, tls=tls)
+    assert "Traceback" not in log.read_text()
+
+
+@contextlib.contextmanager
+def by_hand(address, headers=b"", tls=None):
+    """A socket that has asked for a session, and that reads and answers nothing by itself."""
+    host, port = address.split(":")
+    link = socket.create_connection((host, port), timeout=60)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    with tls.wrap_socket(link, server_hostname=host) if tls else link as link:
+        link.sendall(
+            b"GET /v1/realtime?model=two HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
+            b"Connection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
+            b"Sec-WebSocket-Key: %s\r\n%s\r\n" % (encoded(bytes(16)).encode(), headers)
+        )
+        yield link
+
+
+def frame(type, **fields):
+    data = json.dumps({"type": type, **fields}).encode()
+    return b"\x81\xff" + len(data).to_bytes(8) + bytes(4) + data
+
+
+def read_until(link, wanted):
+    received = b""
+    while wanted not in received:
+        piece = link.recv(4096)
+        assert piece, received
+        received += piece
+    return received
 
 
 def status_of(dial, **options):
@@ -95,6 +126,45 @@ def test_the_key_is_a_header_or_a_subprotocol_and_is_never_repeated(server):
     for wrong in (KEY, KEY + "wrong", key[:-3], KEY + "%ff"):
         assert status_of(server.dial, subprotocols=["realtime", wrong]) == 401
     assert not [each for each in (KEY, TOKEN) if each in server.log.read_text()]
+
+
+def test_a_browsers_cookie_need_not_be_utf8(server):
+    key = (KEY + quote(TOKEN, safe="")).encode()
+    headers = b"Cookie: name=Ren\xe9\r\nSec-WebSocket-Protocol: realtime, %s\r\n" % key
+    with by_hand(server.http, headers, server.tls) as link:
+        assert read_until(link, b"\r\n").startswith(b"HTTP/1.1 101")
+
+
+def test_a_client_that_would_misread_the_session_is_refused(server):
+    for model, options, cause in [
+        ("two", {"additional_headers": BEARER | {"OpenAI-Beta": "realtime=v1"}}, "beta"),
+        ("two", {"subprotocols": ["realtime", "openai-beta.realtime-v1"]}, "beta"),
+        ("two&call_id=rtc_1", {}, "'call_id'"),
+    ]:
+        with server.dial(model, **{"additional_headers": BEARER} | options) as link:
+            error, code = last_words(link)
+        assert cause in error["message"] and code == 1008
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_harms_no_other(server):
+    def is_cut_off():
+        try:
+            link.sendall(frame("input_audio_buffer.clear"))
+        except OSError:
+            return True
+
+    with (
+        by_hand(server.http, f"Authorization: Bearer {TOKEN}\r\n".encode(), server.tls) as link,
+        server.dial(additional_headers=BEARER) as other,
+    ):
+        link.sendall(frame("conversation.item.create", item=message("a" * 2**23, id="a")))
+        # More than the system's buffers hold, so the server now waits to write.
+        read_until(link, b"conversation.item.added")
+        link.sendall(12 * frame("conversation.item.retrieve", item_id="a"))
+        eventually(is_cut_off)
+        other.send(json.dumps({"type": "input_audio_buffer.clear"}))
+        kinds = [validated(other.recv())["type"] for _ in range(2)]
+        assert kinds == ["session.created", "input_audio_buffer.cleared"]
 
 
 def test_a_refusal_is_an_event_and_the_reason_for_closing(server):
@@ -159,15 +229,8 @@ def test_a_client_that_answers_no_ping_is_dropped(tmp_path, monkeypatch):
         "routes.HEARTBEAT_SECONDS = 0.2\nmain()"
     )
     monkeypatch.setattr(meshes, "COMMAND", [sys.executable, "-c", quick])
-    with serving(pipeline(tmp_path, "one")) as (_, mesh):
-        host, port = address_of(mesh).split(":")
-        with socket.create_connection((host, port), timeout=60) as link:
-            link.sendall(
-                b"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
-                b"Connection: Upgrade\r\nSec-WebSocket-Version: 13\r\n"
-                b"Sec-WebSocket-Key: " + encoded(bytes(16)).encode() + b"\r\n\r\n"
-            )
-            received = link.makefile("rb").read()
-            assert b"session.created" in received
-            assert received.endswith(b"\x89\x00")  # the ping
-            eventually(lambda: metric(mesh, "stagemesh_live_sessions") == 0)
+    with serving(pipeline(tmp_path, "two")) as (_, mesh), by_hand(address_of(mesh)) as link:
+        received = link.makefile("rb").read()
+        assert b"session.created" in received
+        assert received.endswith(b"\x89\x00")  # the ping
+        eventually(lambda: metric(mesh, "stagemesh_live_sessions") == 0)

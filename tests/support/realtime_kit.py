@@ -126,8 +126,10 @@ class Call:
 
     def refusal(self, type, **fields):
         self.send(type, event_id="mine", **fields)
+        self.send("nonsense")  # So that an event which is accepted fails the test at once.
         error = self.until("error")["error"]
-        assert error["event_id"] == "mine"
+        assert error["event_id"] == "mine", f"{type} was accepted: {fields!r:.200}"
+        assert self.until("error")["error"]["param"] == "type"
         return error
 
 
@@ -149,14 +151,19 @@ def open_microphone(call):
     def run():
         due = time.monotonic()
         while not is_closed.wait(due - time.monotonic()):
-            call.append(bytes(size) if frames.empty() else frames.get())
+            if callable(frame := bytes(size) if frames.empty() else frames.get()):
+                frame()
+            else:
+                call.append(frame)
             due += 0.02
 
-    def say(pcm, at_once=0):
-        """The first `at_once` seconds do not wait."""
+    def say(pcm, at_once=0, before_silence=None):
+        """The first `at_once` seconds do not wait. The silence waits for that event."""
         cuts = [0, *range(size + 2 * round(at_once * RATE), len(pcm), size), len(pcm)]
         for start, end in itertools.pairwise(cuts):
             frames.put(pcm[start:end])
+        if before_silence:
+            frames.put(lambda: before_silence.wait(60))
 
     thread = threading.Thread(target=run)
     thread.start()

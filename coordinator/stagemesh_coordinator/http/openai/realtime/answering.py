@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stagemesh_coordinator.http.openai.realtime.audio import Format
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
 from stagemesh_coordinator.http.openai.responses.reading import read_function, read_tool_choice
 from stagemesh_coordinator.live.settings import Reply
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
@@ -36,6 +37,13 @@ _BETA = {
     "turn_detection": "audio.input.turn_detection",
     "max_response_output_tokens": "max_output_tokens",
 }
+# Any other name is taken for a stage's parameter, but these can only be slips.
+_MISPLACED = {
+    "tool": "tools",
+    "transcription": "session.audio.input.transcription",
+    "noise_reduction": "session.audio.input.noise_reduction",
+    "truncation": "session.truncation",
+}
 _FIELDS = ("instructions", "output_modalities", "max_output_tokens", "tool_choice", "truncation")
 _SPEEDS = (0.25, 1.5)
 _MOST_TOKENS = 2**31
@@ -61,6 +69,8 @@ class Answering:
         for name in _BETA.keys() & given.keys():
             why = f"it is of the beta protocol; use {_BETA[name]}"
             raise unsupported(fields.path(name), why)
+        for name in _MISPLACED.keys() & fields.rest.keys():
+            raise unsupported(fields.path(name), f"use {_MISPLACED[name]}")
         if fields.rest.pop("prompt", None):
             raise unsupported(fields.path("prompt"), "no prompts are stored; send instructions")
         new = replace(
@@ -74,8 +84,9 @@ class Answering:
             tool_choice=_tool_choice(fields, self.tool_choice),
             max_output_tokens=_most_tokens(fields, self.max_output_tokens),
         )
-        refuse_typos(output, "voice", "speed", "format")
-        if effort := fields.child("reasoning", {}).take("effort", str, None):
+        refuse_unknown(output, "voice", "speed", "format")
+        refuse_unknown(reasoning := fields.child("reasoning", {}), "effort")
+        if effort := reasoning.take("effort", str, None):
             fields.rest["reasoning_effort"] = effort
         refuse_typos(fields, *_FIELDS)
         kept = {name: value for name, value in self.others.items() if name not in given}
@@ -137,7 +148,11 @@ def _speed(output: BodyFields, old: float) -> float:
 
 
 def _tools(fields: BodyFields) -> list[Json]:
-    return _finite([read_function(each) for each in fields.children("tools")], fields.path("tools"))
+    tools = []
+    for each in fields.children("tools"):
+        tools.append(read_function(each))
+        refuse_unknown(each, "type", "name", "description", "parameters", "strict")
+    return _finite(tools, fields.path("tools"))
 
 
 def _tool_choice(fields: BodyFields, old: str | Json) -> str | Json:

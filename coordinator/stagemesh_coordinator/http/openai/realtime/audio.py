@@ -13,7 +13,8 @@ import numpy as np
 
 from stagemesh.media import Audio
 from stagemesh_coordinator.http.messages import from_base64
-from stagemesh_coordinator.tasks.errors import unsupported
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.sound import INSTALL, RATE, Sound
 
@@ -28,6 +29,7 @@ class Format:
 
     @classmethod
     def read(cls, fields: BodyFields) -> Format:
+        refuse_unknown(fields, "type", "rate")
         format = cls(fields.choice("type", (_PCM, *_G711), _PCM))
         if format.type in _G711 and find_spec("av") is None:
             raise unsupported(fields.path("type"), f"G.711 needs {INSTALL}")
@@ -46,6 +48,8 @@ class Format:
         data = from_base64(text, path) if text else b""
         if self.type in _G711:
             data = _samples_of(_G711[self.type])[np.frombuffer(data, np.uint8)].tobytes()
+        elif len(data) % 2:  # All the sound after it would be noise.
+            raise ApiError(f"'{path}' ends in the middle of a 16-bit sample", path)
         return Audio(pcm=data, sample_rate=self.rate)
 
     def resampler(self) -> Sound:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
 from stagemesh_coordinator.live.settings import Detection
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.options import refuse_typo
 
 # Each field's name in a Detection, and its type.
 _OF_BOTH = {"create_response": ("answers", bool), "interrupt_response": ("interrupts", bool)}
@@ -42,7 +42,7 @@ def read_detection(old: Detection | None, given: Any, path: str) -> Detection | 
     for name in fields.rest:
         if name in (*_OF_SILENCE, "eagerness"):
             raise unsupported(fields.path(name), f"it is no field of {_type(old)}")
-        refuse_typo(name, (*known, "eagerness"), fields.path(name))
+    refuse_unknown(fields, "type", *(("eagerness",) if semantic else ()), *known)
     with in_clients_words({ours: fields.path(name) for name, (ours, _) in known.items()}, path):
         return replace(old, **changes)
 

@@ -9,6 +9,7 @@ from stagemesh.chunk import Part
 from stagemesh.media import Audio, Image
 from stagemesh_coordinator.http.messages import read_content, read_part
 from stagemesh_coordinator.http.openai.realtime.audio import Format
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
 from stagemesh_coordinator.live.items import MAX_ITEM_PARTS, Item, Kind, new_id
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -22,11 +23,17 @@ _ROLES: dict[str, Kind] = {
     "assistant": "assistant",
 }
 _TEXTS = ("input_text", "output_text", "text")
+_FIELDS = {
+    "message": ("role", "content"),
+    "function_call": ("name", "arguments", "call_id"),
+    "function_call_output": ("call_id", "output"),
+}
 _MEDIA = {"user": ("input_audio", "input_image"), "assistant": ("output_audio", "audio")}
 
 
 def read_item(fields: BodyFields, format: Format) -> Item:
-    kind = fields.choice("type", ("message", "function_call", "function_call_output"), "message")
+    kind = fields.choice("type", _FIELDS, "message")
+    refuse_unknown(fields, "id", "object", "status", *_FIELDS[kind])
     id = fields.take("id", str, new_id("item"))
     if kind == "function_call":
         arguments, name = fields.take("arguments", str, "") or "{}", fields.take("name", str)
@@ -48,6 +55,7 @@ def read_item(fields: BodyFields, format: Format) -> Item:
 
 
 def _read_part(fields: BodyFields, item: Item, format: Format) -> Part:
+    refuse_unknown(fields, "type", "text", "audio", "transcript", "image_url", "detail")
     kinds = (*_TEXTS, *_MEDIA.get(item.kind, ()))
     if fields.rest.get("type") not in ("input_audio", *_MEDIA["assistant"]):
         return read_part(fields, kinds)
@@ -58,12 +66,12 @@ def _read_part(fields: BodyFields, item: Item, format: Format) -> Part:
         return fields.take("transcript", str)
     path = fields.path("audio")
     audio = format.decode(fields.take("audio", str, ""), path)
-    if (words := fields.take("transcript", str, None)) is not None:
+    words = fields.take("transcript", str, None)
+    # Beside a recording, an empty transcript is one that has yet to be made.
+    if words or (words == "" and not audio.pcm):
         item.words[len(item.parts)] = words
     elif not audio.pcm:
         raise ApiError(f"'{path}' is required", path, code="missing_required_parameter")
-    if len(audio.pcm) % 2:
-        raise ApiError(f"'{path}' ends in the middle of a sample", path)
     return audio
 
 

@@ -11,6 +11,7 @@ from stagemesh_coordinator.http.messages import check_count
 from stagemesh_coordinator.http.openai.realtime.answering import Json, refuse_typos
 from stagemesh_coordinator.http.openai.realtime.items import read_item
 from stagemesh_coordinator.http.openai.realtime.setup import Setup
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
 from stagemesh_coordinator.http.openai.realtime.writing import OUTPUT_CLEARED, Asked
 from stagemesh_coordinator.live.events import Note, Problem
 from stagemesh_coordinator.live.items import Item
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 # OpenAI's limits, for what is sent back as it came.
 _MAX_LABEL = 512
 _MAX_METADATA = 16
+_MAX_MESSAGE = 1000
 
 
 class Reader:
@@ -42,7 +44,9 @@ class Reader:
             if len(given := event.take("event_id", str, "")) > _MAX_LABEL:
                 raise ApiError(f"'event_id' is over {_MAX_LABEL} characters", "event_id")
             event_id = given or None
-            _HANDLERS[event.choice("type", _HANDLERS)](self, event)
+            handle, names = _EVENTS[event.choice("type", _EVENTS)]
+            refuse_unknown(event, "type", "event_id", *names)
+            handle(self, event)
         except ApiError as error:
             self._refuse(error, event_id)
         except RecursionError:
@@ -53,7 +57,9 @@ class Reader:
 
     def _refuse(self, error: ApiError, event_id: str | None) -> None:
         # A new one, since a traceback would keep the whole event until the client reads this.
-        error = ApiError(error.message, error.param, error.status, error.code)
+        # So would a path that is made of the client's own long names.
+        param = error.param and error.param[:_MAX_LABEL]
+        error = ApiError(error.message[:_MAX_MESSAGE], param, error.status, error.code)
         self._session.emit(Problem(error, event_id))
 
     def _update(self, event: BodyFields) -> None:
@@ -106,7 +112,7 @@ class Reader:
         items, metadata = self._input(fields), _metadata(fields)
         audio = fields.child("audio", {})
         output = audio.child("output", {})
-        refuse_typos(audio, "output")
+        refuse_unknown(audio, "output")
         refuse_typos(fields, "conversation", "input", "metadata")
         answering = usual.changed(fields, output, given)
         setup = replace(self._setup, answering=answering).checked("response")
@@ -139,16 +145,17 @@ def _metadata(fields: BodyFields) -> Json | None:
     return metadata
 
 
-_HANDLERS = {
-    "session.update": Reader._update,
-    "input_audio_buffer.append": Reader._append,
-    "input_audio_buffer.commit": Reader._commit,
-    "input_audio_buffer.clear": Reader._clear,
-    "output_audio_buffer.clear": Reader._interrupt,
-    "conversation.item.create": Reader._create,
-    "conversation.item.retrieve": Reader._retrieve,
-    "conversation.item.truncate": Reader._truncate,
-    "conversation.item.delete": Reader._delete,
-    "response.create": Reader._respond,
-    "response.cancel": Reader._cancel,
+# Each event's handler, and its fields beside `type` and `event_id`.
+_EVENTS = {
+    "session.update": (Reader._update, ["session"]),
+    "input_audio_buffer.append": (Reader._append, ["audio"]),
+    "input_audio_buffer.commit": (Reader._commit, []),
+    "input_audio_buffer.clear": (Reader._clear, []),
+    "output_audio_buffer.clear": (Reader._interrupt, []),
+    "conversation.item.create": (Reader._create, ["item", "previous_item_id"]),
+    "conversation.item.retrieve": (Reader._retrieve, ["item_id"]),
+    "conversation.item.truncate": (Reader._truncate, ["item_id", "content_index", "audio_end_ms"]),
+    "conversation.item.delete": (Reader._delete, ["item_id"]),
+    "response.create": (Reader._respond, ["response"]),
+    "response.cancel": (Reader._cancel, ["response_id"]),
 }

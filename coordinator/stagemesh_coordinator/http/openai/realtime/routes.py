@@ -23,7 +23,7 @@ from stagemesh_coordinator.live.items import new_id
 from stagemesh_coordinator.live.session import Session
 from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.choosing import named
-from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
 
@@ -34,6 +34,8 @@ PATH = "/v1/realtime"
 HEARTBEAT_SECONDS = 20.0
 _PROTOCOL = "realtime"
 _KEY = "openai-insecure-api-key."
+# How a client asks for the beta protocol: by this header, or in a browser by the subprotocol.
+_BETA_HEADER, _BETA, _BETA_PROTOCOL = "OpenAI-Beta", "realtime=v1", "openai-beta.realtime-v1"
 _CLOSING_SECONDS = 2
 _MAX_REASON_BYTES = 123
 _CLOSE_CODES = {
@@ -57,12 +59,16 @@ def key_from_subprotocol(tokens: tuple[str, ...]) -> Any:
         # Nothing else is left, since aiohttp logs the subprotocols that it does not know.
         if _PROTOCOL in offered:
             headers[hdrs.SEC_WEBSOCKET_PROTOCOL] = _PROTOCOL
+        if _BETA_PROTOCOL in offered:
+            headers[_BETA_HEADER] = _BETA
         key = next((each.removeprefix(_KEY) for each in offered if each.startswith(_KEY)), "")
         # A subprotocol cannot hold "=", "/" or a space, so a key may be percent-encoded.
         for header in (f"Bearer {key}", f"Bearer {unquote(key)}"):
             if is_authorized(header, tokens):
                 headers[hdrs.AUTHORIZATION] = header
-        return await handler(request.clone(headers=headers))
+        # `clone` fails on bytes that are not UTF-8, which a cookie may have.
+        cleaned = [(name, each.encode(errors="replace").decode()) for name, each in headers.items()]
+        return await handler(request.clone(headers=cleaned))
 
     return move_key
 
@@ -79,24 +85,39 @@ async def connect(gateway: Gateway, sessions: Sessions, request: web.Request) ->
     # Before any refusal of ours: clients show the body of a refused handshake to nobody.
     await socket.prepare(request)
     try:
+        error = await _serve(gateway, sessions, request, socket)
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            await asyncio.wait_for(_close(socket, error), _CLOSING_SECONDS)
+    finally:
+        # Or else what a client has not read would stay for as long as it keeps the connection.
+        # Once a write that waited was cancelled, aiohttp raises CancelledError at the next one.
+        if (transport := request.transport) and transport.get_write_buffer_size():
+            transport.abort()
+    return socket
+
+
+async def _serve(
+    gateway: Gateway, sessions: Sessions, request: web.Request, socket: web.WebSocketResponse
+) -> ApiError | None:
+    """The result is why the session ended or never began, unless the client left."""
+    try:
+        # Such a client would wait for ever for events of other names.
+        if _BETA in request.headers.get(_BETA_HEADER, ""):
+            raise unsupported(_BETA_HEADER, "the beta protocol is not served; use the GA one")
         query = BodyFields(dict(request.query))
+        if "call_id" in query.rest:
+            raise unsupported("call_id", "there are no WebRTC or SIP calls to join")
         answers = query.choice("intent", ("realtime", "transcription"), "realtime") == "realtime"
         model, traceparent = query.take("model", str, ""), request.headers.get("traceparent", "")
         with sessions.open(model, answers, traceparent) as session:
-            error = await _converse(gateway, session, socket)
+            return await _converse(gateway, session, socket)
     except ApiError as refusal:
-        error = refusal
+        return refusal
     except ConnectionError:
-        error = None
+        return None
     except Exception:  # The guard's answer would be HTTP, which this connection no longer speaks.
         log.exception("%s failed", PATH)
-        error = ApiError("the server failed; its log has the cause", status=500)
-    with contextlib.suppress(TimeoutError, ConnectionError):
-        await asyncio.wait_for(_close(socket, error), _CLOSING_SECONDS)
-    # Or else what a vanished client has not read would stay until TCP gives up.
-    if (transport := request.transport) and transport.get_write_buffer_size():
-        transport.abort()
-    return socket
+        return ApiError("the server failed; its log has the cause", status=500)
 
 
 async def _converse(

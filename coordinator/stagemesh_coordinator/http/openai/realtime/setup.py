@@ -10,14 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from stagemesh.limits import MIB
-from stagemesh_coordinator.http.openai.realtime.answering import (
-    NAMES,
-    Answering,
-    Json,
-    refuse_typos,
-)
+from stagemesh_coordinator.http.openai.realtime.answering import NAMES, Answering, Json
 from stagemesh_coordinator.http.openai.realtime.audio import Format
 from stagemesh_coordinator.http.openai.realtime.detection import read_detection, shown_detection
+from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
 from stagemesh_coordinator.live.session import Session
 from stagemesh_coordinator.live.settings import Detection, Settings
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
@@ -74,9 +70,9 @@ class Setup:
         if fields.take("include", list, []):
             raise unsupported("session.include", "live transcripts have no logprobs")
         audio = fields.child("audio", {})
+        refuse_unknown(audio, "input", *(("output",) if self.answering else ()))
         heard, output = audio.take("input", dict, {}), audio.child("output", {})
-        refuse_typos(audio, "input", "output")
-        input = BodyFields(heard, audio.path("input"))
+        refuse_unknown(input := BodyFields(heard, audio.path("input")), *_INPUT)
         new = replace(
             self,
             type=kind,
@@ -94,11 +90,13 @@ class Setup:
             new = replace(new, transcription=kept | _hints(transcription))
         elif "transcription" in heard:
             new = replace(new, transcription=None)
-        input.take("noise_reduction", dict, None)  # A hint, and the session shows that it is off.
-        refuse_typos(input, *_INPUT)
-        # Also without answers, for its refusals.
-        answering = (self.answering or Answering(False)).changed(fields, output, given)
-        return replace(new, answering=self.answering and answering).checked("session")
+        # A hint, and the session shows that it is off.
+        input.child("noise_reduction", {}).choice("type", ("near_field", "far_field"), "far_field")
+        if self.answering:
+            new = replace(new, answering=self.answering.changed(fields, output, given))
+        else:
+            refuse_unknown(fields, "type", "audio")
+        return new.checked("session")
 
     def checked(self, path: str) -> Setup:
         if self.size > MAX_SETUP_MIB * MIB:
@@ -113,7 +111,11 @@ class Setup:
 
     def settings(self) -> Settings:
         reply = self.answering.reply() if self.answering and self.type == "realtime" else None
-        return Settings(reply, self.detection, self.transcription, self.retention)
+        transcription = self.transcription
+        # The words are a request of their own, which the answer's `params` do not reach.
+        if transcription is not None and self.answering and "params" in self.answering.others:
+            transcription = transcription | {"params": self.answering.others["params"]}
+        return Settings(reply, self.detection, transcription, self.retention)
 
     @contextlib.contextmanager
     def naming(self, root: str) -> Iterator[None]:
@@ -175,7 +177,7 @@ def _hints(fields: BodyFields) -> Json:
     for name, value in hints.items():
         if not all(isinstance(each, str) for each in value):
             raise ApiError(f"'{fields.path(name)}' must be an array of strings", fields.path(name))
-    refuse_typos(fields, *TRANSCRIPTION_HINTS)
+    refuse_unknown(fields, "model", "delay", *TRANSCRIPTION_HINTS)
     return hints
 
 
@@ -186,6 +188,7 @@ def _retention(fields: BodyFields, old: float | None) -> float | None:
         drops = fields.choice("truncation", ("auto", "disabled")) == "auto"
         return Settings.retention if drops else None
     truncation = fields.child("truncation")
+    refuse_unknown(truncation, "type", "retention_ratio", "token_limits")
     truncation.choice("type", ("retention_ratio",))
     if truncation.child("token_limits", {}).rest:
         raise unsupported(truncation.path("token_limits"), "the limit is the model's context")

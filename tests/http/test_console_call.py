@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import urllib.request
 import wave
 from types import SimpleNamespace
 
@@ -25,11 +26,17 @@ TOKEN = 'a (token), 100%41 "odd"/='
 WATCH = """
     const { send } = WebSocket.prototype, { start, stop } = AudioBufferSourceNode.prototype;
     let seconds = 0, held = [];
-    Object.assign(window, { sent: [], sounds: [], stops: [] });
+    Object.assign(window, { sent: [], sounds: [], stops: [], tracks: [] });
+    const devices = navigator.mediaDevices, open = devices?.getUserMedia;
+    if (devices) devices.getUserMedia = async (wanted) => {
+        const microphone = await open.call(devices, wanted);
+        tracks.push(...microphone.getTracks());
+        return microphone;
+    };
     WebSocket.prototype.send = function (text) {
         const { audio, ...event } = JSON.parse(text);
         if (audio) seconds += atob(audio).length / 48000;
-        else sent.push(event);
+        else sent.push({ ...event, at: window.clock?.currentTime });
         if (audio && held && seconds > (window.holdAt ?? 0)) held.push(() => send.call(this, text));
         else send.call(this, text);
     };
@@ -75,6 +82,7 @@ def server(tmp_path_factory):
 @contextlib.contextmanager
 def unlocked(browser, server, script="", host="127.0.0.1"):
     port = address_of(server.client).rpartition(":")[2]
+    wait_until_no_call(server)
     with console(browser, f"http://{host}:{port}/", WATCH + script) as page:
         page.fill("#token", TOKEN)
         page.press("#token", "Enter")
@@ -88,11 +96,17 @@ def call(page, params=""):
         page.fill("#params", params)
     page.press("#call", "Enter")
     expect(page.locator("#line")).to_contain_text("The microphone is open")
+    assert microphones(page) == ["live"]
+
+
+def microphones(page):
+    return page.evaluate("tracks.map((each) => each.readyState)")
 
 
 def hang_up(page):
     page.press("#call", "Enter")
     expect(page.locator("#call")).to_have_text("Call")
+    assert microphones(page) == ["ended"]
 
 
 def say(page, text, outcome="done"):
@@ -131,10 +145,12 @@ def test_a_question_spoken_over_an_answer_cuts_it_where_the_sound_stopped(browse
         (cut,) = (each for each in page.evaluate("sent") if each["type"].endswith("truncate"))
         starts, lengths, rates = sounds.T
         stops = page.evaluate("stops")
-        played = np.clip(stops[0] - starts, 0, lengths).sum()
-        assert cut["audio_end_ms"] / 1000 == pytest.approx(played, abs=0.1)
+        least, most = (np.clip(at - starts, 0, lengths).sum() for at in (stops[0], cut["at"]))
+        assert least - 0.01 < cut["audio_end_ms"] / 1000 < most + 0.01
         assert len(stops) >= (starts > stops[0]).sum() > 0, "nothing of it is left to play"
-        assert len(heard(first).split()) == cut["audio_end_ms"] // (1000 * WORD_SECONDS) > 2
+        # The server allows for a time that was rounded down.
+        whole_words = {(cut["audio_end_ms"] + up) // (1000 * WORD_SECONDS) for up in (0, 1)}
+        assert len(heard(first).split()) in whole_words and min(whole_words) > 2
         # In whole samples. A slow machine may run dry at the start, but is far ahead by the end.
         gaps = (starts[1:] - starts[:-1] - lengths[:-1]) * 24000
         assert set(rates) == {24000} and gaps.min() > -0.01 and abs(gaps[-20:]).max() < 0.01
@@ -148,6 +164,14 @@ def test_a_question_spoken_over_an_answer_cuts_it_where_the_sound_stopped(browse
 
 
 def wait_until_no_call(server):
+    url, key = f"http://{address_of(server.client)}/metrics", {"Authorization": f"Bearer {TOKEN}"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def is_open():
+        with opener.open(urllib.request.Request(url, headers=key)) as metrics:
+            return float(re.search(rb"\nstagemesh_live_sessions\S* (.*)", metrics.read())[1])
+
+    eventually(lambda: not is_open())
     eventually(lambda: not any(each.active_requests for each in replicas(server.client)))
 
 
@@ -173,7 +197,22 @@ def test_typing_goes_into_the_call_and_one_conversation_runs_through_it(browser,
         hang_up(page)
         wait_until_no_call(server)
         asked = [each for each in history(page) if each[0] == "user"]
-        assert asked == [each for each in during if each[0] == "user"] + [["user", "report"]]
+        # That one stays only if some of its answer came before the failure.
+        failed = during[2]
+        assert [each[1:] for each in asked if each != failed] == [
+            ["before"],
+            [f"{markup} forever"],
+            ["report"],
+        ]
+
+
+def test_a_message_that_got_no_answer_does_not_fail_those_after_the_call(browser, server):
+    with unlocked(browser, server) as page:
+        call(page, '{"answer": {"max_tokens": 0}}')
+        say(page, "a damaged picture", "failed")
+        hang_up(page)
+        page.fill("#params", "")
+        assert history(page) == []
 
 
 def test_the_microphone_is_converted_to_24_khz_without_aliases(browser, server):
@@ -203,6 +242,7 @@ def test_a_call_that_cannot_start_says_why(browser, server):
         page.click("#call")
         expect(page.locator("#problem")).to_contain_text(why)
         expect(page.locator("#call")).to_have_text("Call")
+        assert "live" not in microphones(page)
 
     with unlocked(browser, server, host="far.test") as page:
         refused(page, "only on localhost or over HTTPS")
@@ -236,3 +276,4 @@ def test_a_lost_detector_and_then_a_lost_server_are_shown(browser, server):
         server.process.kill()
         expect(page.locator("#problem")).to_have_text(re.compile("The call ended: .* was lost"))
         expect(page.locator("#call")).to_have_text("Call")
+        assert microphones(page) == ["ended"]

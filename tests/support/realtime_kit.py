@@ -204,10 +204,12 @@ def talk_over_an_answer(call, second_question, on_interruption=lambda: None):
         say(pcm_of(QUESTION))
         first_sound = call.until("response.output_audio.delta")
         # At real-time pace, a fast machine could end the answer before the detector had this.
-        say(second_question, at_once=1)
+        # The turn must not end before `on_interruption`, however far behind this thread is.
+        say(second_question, at_once=1, before_silence=(has_acted := threading.Event()))
         interruption = call.until("input_audio_buffer.speech_started")
         first = call.done()
         on_interruption()
+        has_acted.set()
         later = len(call.events)
         second = call.done()
     assert (first["id"], first["status"]) == (first_sound["response_id"], "cancelled")

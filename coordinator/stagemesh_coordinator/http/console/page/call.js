@@ -46,6 +46,7 @@ export class Call {
     this.#send("session.update", { event_id: "setup", session });
     try {
       for (const message of await history) this.#send("conversation.item.create", { item: itemOf(message) });
+      if (this.#over) return;
       const lost = () => this.hangUp("The microphone was disconnected.");
       const stop = await listen((audio) => this.#append(audio), lost);
       if (this.#over) return stop();
@@ -93,8 +94,10 @@ export class Call {
     if (this.#socket) this.#socket.onmessage = this.#socket.onclose = null;
     this.#socket?.close(1000);
     this.view = undefined;
-    view?.ended(this.#all.flatMap(({ turn, typed }) => [
-      ...(turn.heard || (typed && turn.outcome !== "refused") ? [{ role: "user", content: typed ?? turn.heard }] : []),
+    // As outside a call, a question that only failed is forgotten, since it could fail all the later ones.
+    const kept = this.#all.filter(({ turn }) => turn.answer || !["refused", "failed"].includes(turn.outcome));
+    view?.ended(kept.flatMap(({ turn, typed }) => [
+      ...(turn.heard || typed ? [{ role: "user", content: typed ?? turn.heard }] : []),
       ...(turn.answer ? [{ role: "assistant", content: turn.answer }] : []),
     ]));
   }

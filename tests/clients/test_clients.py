@@ -143,7 +143,9 @@ def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(run, mesh, tmp_
     assert likeness(transcript(mesh, Audio.from_file(sound)), said["assistant"]) > 0.6
 
     events = list(map(validated, received))
-    assert not [each for each in events if each["type"] == "error"]
+    # LiveKit's own cancel races with the server's, and it passes over this error if it loses.
+    errors = {each["error"]["code"] for each in events if each["type"] == "error"}
+    assert errors <= {"response_cancel_not_active"}
     greeting, call, answer = (e["response"] for e in events if e["type"] == "response.done")
     assert [each["type"] for each in call["output"]] == ["function_call"]
     assert words(text_of(answer)) == words(said["assistant"])

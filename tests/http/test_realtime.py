@@ -4,6 +4,7 @@ import asyncio
 import copy
 import io
 import json
+import re
 import time
 
 import numpy as np
@@ -483,3 +484,6 @@ def test_no_value_of_any_field_fails_the_server(call):
     errors = [each["error"] for each in call.of("error")]
     assert len(errors) > 500
     assert not [each for each in errors if each["type"] == "server_error"]
+    # Those that name no field are about the frame, or about what the session is doing.
+    causes = "'the event' must be an object|active response|Cancellation failed|4 answers outside"
+    assert not [e for e in errors if not (e["param"] or re.search(causes, e["message"]))]

@@ -28,7 +28,9 @@ async def read_json(request: web.Request) -> BodyFields:
 def json_fields(data: str | bytes | bytearray, what: str) -> BodyFields:
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
-        return BodyFields(parse_json(text))
+        if not isinstance(value := parse_json(text), dict):
+            raise ApiError(f"'{what}' must be an object")
+        return BodyFields(value)
     except json.JSONDecodeError as error:
         why = f"see line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError as error:

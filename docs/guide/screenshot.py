@@ -16,7 +16,7 @@ FLAGS = [
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
-    page = browser.new_page(viewport={"width": 1100, "height": 810}, device_scale_factor=1.5)
+    page = browser.new_page(viewport={"width": 1100, "height": 890}, device_scale_factor=1.5)
     page.set_default_timeout(300_000)
     page.goto(sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000/")
     page.click("#call")

@@ -153,6 +153,13 @@ def test_detection_comes_back_on_as_it_was(mesh, early_start):
     assert (metric(mesh, "stagemesh_live_early_starts_total") > before) == early_start
 
 
+@pytest.mark.parametrize("transcription", [True, False])
+def test_params_reach_the_transcriber(mesh, transcription):
+    params = {"hear": {"language": "fr"}}
+    with mesh.call(params=params, transcription=transcription, timeout=60) as call:
+        assert text_of(answer(call, quiet(0.1))).split()[-2:] == ["ms", "fr"]
+
+
 def test_a_call_may_only_transcribe(mesh):
     with mesh.call(transcribe_only=True, timeout=60) as call:
         call.send(QUESTION)
@@ -242,6 +249,10 @@ MALFORMED = [
     ({"update": {"answer": {"instructions": "x" * (5 << 20)}}}, "settings"),
     (option("temperature", {"double_value": 0.5}), "temperature"),
     (option("params", {"int_value": 1}), "options.params"),
+    (
+        {"update": {"answer": {"params": {"detect": {"fields": {"a": {"int_value": 1}}}}}}},
+        "params.detect",
+    ),
     (option("tools", nested(30)), "tools"),
     (option("words", {"tensor_value": {"dtype": 2, "shape": [2], "data": b"00"}}), "words"),
     (option("n" * 100_000, {"tensor_value": {}}), "n" * 200),

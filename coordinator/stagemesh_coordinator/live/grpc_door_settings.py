@@ -35,11 +35,13 @@ def settings_of(chosen: CallSettings, defaults: Settings) -> Settings:
     retention = chosen.retention if chosen.HasField("retention") else defaults.retention
     if retention is not None and not 0 <= retention <= 1:
         raise ApiError(f"'retention' must be from 0 to 1, got {retention}", "retention")
+    reply = _reply(chosen.answer, defaults.reply)
     return Settings(
-        _reply(chosen.answer, defaults.reply),
+        reply,
         _detection(chosen.turn_detection),
         _transcription(chosen.transcription, defaults),
         None if retention == 1 else retention,
+        reply.options["params"] if reply else None,
     )
 
 

@@ -81,12 +81,13 @@ class Hearing:
         assert isinstance(audio, Audio)
         if at not in item.unheard():  # It was dropped while an earlier part was heard.
             return None
-        fields = context.settings.transcription
+        settings = context.settings
         try:
-            item.words[at] = (await context.stages.transcribe(audio, fields or {})).strip()
+            words = await context.stages.transcribe(audio, settings.transcriber_fields)
+            item.words[at] = words.strip()
         except ApiError as caught:
             error = copy_of(caught)
-        if fields is not None:
+        if settings.transcription is not None:
             event = Transcribed(item.id, at, item.words.get(at, ""), seconds_of(audio), error)
             if item in self._held:
                 self._held[item].append(event)

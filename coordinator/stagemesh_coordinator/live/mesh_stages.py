@@ -68,7 +68,7 @@ class MeshStages:
         if settings.reply:
             self._exchange(settings.reply)
         if self._transcriber:
-            self._transcriber_params(settings.transcription or {})
+            self._transcriber_params(settings.transcriber_fields)
         elif settings.reply is None and not self._takes("audio"):
             raise cannot(f"the pipeline '{self._served.name}' cannot", "transcribe")
 
@@ -198,6 +198,9 @@ class MeshStages:
             fields.rest |= own_voice(BodyFields({"voice": reply.voice}), self._roles, exchange.role)
             fields.rest |= {} if reply.speed == 1 else {"speed": reply.speed}
         params = generation_params(fields, exchange.role, {}, {"speed": 1})
+        for stage in params:
+            if self._roles.does(stage, "detect"):
+                raise unsupported(f"params.{stage}", "set the detector through `turn_detection`")
         if Choices(params).are_several:
             raise unsupported("n", "a live answer has one choice")
         return exchange, params

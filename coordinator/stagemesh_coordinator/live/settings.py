@@ -71,3 +71,9 @@ class Settings:
     transcription: Mapping[str, Any] | None = field(default_factory=dict)
     # The share of the context that is kept when it fills. With None nothing is ever dropped.
     retention: float | None = 0.5
+    # By stage, for the transcriptions, which are requests of their own. A reply has its own.
+    params: Mapping[str, Any] | None = None
+
+    @property
+    def transcriber_fields(self) -> dict[str, Any]:
+        return {**({"params": self.params} if self.params else {}), **(self.transcription or {})}

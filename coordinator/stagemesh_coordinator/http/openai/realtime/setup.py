@@ -111,11 +111,8 @@ class Setup:
 
     def settings(self) -> Settings:
         reply = self.answering.reply() if self.answering and self.type == "realtime" else None
-        transcription = self.transcription
-        # The words are a request of their own, which the answer's `params` do not reach.
-        if transcription is not None and self.answering and "params" in self.answering.others:
-            transcription = transcription | {"params": self.answering.others["params"]}
-        return Settings(reply, self.detection, transcription, self.retention)
+        params = self.answering.others.get("params") if self.answering else None
+        return Settings(reply, self.detection, self.transcription, self.retention, params)
 
     @contextlib.contextmanager
     def naming(self, root: str) -> Iterator[None]:

@@ -60,9 +60,9 @@ class Microphone:
             await self._call.send(Audio(pcm=pcm.ljust(size, b"\0"), sample_rate=self._rate))
 
 
-async def hold_call(client, questions, early_start=True, only_first_sound=False):
-    turns, detection = [], {"early_start": early_start}
-    async with client.call(instructions=INSTRUCTIONS, turn_detection=detection) as call:
+async def hold_call(client, questions, only_first_sound=False, **settings):
+    turns = []
+    async with client.call(instructions=INSTRUCTIONS, **settings) as call:
         microphone = Microphone(call, questions[0].sample_rate)
         sending = asyncio.create_task(microphone.run())
         for question in questions:
@@ -90,12 +90,13 @@ async def hold_call(client, questions, early_start=True, only_first_sound=False)
 
 
 async def early_start(client, questions, pairs):
-    """Each pair asks one question twice, and the order alternates."""
+    """Each pair asks one question twice with one seed, and the order alternates."""
     waits = {True: [], False: []}
     for number in range(pairs):
         question = questions[number % len(questions)]
         for is_early in (True, False) if number % 2 else (False, True):
-            (turn,) = await hold_call(client, [question], is_early, only_first_sound=True)
+            settings = {"turn_detection": {"early_start": is_early}, "options": {"seed": number}}
+            (turn,) = await hold_call(client, [question], only_first_sound=True, **settings)
             waits[is_early].append(turn.sound)
     saved = [late - early for early, late in zip(waits[True], waits[False], strict=True)]
     print(
@@ -135,8 +136,8 @@ async def measure(address, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=20, help="turns with and without early start")
-    parser.add_argument("--calls", type=int, default=2, help="calls of 20 turns")
+    parser.add_argument("--pairs", type=int, default=40, help="turns with and without early start")
+    parser.add_argument("--calls", type=int, default=3, help="calls of 20 turns")
     args = parser.parse_args()
     with stagemesh.launch("voice") as client:
         uvloop.run(measure(client.address, args))

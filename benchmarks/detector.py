@@ -123,6 +123,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", nargs="*", default=[QUESTION], help="recordings to play in turn")
     parser.add_argument("--microphones", type=int, default=300)
-    parser.add_argument("--chunk-ms", type=int, nargs="+", default=[100, 40])
+    # What a session makes of a client's frames of 100, 20 and 32 ms.
+    parser.add_argument("--chunk-ms", type=int, nargs="+", default=[100, 80, 64])
     parser.add_argument("--seconds", type=int, default=20)
     uvloop.run(main(parser.parse_args()))

@@ -6,11 +6,12 @@ import functools
 import selectors
 import uuid
 from dataclasses import replace
+from unittest import mock
 
 from stagemesh import Audio
 from stagemesh.pipeline.spec import Limits
 from stagemesh.telemetry import metrics
-from stagemesh_coordinator.live import events
+from stagemesh_coordinator.live import events, microphone
 from stagemesh_coordinator.live.items import Item, seconds_of
 from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.session import Session
@@ -41,7 +42,11 @@ def on_fake_clock(test):
         selector = _JumpingSelector()
         loop = asyncio.SelectorEventLoop(selector)
         loop.time = lambda: selector.now
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        with (
+            # The detector gets each frame as it comes, so that the tests' times are exact.
+            mock.patch.object(microphone, "_LEAST_CHUNK_MS", 40),
+            asyncio.Runner(loop_factory=lambda: loop) as runner,
+        ):
             runner.run(test(*args, **kwargs))
 
     return run

@@ -14,7 +14,8 @@ from stagemesh_coordinator.tasks.errors import ApiError
 
 MAX_BUFFER_MIB = 16
 RATES = range(8000, 48001)
-_LEAST_CHUNK_MS = 32
+# A chunk costs the detector about as much as 32 ms of sound does, and clients send 20 ms.
+_LEAST_CHUNK_MS = 64
 _MOST_CHUNK_MS = 1000
 _RETRY_SECONDS = (0.05, 1.0)
 # Some clients hang up at any error, so a replica gets this long to come back before we say so.

@@ -46,7 +46,7 @@ class Silero:
         # The first layer is a Fourier transform, whose first row is just its window.
         self._window = weights["stft_conv.weight"][0, 0] * _FRAME
         self._layers = [
-            _as_matrix(weights[f"{name}.weight"], weights[f"{name}.bias"], frames, stride)
+            _Convolution(weights[f"{name}.weight"], weights[f"{name}.bias"], frames, stride)
             for name, frames, stride in _CONVOLUTIONS
         ]
         self._from_input = weights["lstm_cell.weight_ih"].T.copy()
@@ -81,10 +81,8 @@ class Silero:
         frames = sliding_window_view(padded, _FRAME, axis=1)[:, ::_HOP]
         # The window undoes this norm. With the default one, numpy takes six times as long.
         values = np.abs(np.fft.rfft(frames * self._window, norm="forward")).reshape(len(frames), -1)
-        for matrix, bias in self._layers:
-            values = values @ matrix
-            values += bias
-            np.maximum(values, 0, out=values)
+        for layer in self._layers:
+            values = layer(values)
         return values @ self._from_input + self._gate_bias
 
     def _remember(self, gates: Floats, hidden: Floats, cell: Floats) -> tuple[Floats, Floats]:
@@ -102,14 +100,23 @@ def _sigmoid(values: Floats) -> Floats:
     return np.tanh(values / 2) / 2 + np.float32(0.5)
 
 
-def _as_matrix(kernel: Floats, bias: Floats, frames: int, stride: int) -> tuple[Floats, Floats]:
-    """A convolution of width 3 and padding 1, for input and output laid out frame by frame."""
-    centres = range(0, frames, stride)
-    outputs, inputs, _ = kernel.shape
-    matrix = np.zeros((frames + 2, inputs, len(centres), outputs), np.float32)
-    for index, centre in enumerate(centres):
-        matrix[centre : centre + 3, :, index] = kernel.T
-    return matrix[1:-1].reshape(frames * inputs, -1), np.tile(bias, len(centres))
+class _Convolution:
+    """Of width 3 and padding 1, with a ReLU. Its input and output are laid out frame by frame."""
+
+    def __init__(self, kernel: Floats, bias: Floats, frames: int, stride: int) -> None:
+        outputs, inputs, _ = kernel.shape
+        # For each frame of the output: the columns that it reads, and their matrix.
+        self._bands = []
+        for centre in range(0, frames, stride):
+            first, end = max(centre - 1, 0), min(centre + 2, frames)
+            matrix = kernel.T[first - centre + 1 : end - centre + 1].reshape(-1, outputs)
+            self._bands.append((slice(first * inputs, end * inputs), np.ascontiguousarray(matrix)))
+        self._bias = np.tile(bias, len(self._bands))
+
+    def __call__(self, values: Floats) -> Floats:
+        result = np.concatenate([values[:, read] @ matrix for read, matrix in self._bands], axis=1)
+        result += self._bias
+        return np.maximum(result, 0, out=result)
 
 
 def _packaged() -> Path:

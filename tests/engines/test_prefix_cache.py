@@ -14,6 +14,7 @@ import tiny
 from stagemesh import MeshError, ModelPlugin
 from stagemesh.plugin import PluginRequest, Sharing
 from stagemesh.telemetry.meter import METER, Meter
+from stagemesh_services.engines.device import has_native_bfloat16
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Origin, Sampling
@@ -56,6 +57,23 @@ def test_a_new_request_computes_only_its_new_tokens(start, family):
         tokens, cached = ask(engine, prompt)
         assert ids(tokens) == tiny.greedy(reference, prompt, 4, eos_token_id=None)
         assert (engine.steps[0], cached) == ([new], len(prompt) - new)
+
+
+@pytest.mark.skipif(
+    not has_native_bfloat16() or torch.cpu._is_amx_tile_supported(),
+    reason="needs a CPU with AVX-512's bfloat16 and no AMX, whose kernels are known",
+)
+def test_a_hit_changes_no_bit_in_bfloat16(start):
+    on, off = (
+        start(tiny.causal_model(**WIDE).bfloat16(), enable_prefix_caching=each)
+        for each in (True, False)
+    )
+    sampling, prompt = Sampling(30, 1.0, seed=1, logprobs=0), prompt_of(150)
+    history = prompt + ids(ask(on, prompt, sampling)[0])
+    for again in (prompt, [*prompt[:61], *prompt], [*history, 1, 1], history + prompt):
+        (got, cached), (wanted, _) = (ask(engine, again, sampling) for engine in (on, off))
+        assert cached >= 61
+        assert [each.logprobs.chosen for each in got] == [each.logprobs.chosen for each in wanted]
 
 
 def test_every_way_of_sampling_gives_the_same_with_it_on_or_off(start):

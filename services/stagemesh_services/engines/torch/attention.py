@@ -7,13 +7,15 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for, cells_of
 
 IMPLEMENTATION = "stagemesh_packed"
 _SHORTEST_SPAN = 64
+# A CPU adds up fewer queries than this in another order.
+_QUERIES_AT_ONCE = 4
 
 
 class Piece(NamedTuple):
@@ -48,8 +50,16 @@ def upload(
     return into[: len(values)].copy_(values, non_blocking=True)
 
 
+class _Run(NamedTuple):
+    """Those of a piece's tokens whose keys are padded to one span."""
+
+    rows: range
+    first_key: int
+    blocks: list[int]
+
+
 class _Group(NamedTuple):
-    """Pieces that attend in one call: a piece of a prompt, or single tokens with one span."""
+    """Runs that attend in one call: a run of a prompt, or single tokens with one span."""
 
     rows: torch.Tensor  # [pieces * queries]
     cells: torch.Tensor  # [pieces * span]
@@ -110,25 +120,31 @@ class PackedBatch:
         return output
 
     def _plan(self, window: int | None, dtype: torch.dtype) -> list[_Group]:
+        """A token's padding depends on its own position alone.
+
+        So neither a long neighbour nor a hit in the prefix cache changes its rounding.
+        """
         groups = []
         by_span = defaultdict(list)
-        for index, piece in enumerate(self._pieces):
-            visible = piece.end - _first_visible(piece, window)
-            if len(piece.token_ids) > 1:
-                groups.append(self._group([index], visible, window, dtype))
-            else:
-                # Padding depends on a sequence's own length alone, so a long neighbour changes
-                # neither its cost nor its rounding.
-                by_span[max(_SHORTEST_SPAN, 1 << (visible - 1).bit_length())].append(index)
+        for piece, first_row in zip(self._pieces, self._first_rows, strict=False):
+            start = piece.start
+            while start < piece.end:
+                end = min(piece.end, _padded(start + 1))
+                row, first_key = first_row + start - piece.start, _first_visible(start, window)
+                run = _Run(
+                    range(row, row + end - start), first_key, piece.blocks[: blocks_for(end)]
+                )
+                if len(run.rows) > 1:
+                    groups.append(self._group([run], _padded(end - first_key), window, dtype))
+                else:
+                    by_span[_padded(end - first_key)].append(run)
+                start = end
         return groups + [self._group(each, span, window, dtype) for span, each in by_span.items()]
 
-    def _group(
-        self, members: list[int], span: int, window: int | None, dtype: torch.dtype
-    ) -> _Group:
-        pieces = [self._pieces[index] for index in members]
-        rows = self._tensor([list(range(*self._first_rows[i : i + 2])) for i in members])
+    def _group(self, runs: list[_Run], span: int, window: int | None, dtype: torch.dtype) -> _Group:
+        rows = self._tensor([list(run.rows) for run in runs])
         query_at = self.positions[rows]
-        key_at = self._tensor([[_first_visible(piece, window)] for piece in pieces])
+        key_at = self._tensor([[run.first_key] for run in runs])
         key_at = key_at + torch.arange(span, device=self._device)
 
         behind = query_at[:, None, :, None] - key_at[:, None, None, :]
@@ -138,8 +154,8 @@ class PackedBatch:
         # Padding repeats the sequence's own last cell: any other may hold a NaN, which no mask
         # can hide.
         key_at = key_at.minimum(query_at[:, -1:])
-        width = blocks_for(max(piece.end for piece in pieces))
-        table = self._tensor([(piece.blocks + [0] * width)[:width] for piece in pieces])
+        width = max(len(run.blocks) for run in runs)
+        table = self._tensor([(run.blocks + [0] * width)[:width] for run in runs])
         cells = table.gather(1, key_at // BLOCK_TOKENS) * BLOCK_TOKENS + key_at % BLOCK_TOKENS
         return _Group(rows.flatten(), cells.flatten(), mask)
 
@@ -147,8 +163,12 @@ class PackedBatch:
         return torch.tensor(values).to(self._device, non_blocking=True)
 
 
-def _first_visible(piece: Piece, window: int | None) -> int:
-    return max(0, piece.start + 1 - window) if window else 0
+def _first_visible(position: int, window: int | None) -> int:
+    return max(0, position + 1 - window) if window else 0
+
+
+def _padded(keys: int) -> int:
+    return max(_SHORTEST_SPAN, 1 << (keys - 1).bit_length())
 
 
 def _attend_group(
@@ -184,7 +204,11 @@ def _softmax_attention(
     softcap: float | None,
 ) -> torch.Tensor:
     if not softcap:
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        queries = query.shape[2]
+        if more := -queries % _QUERIES_AT_ONCE:
+            query = pad(query, (0, 0, 0, more))
+            mask = pad(mask, (0, 0, 0, more)) if mask.shape[2] > 1 else mask
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)[:, :, :queries]
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     scores = torch.tanh(scores / softcap) * softcap + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value

@@ -44,6 +44,14 @@ running, mesh = meshes.mesh_fixture(
 )
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_not_ignored():
+    """A shell's background job ignores it, and so would the programs that it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def question():
     with wave.open(str(ROOT / "examples/question.wav")) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")

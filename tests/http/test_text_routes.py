@@ -32,6 +32,7 @@ def mesh(tmp_path_factory):
         tmp_path_factory.mktemp("model"), max_position_embeddings=2048
     )
     overrides = ["stages.chat.args.hidden_states=true", "limits.max_requests=3"]
+    overrides.append("stages.chat.args.dtype=float32")  # Some CPUs default to bfloat16.
     with stagemesh.launch("chat", model=checkpoint, overrides=overrides, cpu=True) as client:
         yield client
 

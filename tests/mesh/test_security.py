@@ -140,8 +140,7 @@ def test_tokens(tmp_path):
                 assert failure(stranger.call()).code is StatusCode.UNAUTHENTICATED
             channel = grpc.insecure_channel(mesh.address)
             assert link_status(channel, wrong) is StatusCode.UNAUTHENTICATED
-        # It is let in, and has no model to talk to.
-        assert "chat" in failure(client.call()).message
+        assert next(client.call()).kind == "started"
         assert asyncio.run(over_the_shared_stream(mesh.address, TOKEN)) == ["x"]
         assert not cli(
             "status", "--address", mesh.address, "--token-file", tmp_path / "token"

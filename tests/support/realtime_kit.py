@@ -26,6 +26,9 @@ RATE = 24000
 QUESTION = ROOT / "examples/question.wav"
 WEATHER = ROOT / "examples/clients/weather.wav"
 HEARD = "conversation.item.input_audio_transcription.completed"
+PICTURE = {"type": "input_image", "image_url": "data:image/png;base64,MTIzNDU="}
+TOOL = {"type": "function", "name": "weather", "parameters": {"type": "object"}}
+WAV = {"type": "input_audio", "audio": "AAAAAAAA", "format": "wav"}
 _EVENT = TypeAdapter(realtime.RealtimeServerEvent)
 # An event's own type has a session as it is asked for, without its id.
 _SESSIONS = {
@@ -222,3 +225,21 @@ def talk_over_an_answer(call, second_question, on_interruption=lambda: None):
     sounds = sound_of(call.events[:later]), sound_of(call.events[later:])
     assert all(np.frombuffer(each, "<i2").any() for each in sounds)
     return second, sounds[1]
+
+
+def heard(**fields):
+    return {"audio": {"input": fields}}
+
+
+def said(**fields):
+    return {"audio": {"output": fields}}
+
+
+def report(call, **response):
+    return json.loads(text_of(call.respond("report", output_modalities=["text"], **response)))
+
+
+def nested(path, value):
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return value

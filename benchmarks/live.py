@@ -137,7 +137,7 @@ async def measure(address, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=40, help="turns with and without early start")
-    parser.add_argument("--calls", type=int, default=3, help="calls of 20 turns")
+    parser.add_argument("--calls", type=int, default=8, help="calls of 20 turns")
     args = parser.parse_args()
     with stagemesh.launch("voice") as client:
         uvloop.run(measure(client.address, args))

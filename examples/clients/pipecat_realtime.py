@@ -58,8 +58,10 @@ async def main(question, answer):
 
     @assistant.event_handler("on_assistant_turn_stopped")
     async def on_said(_, message):
-        if message.interrupted:
-            print("interrupted:", message.content)
+        # Not `message.interrupted`: when the speaker has nothing left to play, the end of the
+        # cancelled greeting can reach this handler before Pipecat's own interruption does.
+        if speaker.real_time:
+            print("greeting:", message.content)
             speaker.real_time = False  # Nobody waits to hear the rest.
         elif message.content:
             print("assistant:", message.content)

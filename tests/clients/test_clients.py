@@ -1,5 +1,6 @@
 """The programs in examples/clients, each with its real client, against `stagemesh serve voice`."""
 
+import base64
 import json
 import os
 import re
@@ -130,13 +131,17 @@ def test_the_official_client_talks_over_an_answer_from_an_open_microphone(mesh):
     wait_until_idle(mesh)
 
 
-@pytest.mark.parametrize("program", ["pipecat_realtime.py", "livekit_realtime.py"])
-def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(run, mesh, tmp_path, program):
+@pytest.mark.parametrize(
+    "program, first", [("pipecat_realtime.py", "greeting"), ("livekit_realtime.py", "interrupted")]
+)
+def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(
+    run, mesh, tmp_path, program, first
+):
     sound = tmp_path / "answer.wav"
     with overheard(address_of(mesh)) as (address, sent, received):
         labels, texts = run(program, WEATHER, sound, address=address)
     said = dict(zip(labels, texts, strict=True))
-    assert sorted(labels) == ["assistant", "interrupted", "tool", "user"]
+    assert sorted(labels) == ["assistant", first, "tool", "user"]
     assert words(said["user"]) == words("Tell me the weather in Paris.")
     assert said["tool"] == "Paris"
     assert tells_the_weather(said["assistant"])
@@ -154,6 +159,13 @@ def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(run, mesh, tmp_
     assert cut["item_id"] == greeting["output"][0]["id"]
     cuts = [each for each in events if each["type"] == "conversation.item.truncated"]
     assert cuts[-1]["audio_end_ms"] == cut["audio_end_ms"]
+    # The question stopped it while it was being written, or while it was playing.
+    sent_bytes = sum(
+        len(base64.b64decode(each["delta"]))
+        for each in events
+        if each["type"] == "response.output_audio.delta" and each["item_id"] == cut["item_id"]
+    )
+    assert greeting["status"] == "cancelled" or cut["audio_end_ms"] < 500 * sent_bytes // RATE
 
 
 def test_langchain_calls_a_tool_and_gets_structured_output(run):

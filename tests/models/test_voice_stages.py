@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import soxr
 import torch
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from stage_calls import loaded
@@ -137,21 +138,51 @@ def test_language(listen, story, clips):
         run(listen, spoken(clips[0]), language="klingon")
 
 
+def save_with_settings(source, settings, folder):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    for file in source.folder.iterdir():
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file)
+
+
+@pytest.fixture
+def english_only():
+    try:
+        source = Checkpoint(f"{TINY}.en", args={"dtype": "float32"})
+        return source, source.load(WhisperForConditionalGeneration)
+    except MeshError as error:
+        cause = error.__cause__
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (403, 404):
+            pytest.skip(f"this mirror of the Hub does not serve {TINY}.en")
+        raise
+
+
+def test_a_checkpoint_marked_english_only_refuses_the_languages_it_lists(listen, clips, tmp_path):
+    source = Checkpoint(TINY)  # `listen` has fetched its weights.
+    settings = source.json("generation_config.json") | {"is_multilingual": False}
+    assert "<|de|>" in settings["lang_to_id"]
+    save_with_settings(source, settings, tmp_path)
+    with (
+        loaded(whisper.Whisper, tmp_path, dtype="float32") as marked,
+        pytest.raises(MeshError, match="unknown language 'de'"),
+    ):
+        run(marked, spoken(clips[0]), language="de")
+
+
 @pytest.mark.parametrize("lists_languages", [False, True])
-def test_an_english_only_checkpoint(lists_languages, clips, tmp_path):
-    source = Checkpoint(f"{TINY}.en", args={"dtype": "float32"})
+def test_an_english_only_checkpoint(english_only, lists_languages, clips, tmp_path):
+    source, model = english_only
     features = source.processor(clips[0], sampling_rate=RATE, return_tensors="pt").input_features
-    tokens = source.load(WhisperForConditionalGeneration).generate(features)
-    (expected,) = source.processor.batch_decode(tokens, skip_special_tokens=True)
+    (expected,) = source.processor.batch_decode(model.generate(features), skip_special_tokens=True)
     settings = source.json("generation_config.json")
     assert settings["is_multilingual"] is False and "lang_to_id" not in settings
     if lists_languages:
-        settings["lang_to_id"] = {"<|en|>": 50258, "<|de|>": 50260}
-        settings["task_to_id"] = {"translate": 50357, "transcribe": 50358}
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    for file in source.folder.iterdir():
-        if not (tmp_path / file.name).exists():
-            (tmp_path / file.name).symlink_to(file)
+        token = source.processor.tokenizer.convert_tokens_to_ids
+        settings["lang_to_id"] = {name: token(name) for name in ("<|en|>", "<|de|>")}
+        settings["task_to_id"] = {
+            task: token(f"<|{task}|>") for task in ("translate", "transcribe")
+        }
+    save_with_settings(source, settings, tmp_path)
 
     with loaded(whisper.Whisper, tmp_path, dtype="float32") as listen:
         for params in ({}, {"language": "en"}):

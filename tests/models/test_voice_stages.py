@@ -177,11 +177,8 @@ def test_an_english_only_checkpoint(english_only, lists_languages, clips, tmp_pa
     settings = source.json("generation_config.json")
     assert settings["is_multilingual"] is False and "lang_to_id" not in settings
     if lists_languages:
-        token = source.processor.tokenizer.convert_tokens_to_ids
-        settings["lang_to_id"] = {name: token(name) for name in ("<|en|>", "<|de|>")}
-        settings["task_to_id"] = {
-            task: token(f"<|{task}|>") for task in ("translate", "transcribe")
-        }
+        settings["lang_to_id"] = {"<|en|>": 50258, "<|de|>": 50260}
+        settings["task_to_id"] = {"translate": 50357, "transcribe": 50358}
     save_with_settings(source, settings, tmp_path)
 
     with loaded(whisper.Whisper, tmp_path, dtype="float32") as listen:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ _MOST_UNREAD = 64
 @dataclass(eq=False)
 class _Entry:
     job: Any
+    size: int
     meter: Meter = field(default_factory=current_meter)
     outcomes: deque[_Outcome] = field(default_factory=deque)
     # What the reader awaits. A cancel shows here at once, before the reader runs again.
@@ -40,8 +42,9 @@ class Stepper(Generic[Job, Output]):
     raises, they are tried one by one. Then `advance(job, result)` changes the job, and returns its
     output, or None, and whether it is done. So a job that fails in either does so alone.
 
-    Jobs join and leave between steps, first come first served. One whose reader is far behind
-    gives up its place until the reader has caught up. `name` is the metrics' `engine` label.
+    Jobs join and leave between steps, and each step takes the most urgent. One whose reader is far
+    behind gives up its place until the reader has caught up. A job takes `size(job)` of the
+    `max_batch_size` places, or all of them. `name` is the metrics' `engine` label.
     """
 
     def __init__(
@@ -51,11 +54,12 @@ class Stepper(Generic[Job, Output]):
         max_batch_size: int = 8,
         *,
         name: str = "stepper",
+        size: Callable[[Job], int] = lambda job: 1,
     ) -> None:
         if max_batch_size < 1:
             raise ValueError(f"max_batch_size must be at least 1, got {max_batch_size}")
         self._forward, self._advance = forward, advance
-        self._max_batch_size, self._name = max_batch_size, name
+        self._max_batch_size, self._name, self._size = max_batch_size, name, size
         self._waiting: dict[_Entry, None] = {}
         self._running: dict[_Entry, None] = {}
         self._closed = self._draining = False
@@ -64,7 +68,7 @@ class Stepper(Generic[Job, Output]):
 
     async def __call__(self, job: Job, input_tokens: int = 0) -> AsyncGenerator[Output, None]:
         """Closing it ends the job. The request is charged `input_tokens`, and its time in line."""
-        entry, done = _Entry(job), False
+        entry, done = _Entry(job, min(self._size(job), self._max_batch_size)), False
         entry.meter.input_tokens += input_tokens
         self._enqueue(entry)
         try:
@@ -115,10 +119,15 @@ class Stepper(Generic[Job, Output]):
 
     def _admit(self) -> list[_Entry]:
         with self._lock:
-            while self._waiting and len(self._running) < self._max_batch_size:
-                self._remove(entry := next(iter(self._waiting)))
-                if not entry.ready.cancelled():
-                    self._running[entry] = None
+            for entry in [each for each in self._waiting if each.ready.cancelled()]:
+                self._remove(entry)
+            chosen = _most_urgent([*self._running, *self._waiting], self._max_batch_size)
+            for entry in self._running.keys() - chosen:
+                entry.meter.enter_queue()
+                self._waiting[entry] = None
+            for entry in chosen:
+                self._remove(entry)
+            self._running = dict.fromkeys(chosen)
             self._draining = bool(self._running)
             return list(self._running)
 
@@ -168,6 +177,15 @@ class Stepper(Generic[Job, Output]):
         for loop, entries in by_loop.items():
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(_wake_readers, entries)
+
+
+def _most_urgent(entries: list[_Entry], room: int) -> list[_Entry]:
+    now, chosen = time.monotonic(), []
+    for entry in sorted(entries, key=lambda each: each.meter.urgency.rank(now)):
+        if (room := room - entry.size) < 0:
+            break
+        chosen.append(entry)
+    return chosen
 
 
 def _wake_readers(entries: list[_Entry]) -> None:

@@ -6,11 +6,14 @@ import threading
 import time
 from contextvars import ContextVar
 
+from stagemesh.urgency import Urgency
+
 
 class Meter:
     """What one request has used in one stage. Engines may call it from their own threads."""
 
     def __init__(self) -> None:
+        self.urgency = Urgency()
         self.input_tokens = 0
         self.cached_tokens = 0
         self.context_tokens = 0

@@ -1,5 +1,6 @@
 from stagemesh.v1 import chunk_pb2 as _chunk_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -7,8 +8,17 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Priority(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PRIORITY_UNSPECIFIED: _ClassVar[Priority]
+    PRIORITY_LOW: _ClassVar[Priority]
+    PRIORITY_HIGH: _ClassVar[Priority]
+PRIORITY_UNSPECIFIED: Priority
+PRIORITY_LOW: Priority
+PRIORITY_HIGH: Priority
+
 class GenerateRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "model")
+    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "model", "priority")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -22,13 +32,15 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
     request_id: str
     entry: str
     model: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    priority: Priority
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., model: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("request_id", "chunks", "fragment", "summary")
@@ -43,7 +55,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class ConverseRequest(_message.Message):
-    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment", "interrupt", "model")
+    __slots__ = ("inputs", "outputs", "params", "request_id", "entry", "fragment", "interrupt", "model", "priority")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +71,7 @@ class ConverseRequest(_message.Message):
     FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     INTERRUPT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[_chunk_pb2.Chunk]
     outputs: _containers.RepeatedScalarFieldContainer[str]
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
@@ -67,7 +80,8 @@ class ConverseRequest(_message.Message):
     fragment: _chunk_pb2.Fragment
     interrupt: Interrupt
     model: str
-    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., interrupt: _Optional[_Union[Interrupt, _Mapping]] = ..., model: _Optional[str] = ...) -> None: ...
+    priority: Priority
+    def __init__(self, inputs: _Optional[_Iterable[_Union[_chunk_pb2.Chunk, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., request_id: _Optional[str] = ..., entry: _Optional[str] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., interrupt: _Optional[_Union[Interrupt, _Mapping]] = ..., model: _Optional[str] = ..., priority: _Optional[_Union[Priority, str]] = ...) -> None: ...
 
 class Interrupt(_message.Message):
     __slots__ = ("turn", "heard")

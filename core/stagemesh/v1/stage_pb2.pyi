@@ -130,7 +130,7 @@ class Welcome(_message.Message):
     def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call", "listener")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +151,7 @@ class Frame(_message.Message):
     CUDA_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     CUDA_RELEASED_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
+    LISTENER_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: bytes
     elapsed_seconds: float
@@ -171,7 +172,14 @@ class Frame(_message.Message):
     cuda_accepted: bool
     cuda_released: _containers.RepeatedScalarFieldContainer[int]
     call: ClientCall
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ...) -> None: ...
+    listener: Listener
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ..., listener: _Optional[_Union[Listener, _Mapping]] = ...) -> None: ...
+
+class Listener(_message.Message):
+    __slots__ = ("slack_seconds",)
+    SLACK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    slack_seconds: float
+    def __init__(self, slack_seconds: _Optional[float] = ...) -> None: ...
 
 class ClientCall(_message.Message):
     __slots__ = ("request", "traceparent", "timeout_seconds")
@@ -198,7 +206,7 @@ class LostLink(_message.Message):
     def __init__(self, address: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("request_id", "route", "traceparent", "params")
+    __slots__ = ("request_id", "route", "traceparent", "params", "priority", "caller")
     class ParamsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -210,11 +218,15 @@ class Open(_message.Message):
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     route: bytes
     traceparent: str
     params: _containers.MessageMap[str, _chunk_pb2.ValueMap]
-    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ...) -> None: ...
+    priority: _mesh_pb2.Priority
+    caller: int
+    def __init__(self, request_id: _Optional[str] = ..., route: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., params: _Optional[_Mapping[str, _chunk_pb2.ValueMap]] = ..., priority: _Optional[_Union[_mesh_pb2.Priority, str]] = ..., caller: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
     __slots__ = ("hops",)

@@ -1,0 +1,73 @@
+"""Who is served first: a listener whose sound runs out, then new callers, each client in turn."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+LOW, NORMAL, HIGH = -1, 0, 1
+# By the number of the protos' `Priority`. One from a later release counts as NORMAL.
+PRIORITIES = {0: NORMAL, 1: LOW, 2: HIGH}
+
+# Work that has no deadline yet counts as a listener with this much sound left. So it goes before
+# the streams that are further ahead, and never before one that is about to run dry.
+_FIRST_SOUND_SECONDS = 0.5
+_UNHEARD_SECONDS = 1.5
+
+Rank = tuple[float, int, int, float]
+
+
+@dataclass(eq=False, slots=True)
+class Urgency:
+    """One request's claim on a stage. The event loop writes it, and engines read it."""
+
+    priority: int = NORMAL
+    # Whether the client asked for sound.
+    is_heard: bool = False
+    # From a `FairLine`.
+    place: int = 0
+    # Times are this process's `time.monotonic()`.
+    admitted_at: float = field(default_factory=time.monotonic)
+    # When the listener will have played all it has. Infinite before a turn's first sound.
+    runs_out_at: float = math.inf
+
+    def slack(self, now: float) -> float:
+        """The seconds until the listener needs more. Infinite where nobody is listening yet."""
+        return math.inf if self.priority == LOW else self.runs_out_at - now
+
+    def rank(self, now: float) -> Rank:
+        """The lowest goes first."""
+        if (slack := self.slack(now)) == math.inf and self.priority != LOW:
+            is_pressing = self.is_heard or self.priority == HIGH
+            slack = _FIRST_SOUND_SECONDS if is_pressing else _UNHEARD_SECONDS
+        return slack, -self.priority, self.place, self.admitted_at
+
+
+class FairLine:
+    """Numbers requests so that, served in that order, their clients take turns.
+
+    A client's requests count up from the place that is being served. So its thousandth waits for
+    its own 999, and another client's first goes next.
+    """
+
+    def __init__(self) -> None:
+        self._served = 0
+        # For each client with requests: its last place, and how many it has.
+        self._callers: dict[Hashable, tuple[int, int]] = {}
+
+    def join(self, caller: Hashable) -> int:
+        last, count = self._callers.get(caller, (0, 0))
+        place = max(last, self._served) + 1
+        self._callers[caller] = place, count + 1
+        return place
+
+    def leave(self, caller: Hashable, place: int, was_served: bool) -> None:
+        """One that was cancelled or refused says nothing of how far the line has moved."""
+        last, count = self._callers.pop(caller)
+        if count > 1:
+            self._callers[caller] = last, count - 1
+        if was_served:
+            # A step at a time, or one quick request from the back would send newcomers there.
+            self._served = min(max(self._served, place), self._served + 1)

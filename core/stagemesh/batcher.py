@@ -16,7 +16,8 @@ class Batcher(Generic[Item, Result]):
 
     `fn` returns one result per item, in order. No timer is involved: a batch is what queued while
     the last one ran, the most urgent first. An item takes `size(item)` of its places. When `fn`
-    raises, its items are tried one by one, so a bad item fails alone.
+    raises, its items are tried one by one, so a bad item fails alone. `name` is the metrics'
+    `engine` label.
     """
 
     def __init__(
@@ -24,11 +25,12 @@ class Batcher(Generic[Item, Result]):
         fn: Callable[[list[Item]], Sequence[Result]],
         max_batch_size: int = 8,
         *,
+        name: str = "batch",
         size: Callable[[Item], int] = lambda item: 1,
     ) -> None:
         # Jobs of one step. The result is boxed, since it may be None.
         self._stepper: Stepper[Item, tuple[Result]] = Stepper(
-            fn, lambda _, result: ((result,), True), max_batch_size, name="batch", size=size
+            fn, lambda _, result: ((result,), True), max_batch_size, name=name, size=size
         )
 
     async def __call__(self, item: Item) -> Result:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stagemesh_services.engines.device import prepack_linears as prepack_linears
     from stagemesh_services.kit.chat_model import ChatModel as ChatModel
     from stagemesh_services.kit.checkpoint import Checkpoint as Checkpoint
+    from stagemesh_services.kit.encoder import Encoder as Encoder
     from stagemesh_services.kit.frames import FramePlugin as FramePlugin
     from stagemesh_services.kit.frames import pick as pick
     from stagemesh_services.kit.hub import hub_files as hub_files
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "ChatModel": "kit.chat_model",
+    "Encoder": "kit.encoder",
     "FramePlugin": "kit.frames",
     "pick": "kit.frames",
     "CausalModel": "kit.language_model",

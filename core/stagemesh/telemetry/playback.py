@@ -16,10 +16,11 @@ class Playback:
         self._turn = -1
         self._runs_out_at = 0.0
 
-    def add(self, audio: Audio, turn: int) -> None:
+    def add(self, audio: Audio, turn: int) -> float | None:
+        """Gives how long the listener can now play on, or None if this was no PCM."""
         size = len(audio.pcm)
         if not size or not audio.sample_rate:
-            return
+            return None
         now = time.monotonic()
         if turn != self._turn:
             self._turn, self._runs_out_at = turn, now
@@ -29,3 +30,4 @@ class Playback:
         seconds = size / (2 * (audio.channels or 1) * audio.sample_rate)
         self.seconds += seconds
         self._runs_out_at += seconds
+        return self._runs_out_at - now

@@ -68,6 +68,9 @@ class Outlet:
         self.tokens = 0
         self.first_chunk_at: float | None = None
         self.playback: Playback | None = None
+        # Told how long the sound sent so far still plays, and None when a turn's is complete.
+        self.on_slack: Callable[[float | None], None] | None = None
+        self._is_playing = False
         self._stage = stage
         self._consumers = consumers
 
@@ -77,8 +80,12 @@ class Outlet:
         deliveries = self._deliveries(chunk)
         if isinstance(chunk.audio, Audio):
             self.playback = self.playback or Playback()
-            self.playback.add(chunk.audio, self.turn)
+            slack = self.playback.add(chunk.audio, self.turn)
+            if slack is not None and self.on_slack:
+                self._is_playing = True
+                self.on_slack(slack)
         if chunk.segment_end:
+            self._end_sound()
             self.turn += 1
         if self.first_chunk_at is None and has_content(chunk):
             self.first_chunk_at = time.monotonic()
@@ -96,6 +103,7 @@ class Outlet:
     def skip_to(self, turn: int) -> None:
         """Closes the turns before it, whatever the credit. An `emit` in progress must not go on."""
         self.turn = turn
+        self._end_sound()
         for target in self.targets.values():
             for number in range(target.turn, turn):
                 closing = chunk_pb2.Chunk(
@@ -103,6 +111,11 @@ class Outlet:
                 )
                 target.sink.put(closing.SerializeToString())
             target.turn = turn
+
+    def _end_sound(self) -> None:
+        if self._is_playing and self.on_slack:
+            self._is_playing = False
+            self.on_slack(None)
 
     def _deliveries(self, chunk: Chunk) -> list[tuple[Target, _Encoded]]:
         """Encodes only what a target gets, and the whole chunk at most once."""
@@ -139,6 +152,7 @@ class Outlet:
             target.end()
 
     def end(self) -> None:
+        self._end_sound()
         # The client's edge last: reports ride on the last edge to end, and that one is direct.
         for name in sorted(self.targets, key=CLIENT.__eq__):
             self.drop(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +10,12 @@ from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.chunk import CLIENT
+from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Edge
+from stagemesh.urgency import PRIORITIES, Urgency
 from stagemesh.v1.mesh_pb2 import Interrupt
-from stagemesh.v1.stage_pb2 import Frame, Open, Report
+from stagemesh.v1.stage_pb2 import Frame, Listener, Open, Report
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
@@ -43,6 +45,7 @@ class WorkerRequest:
         self._key = frame.key
         self._opening = frame.open
         self._admitted_at = time.monotonic() - frame.elapsed_seconds
+        self.urgency = Urgency(admitted_at=self._admitted_at)
         self._on_over: Callable[[], None] | None = on_over
         self._tasks: list[StageTask] = []
         self._lanes: dict[str, Lane] = {}
@@ -52,6 +55,8 @@ class WorkerRequest:
         self._reports: list[bytes] = []
 
     def start(self, opening: Open, part: RoutePart, dial: Callable[[Consumer], Link]) -> None:
+        self.urgency.priority = PRIORITIES.get(opening.priority, self.urgency.priority)
+        self.urgency.is_heard = "audio" in part.outputs
         given = opening.params.get(self._context.name)
         try:
             params = self._context.stage.main.params(
@@ -68,9 +73,12 @@ class WorkerRequest:
             self._add_target(consumer.edge, dial(consumer)).open(self._opening, self._admitted_at)
         if part.to_client is not None:
             self._add_target(part.to_client, self.coordinator)
+            if self.urgency.is_heard:
+                self.main.outlet.on_slack = self._tell_slack
 
     def _start_task(self, task: StageTask, params: dict[str, Any]) -> None:
         self._tasks.append(task)
+        task.meter.urgency = self.urgency
         task.start(self._ticket, params, self._task_done)
 
     def _transform(self, code: Code) -> StageTask:
@@ -120,6 +128,21 @@ class WorkerRequest:
             if frame.stop:
                 outbound.discard()
                 writer.drop_target(name)
+            if frame.HasField("listener"):
+                self._follow(frame.listener)
+
+    def _tell_slack(self, seconds: float | None) -> None:
+        listener = Listener(slack_seconds=seconds)
+        self.coordinator.send(Frame(key=self._key, listener=listener))
+        self._follow(listener)
+
+    def _follow(self, listener: Listener) -> None:
+        """Takes the listener's deadline, and passes it to the producers that are still at work."""
+        slack = listener.slack_seconds if listener.HasField("slack_seconds") else math.inf
+        self.urgency.runs_out_at = time.monotonic() + slack
+        for link in self._inbound:
+            if link.peer != INPUT and not self._lanes[link.peer].ended:
+                link.send(Frame(key=self._key, listener=listener))
 
     def _interrupt(self, interrupt: Interrupt) -> None:
         """It comes along each inbound edge, and from the coordinator. The first to come counts."""

@@ -16,6 +16,7 @@ from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.urgency import FairLine
 from stagemesh.v1.stage_pb2 import CallRequest, Frame, Hello, LostLink, Open, StatusResponse
 from stagemesh.wire.link import Link
 from stagemesh.wire.security import Security
@@ -42,6 +43,7 @@ class Worker:
         self._state = "loading"
         self._context: StageContext | None = None
         self._requests: dict[int, WorkerRequest] = {}
+        self._line = FairLine()
         self._calls: set[StageTask] = set()
         self._cancelled: OrderedDict[int, None] = OrderedDict()
         self._coordinators: dict[int, Link] = {}
@@ -201,11 +203,17 @@ class Worker:
             link.send(Frame(key=key, failure=to_failure(error)))
             return None
 
+        caller = opening.caller
+        place = self._line.join(caller)
+
         def forget() -> None:
-            if self._requests.pop(key).aborted:
+            aborted = self._requests.pop(key).aborted
+            self._line.leave(caller, place, was_served=not aborted)
+            if aborted:
                 self._remember(key)  # Another producer of a join may open it yet.
 
         request = self._requests[key] = WorkerRequest(self._context, frame, coordinator, forget)
+        request.urgency.place = place
         request.start(opening, part, self._link_to)
         return request
 

@@ -142,6 +142,7 @@ class StageTask:
         if error is None:
             self.inbox.stop()
             self.outlet.end()
+        self.outlet.on_slack = None
         self.finished = True
         if on_done is not None:
             on_done(error)

@@ -12,9 +12,17 @@ class MeshError(Exception):
     """A failed request. A stage raises it to choose the status; the mesh fills in `stage`.
 
     `param` names the parameter at fault, or the field of the input, such as "audio" or "messages".
+    `retry_after` is the seconds after which to try again, where the mesh was too busy.
     """
 
-    def __init__(self, code: StatusCode, message: str, stage: str = "", param: str = "") -> None:
+    def __init__(
+        self,
+        code: StatusCode,
+        message: str,
+        stage: str = "",
+        param: str = "",
+        retry_after: float | None = None,
+    ) -> None:
         if not isinstance(code, StatusCode) or code is StatusCode.OK:
             raise TypeError(f"MeshError takes a failing grpc.StatusCode first, not {code!r}")
         super().__init__(code, message, stage)
@@ -22,6 +30,7 @@ class MeshError(Exception):
         self.message = message
         self.stage = stage
         self.param = param
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         where = f" in stage '{self.stage}'" if self.stage else ""

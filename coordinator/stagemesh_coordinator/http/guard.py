@@ -22,14 +22,14 @@ def middleware(has_token: bool, on_loopback: bool) -> Any:
     async def guard(request: web.Request, handler: Any) -> web.StreamResponse:
         if not request.path.startswith(_PREFIXES):
             return await handler(request)
-        headers = {}
+        headers: dict[str, str] = {}
         try:
             # Another site's page does not have the token, and a proxy may rewrite Host.
             if not has_token:
                 _check_site(request, on_loopback)
             return await handler(request)
         except ApiError as caught:
-            error = caught
+            error, headers = caught, caught.headers()
         except web.HTTPUnauthorized as caught:
             error = ApiError(caught.text or "", status=401, code="invalid_api_key")
             headers["WWW-Authenticate"] = "Bearer"

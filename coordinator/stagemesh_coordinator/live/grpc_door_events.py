@@ -19,7 +19,7 @@ _PIECE_CHARACTERS = _PIECE_BYTES // 4
 
 
 def as_mesh_error(error: ApiError) -> MeshError:
-    return MeshError(error.grpc_code, error.message, param=error.param or "")
+    return MeshError(error.grpc_code, error.message, "", error.param or "", error.retry_after)
 
 
 def responses(event: events.Event) -> Iterator[TalkResponse]:

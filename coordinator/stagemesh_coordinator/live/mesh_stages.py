@@ -21,6 +21,7 @@ from stagemesh_coordinator.live.events import Usage
 from stagemesh_coordinator.live.items import Item, new_id, seconds_of
 from stagemesh_coordinator.live.settings import Detection, Reply, Settings
 from stagemesh_coordinator.live.stages import Outcome, Said
+from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.replicas.membership import Affinity
 from stagemesh_coordinator.tasks.choices import Choices, counting_stage
@@ -47,6 +48,7 @@ class MeshStages:
         self._roles = roles = Roles(served.membership)
         self._affinity: Affinity = {}
         self._name, self._numbers = new_id("live"), itertools.count(1)
+        self._client = caller_id(self._name)
         self._transcriber = roles.find("transcribe")
         self._chats = bool(roles.find("chat"))
         if not self._chats and (roles.may_yet("chat") or not self._transcriber):
@@ -109,7 +111,9 @@ class MeshStages:
                     raise ApiError(f"stage '{stage}' must give an `event` and its `ms`", status=500)
 
         try:
-            with self._gateway.service.admitted(request, self._traceparent, None) as call:
+            with self._gateway.service.admitted(
+                request, self._traceparent, None, self._client
+            ) as call:
                 feeding = asyncio.create_task(feed())
                 try:
                     await call.replies.deliver(read)
@@ -169,7 +173,9 @@ class MeshStages:
         return f"{self._name}-{next(self._numbers)}"
 
     def _caller(self) -> Caller:
-        caller = Caller(self._gateway, self._roles, True, self._id(), self._traceparent)
+        caller = Caller(
+            self._gateway, self._roles, True, self._id(), self._traceparent, self._client
+        )
         return replace(caller, affinity=self._affinity)
 
     def _takes(self, kind: str) -> bool:

@@ -14,7 +14,7 @@ from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MAX_HEARD_BYTES, MIB
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
-from stagemesh.v1.mesh_pb2 import Interrupt, StageSummary, Summary
+from stagemesh.v1.mesh_pb2 import Interrupt, Priority, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open, Report
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import Inbound, Outbound
@@ -62,11 +62,17 @@ class MeshRequest:
         self._unpaid = dict.fromkeys(plan.outputs, 0)
         self._summaries: dict[str, StageSummary] = {}
 
-    def open(self, params: MessageMap[str, ValueMap]) -> None:
+    def open(self, params: MessageMap[str, ValueMap], priority: Priority, caller: int) -> None:
         """Tells the first stages the route. They tell the next."""
         replicas = [(each.address, each.server_name, each.session) for each in self.route.values()]
         route = write_route(self._plan, tuple(replicas))
-        opening = Open(request_id=self.id, route=route, traceparent=self._traceparent)
+        opening = Open(
+            request_id=self.id,
+            route=route,
+            traceparent=self._traceparent,
+            priority=priority,
+            caller=caller,
+        )
         opening.params.MergeFrom(params)
         serialized = opening.SerializeToString()
         for name, replica in self.route.items():

@@ -21,6 +21,7 @@ from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_params
+from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
 from stagemesh_coordinator.mesh.request import MeshRequest
 from stagemesh_coordinator.mesh.served import Opening, ServedPipeline
@@ -55,9 +56,10 @@ class MeshService:
         request: GenerateRequest,
         traceparent: str,
         timeout: float | None,
+        caller: int,
         write: Callable[[Any], Awaitable[None]],
     ) -> None:
-        with self.admitted(request, traceparent, timeout) as call:
+        with self.admitted(request, traceparent, timeout, caller) as call:
             for chunk in request.inputs:
                 call.put_input(chunk)
             call.end_input()
@@ -112,6 +114,7 @@ class MeshService:
         request: Opening,
         traceparent: str,
         timeout: float | None,
+        caller: int = 0,
         affinity: Affinity | None = None,
     ) -> Iterator[MeshRequest]:
         """The request, routed and opened. Leaving the block ends it in every stage.
@@ -129,7 +132,7 @@ class MeshService:
             recorder.status(error)
             raise
         try:
-            call.open(request.params)
+            call.open(request.params, request.priority, caller)
             if not request.request_id:
                 call.replies.announce()
             yield call
@@ -178,9 +181,9 @@ def _check_all_params(request: Opening) -> None:
         check_params(params.fields)
 
 
-def _call_details(context: Context) -> tuple[str, float | None]:
+def _call_details(context: Context) -> tuple[str, float | None, int]:
     headers: Any = context.invocation_metadata() or ()
-    return dict(headers).get("traceparent", ""), context.time_remaining()
+    return dict(headers).get("traceparent", ""), context.time_remaining(), caller_id(context.peer())
 
 
 async def _feed(call: MeshRequest, message: ConverseRequest, context: Context) -> None:
@@ -202,7 +205,7 @@ async def _feed(call: MeshRequest, message: ConverseRequest, context: Context) -
             message = await context.read()
             if message is grpc.aio.EOF:
                 break
-            for name in ("outputs", "params", "request_id", "entry", "model"):
+            for name in ("outputs", "params", "request_id", "entry", "model", "priority"):
                 if getattr(message, name):
                     raise invalid(f"only the first message may set {name}", name)
         assembler.check_complete()

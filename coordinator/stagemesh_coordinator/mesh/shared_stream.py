@@ -14,6 +14,7 @@ from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
+from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.service import MeshService
 
 # Answers to refused requests need no credit, so a client that only writes could pile them up.
@@ -31,6 +32,8 @@ class ClientLinks:
         if first is grpc.aio.EOF:
             raise invalid("a link starts with a hello")
         calls: dict[int, tuple[asyncio.Task[None], Credit]] = {}
+        # The same as for the plain calls on this connection.
+        caller = caller_id(context.peer())
 
         def receive(link: Link, frame: Frame, blocks: object) -> None:
             key = frame.key
@@ -45,7 +48,7 @@ class ClientLinks:
                     task.cancel(MeshError(code, "the client is gone"))
             elif frame.HasField("call"):
                 credit = Credit()
-                task = asyncio.create_task(self._serve(link, key, frame.call, credit))
+                task = asyncio.create_task(self._serve(link, key, frame.call, caller, credit))
                 calls[key] = (task, credit)
                 task.add_done_callback(lambda _: calls.pop(key))
 
@@ -56,7 +59,9 @@ class ClientLinks:
             for task, _ in calls.values():
                 task.cancel()
 
-    async def _serve(self, link: Link, key: int, call: ClientCall, credit: Credit) -> None:
+    async def _serve(
+        self, link: Link, key: int, call: ClientCall, caller: int, credit: Credit
+    ) -> None:
         last = Frame(key=key, end=True)
 
         async def write(response: EncodedResponse) -> None:
@@ -71,7 +76,7 @@ class ClientLinks:
         timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
         try:
             async with asyncio.timeout(timeout):
-                await self._service.answer(call.request, call.traceparent, timeout, write)
+                await self._service.answer(call.request, call.traceparent, timeout, caller, write)
         except TimeoutError:
             late = MeshError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
             last.failure.CopyFrom(to_failure(late))

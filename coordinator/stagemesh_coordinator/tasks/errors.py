@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,13 +33,19 @@ _INPUT = ("", "text", "token_ids", "messages", "audio", "image")
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = retry_after
 
     @property
     def grpc_code(self) -> StatusCode:
@@ -49,7 +56,19 @@ class ApiError(Exception):
     def of(cls, error: MeshError) -> ApiError:
         where = f"stage '{error.stage}': " if error.stage else ""
         status = _STATUS.get(error.code, 500)
-        return cls(where + error.message, error.param or None, status, error.code.name.lower())
+        return cls(
+            where + error.message,
+            error.param or None,
+            status,
+            error.code.name.lower(),
+            error.retry_after,
+        )
+
+    def headers(self) -> dict[str, str]:
+        """HTTP's header counts whole seconds. OpenAI's clients prefer the finer one."""
+        if (seconds := self.retry_after) is None:
+            return {}
+        return {"Retry-After": str(math.ceil(seconds)), "retry-after-ms": f"{seconds * 1000:.0f}"}
 
     def body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"

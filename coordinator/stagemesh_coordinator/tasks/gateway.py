@@ -12,7 +12,7 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import MIB
-from stagemesh.v1.mesh_pb2 import GenerateRequest, Summary
+from stagemesh.v1.mesh_pb2 import PRIORITY_UNSPECIFIED, GenerateRequest, Priority, Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
 from stagemesh.wire import codec, splice
 from stagemesh.wire.fragments import Assembler
@@ -21,6 +21,7 @@ from stagemesh_coordinator.mesh.choosing import listed, named, undecided
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.replicas.membership import Affinity
+from stagemesh_coordinator.tasks.claims import client_of, priority_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.memory import Memory
@@ -50,7 +51,9 @@ class Gateway:
         roles = Roles(self.choose(model, task).membership)
         knows_model = bool(named(self.service.served, model))
         traceparent = request.headers.get("traceparent", "")
-        return Caller(self, roles, knows_model, f"{prefix}-{uuid.uuid4().hex}", traceparent)
+        id = f"{prefix}-{uuid.uuid4().hex}"
+        client, priority = client_of(request, fields), priority_of(request, fields)
+        return Caller(self, roles, knows_model, id, traceparent, client, priority)
 
     def choose(self, model: str, task: str = "") -> ServedPipeline:
         """The pipeline that `model` names, or else the only one that can do `task`.
@@ -84,6 +87,9 @@ class Caller:
     knows_model: bool
     id: str
     traceparent: str
+    # The same for all that one client or one live session asks.
+    client: int
+    priority: Priority = PRIORITY_UNSPECIFIED
     # What may still be collected for a response that is sent whole.
     room: int = MAX_HELD_MIB * MIB
     affinity: Affinity | None = None
@@ -103,7 +109,9 @@ class Caller:
     ) -> Summary:
         """`holds` says that `receive` keeps what it gets, which puts the output under a limit."""
         model = self.roles.pipeline.name
-        request = GenerateRequest(request_id=self.id, entry=entry, outputs=outputs, model=model)
+        request = GenerateRequest(
+            request_id=self.id, entry=entry, outputs=outputs, model=model, priority=self.priority
+        )
         try:
             messages = [codec.encode(chunk) for chunk in inputs]
             for stage, values in params.items():
@@ -125,7 +133,7 @@ class Caller:
 
         try:
             with self.gateway.service.admitted(
-                request, self.traceparent, None, self.affinity
+                request, self.traceparent, None, self.client, self.affinity
             ) as call:
                 for message in messages:
                     call.put_input(message)

@@ -176,9 +176,13 @@ class AsyncClient(messages.Connection):
         request_id: str = "",
         traceparent: str = "",
         model: str = "",
+        priority: str = "normal",
     ) -> AsyncStream:
-        """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = messages.opening(outputs, params, entry, request_id, model)
+        """Starts a request. An iterable of inputs is sent while outputs arrive.
+
+        `priority` is "low", "normal" or "high", and decides who goes first in a busy mesh.
+        """
+        request = messages.opening(outputs, params, entry, request_id, model, priority)
 
         def share(whole: mesh_pb2.GenerateRequest) -> SharedCall | None:
             return self._shared.start(whole, timeout, traceparent) if self._shared else None

@@ -150,9 +150,13 @@ class Client(messages.Connection):
         request_id: str = "",
         traceparent: str = "",
         model: str = "",
+        priority: str = "normal",
     ) -> Stream:
-        """Starts a request. An iterable of inputs is sent while outputs arrive."""
-        request = messages.opening(outputs, params, entry, request_id, model)
+        """Starts a request. An iterable of inputs is sent while outputs arrive.
+
+        `priority` is "low", "normal" or "high", and decides who goes first in a busy mesh.
+        """
+        request = messages.opening(outputs, params, entry, request_id, model, priority)
         return Stream(self._stub, request, inputs, self._options(timeout, traceparent))
 
     def call(

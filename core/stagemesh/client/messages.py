@@ -13,7 +13,15 @@ import grpc
 
 from stagemesh.chunk import INTERRUPTED, Chunk
 from stagemesh.errors import MeshError, invalid
-from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, Summary
+from stagemesh.v1.mesh_pb2 import (
+    PRIORITY_HIGH,
+    PRIORITY_LOW,
+    PRIORITY_UNSPECIFIED,
+    ConverseRequest,
+    GenerateRequest,
+    Interrupt,
+    Summary,
+)
 from stagemesh.wire import codec, splice
 from stagemesh.wire.channels import CHANNEL_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
@@ -23,6 +31,8 @@ from stagemesh.wire.values import Encoder
 log = logging.getLogger(__name__)
 
 Params = Mapping[str, Mapping[str, Any]]
+
+PRIORITY_NAMES = {"low": PRIORITY_LOW, "normal": PRIORITY_UNSPECIFIED, "high": PRIORITY_HIGH}
 
 
 class Connection:
@@ -53,12 +63,16 @@ def opening(
     entry: str,
     request_id: str,
     model: str = "",
+    priority: str = "normal",
 ) -> GenerateRequest:
     """A request that still lacks its input."""
+    if not isinstance(priority, str) or priority not in PRIORITY_NAMES:
+        raise invalid(f"priority is 'low', 'normal' or 'high', got {priority!r:.80}", "priority")
     request = GenerateRequest(
         outputs=[outputs] if isinstance(outputs, str) else outputs,
         entry=entry,
         model=model,
+        priority=PRIORITY_NAMES[priority],
         request_id=request_id or os.urandom(16).hex(),
     )
     add_params(params or {}, request.params)

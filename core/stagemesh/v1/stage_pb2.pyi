@@ -281,13 +281,15 @@ class Traffic(_message.Message):
     def __init__(self, target: _Optional[str] = ..., transport: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message", "stage", "param")
+    __slots__ = ("code", "message", "stage", "param", "retry_after_seconds")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     PARAM_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     stage: str
     param: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., stage: _Optional[str] = ..., param: _Optional[str] = ...) -> None: ...
+    retry_after_seconds: float
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., stage: _Optional[str] = ..., param: _Optional[str] = ..., retry_after_seconds: _Optional[float] = ...) -> None: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NoReturn
 
 import grpc
@@ -28,12 +29,19 @@ def _clipped(message: object, most: int = _MAX_MESSAGE_BYTES) -> str:
 
 def to_failure(error: MeshError) -> Failure:
     message, param = _clipped(error.message), _clipped(error.param, _MAX_PARAM_BYTES)
-    return Failure(code=error.code.value[0], message=message, stage=error.stage, param=param)
+    return Failure(
+        code=error.code.value[0],
+        message=message,
+        stage=error.stage,
+        param=param,
+        retry_after_seconds=error.retry_after,
+    )
 
 
 def from_failure(failure: Failure) -> MeshError:
     code = _CODES.get(failure.code, grpc.StatusCode.UNKNOWN)
-    return MeshError(code, failure.message, failure.stage, failure.param)
+    retry_after = failure.retry_after_seconds if failure.HasField("retry_after_seconds") else None
+    return MeshError(code, failure.message, failure.stage, failure.param, retry_after)
 
 
 def _prefix(stage: str) -> str:
@@ -47,26 +55,25 @@ async def abort(context: grpc.aio.ServicerContext, error: MeshError) -> NoReturn
     metadata = {name: value for name, value in at_fault.items() if value}
     info = error_details_pb2.ErrorInfo(reason=error.code.name, domain=_DOMAIN, metadata=metadata)
     status.details.add().Pack(info)
+    if error.retry_after is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
+        status.details.add().Pack(retry)
     await context.abort(error.code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def from_rpc_error(error: grpc.RpcError) -> MeshError:
     at_fault: dict[str, str] = {}
+    retry_after = None
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     trailers: Any = error.trailing_metadata() or ()
-    for key, value in trailers:
-        if key == _DETAILS_KEY:
-            at_fault = _metadata_in(value)
-    stage, param = at_fault.get("stage", ""), at_fault.get("param", "")
-    message = (error.details() or "").removeprefix(_prefix(stage))
-    return MeshError(error.code(), message, stage, param)
-
-
-def _metadata_in(details: bytes) -> dict[str, str]:
-    info = error_details_pb2.ErrorInfo()
-    try:
+    details = next((value for key, value in trailers if key == _DETAILS_KEY), b"")
+    with contextlib.suppress(DecodeError):  # A proxy's details are its own business.
         for detail in status_pb2.Status.FromString(details).details:
             if detail.Unpack(info) and info.domain == _DOMAIN:
-                return dict(info.metadata)
-    except DecodeError:
-        pass  # A proxy's details are its own business.
-    return {}
+                at_fault = dict(info.metadata)
+            elif detail.Unpack(retry):
+                retry_after = retry.retry_delay.seconds + retry.retry_delay.nanos / 1e9
+    stage, param = at_fault.get("stage", ""), at_fault.get("param", "")
+    message = (error.details() or "").removeprefix(_prefix(stage))
+    return MeshError(error.code(), message, stage, param, retry_after)

@@ -42,8 +42,10 @@ class DepthDecoder(FramePlugin):
             logits = states.last_hidden_state[:, -1] @ head
             codes.append(pick(logits / TEMPERATURE, draws[:, group], TOP_K))
             rows = depth.embed_tokens(codes[-1] + (group + 1) * depth.vocab_size)[:, None]
-        frames = torch.stack(codes, dim=1)
-        return frames, self.embed_frame(frames[:, None])[:, 0]
+        return torch.stack(codes, dim=1)
+
+    def embed(self, frames):
+        return self.embed_frame(frames[:, None])[:, 0]
 
 
 class Talker:

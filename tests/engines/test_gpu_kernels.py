@@ -95,7 +95,7 @@ def test_draws_follow_the_distribution_that_transformers_samples():
     logits, count = 2 * torch.randn(1, 40), 100 if INTERPRETED else 10_000
     cases = [(0, 1.0), (4, 1.0), (0, 0.5), (8, 0.6), (999, 0.0)]
     draws = [Draw(Sampling(1, 0.7, p, k), [0], seed) for seed in range(count) for k, p in cases]
-    tokens = torch.tensor(sample(logits.repeat(len(draws), 1).to(DEVICE), draws)).view(count, -1)
+    tokens = sample(logits.repeat(len(draws), 1).to(DEVICE), draws).cpu().view(count, -1)
     for (top_k, top_p), drawn in zip(cases, tokens.T, strict=True):
         scores = TopKLogitsWarper(top_k or 999)(None, TemperatureLogitsWarper(0.7)(None, logits))
         expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
@@ -111,9 +111,9 @@ def test_no_pick_depends_on_the_rest_of_the_batch():
     settings = [Sampling(1, 1.0, 0.5), Sampling(1), Sampling(1, repetition_penalty=9)]
     settings += [Sampling(1), Sampling(1, 1.0), Sampling(1, 2.0, 1, 30), Sampling(1, 1.0, 0.9)]
     draws = [Draw(each, [best, -1], -(2**63) + n) for n, each in enumerate(settings)]
-    alone = [sample(logits[n : n + 1].clone(), [draw])[0] for n, draw in enumerate(draws)]
+    alone = [sample(logits[n : n + 1].clone(), [draw]).item() for n, draw in enumerate(draws)]
     assert alone[:4] == [NOT_FINITE, NOT_FINITE, second, logits[3].argmax()]
-    assert sample(logits, draws) == alone
+    assert sample(logits, draws).tolist() == alone
 
 
 @pytest.mark.parametrize(("width", "words"), [(5000, 157), (5000, 150), (333, 12), (4096, 128)])
@@ -137,4 +137,4 @@ def test_biases_and_penalties_move_only_their_own_rows():
     settings += [Sampling(1, 100.0, logit_bias=dict.fromkeys((0, 1, 3), BANNED))]
     # Token 1 is only in the prompt.
     draws = [Draw(each, [1, 0, 0], 0, written=2) for each in settings]
-    assert sample(logits, draws) == [0, 3, 1, 1, 0, 2]
+    assert sample(logits, draws).tolist() == [0, 3, 1, 1, 0, 2]

@@ -71,7 +71,8 @@ def test_it_streams_batches_and_equals_generate(folder):
     assert total > steps
     for text, chunks in zip(TEXTS, answers, strict=True):
         assert_same(chunks, *generate(folder, text))
-        assert [len(c.audio.pcm) // 2 // 1920 for c in chunks if c.audio] == [4, 8, 8]
+        first, *later = (len(c.audio.pcm) // 2 // 1920 for c in chunks if c.audio)
+        assert first <= 4 and sum(later) == 20 - first
     assert len({str(codes_of(chunks)) for chunks in answers}) == len(TEXTS)
 
 

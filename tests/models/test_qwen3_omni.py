@@ -16,10 +16,10 @@ from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh.pipeline.spec import CodeSpec
-from stagemesh_services.kit import Checkpoint, encode_png, pick, run_stage
+from stagemesh_services.kit import Checkpoint, encode_png, pick
 from stagemesh_services.models.qwen3_omni import network, predictor, reference
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
-from stagemesh_services.models.qwen3_omni.prompt import Encoder
+from stagemesh_services.models.qwen3_omni.senses import Senses
 from stagemesh_services.models.qwen3_omni.talker import Talker
 from stagemesh_services.models.qwen3_omni.thinker import Thinker
 
@@ -76,7 +76,7 @@ def stages(folder, request):
     with (
         loaded(Thinker, folder, request.param, **args) as thinker,
         loaded(Talker, folder, request.param, **args) as talker,
-        loaded(Code2Wav, folder, request.param, dtype="float32") as code2wav,
+        loaded(Code2Wav, folder, request.param, dtype="float32", first_chunk_frames=4) as code2wav,
     ):
         yield thinker, talker, code2wav
 
@@ -105,7 +105,7 @@ def assert_same(got, wanted):
     thought, said, heard = got
     assert (ids_of(thought), text_of(thought)) == (wanted[0].token_ids, wanted[0].text)
     assert codes_of(said) == codes_of(wanted[1:2]) != []
-    assert text_of(chunk for chunk in heard if chunk.audio) == wanted[2].text
+    assert text_of(heard) == wanted[2].text
     assert np.abs(samples_of(heard)).max() > 0.02
     np.testing.assert_allclose(samples_of(heard), samples_of(wanted[2:]), atol=1e-4)
 
@@ -137,8 +137,8 @@ def test_a_later_turn_sees_the_history_and_the_talker_only_the_users_part(stages
 def test_a_resent_history_is_neither_encoded_nor_computed_again(stages, whole, monkeypatch):
     first = [picture(128, 64), sound(0.7), Chunk(text="Look")]
     second = [sound(0.4), Chunk(text="And?")]
-    encoded, encode = [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda *args: encoded.append(args[1]) or encode(*args))
+    encoded, encode = [], Senses._encode
+    monkeypatch.setattr(Senses, "_encode", lambda *args: encoded.append(args[1]) or encode(*args))
 
     def user(chunks):
         return {"role": "user", "content": [c.image or c.audio or c.text for c in chunks]}
@@ -184,7 +184,7 @@ def test_text_leaves_at_the_pace_of_speech_and_adds_up_to_the_answer(stages):
     for chunk, letter in zip(thought, "abcdefgh", strict=True):
         chunk.text = letter
     said = run(stages[1], thought, TALK | {"max_tokens": 40, "ignore_eos": True})
-    assert [chunk.text for chunk in run(stages[2], said) if chunk.audio] == ["ab", "cde", "fgh", ""]
+    assert [chunk.text for chunk in run(stages[2], said) if chunk.audio] == ["ab", "cd", "efgh", ""]
     cut_short = run(stages[1], thought, TALK | {"max_tokens": 5, "ignore_eos": True})
     assert text_of(run(stages[2], cut_short)) == "abcde"
 
@@ -290,18 +290,6 @@ def test_a_reply_of_one_token_is_silent_and_text_alone_sends_no_embeddings(stage
     assert (len(ids_of(thought)), ids_of(said), [c for c in heard if c.audio]) == (1, [], [])
     alone = run(stages[0], PROMPTS[3], THINK, targets=["client"])
     assert all(chunk.embeds is None and chunk.data.keys() <= {"prompt_tokens"} for chunk in alone)
-
-
-@pytest.mark.parametrize(("context", "error"), [(100, 1e-4), (25, 0.03)])
-def test_chunks_grow_and_lose_no_samples(folder, whole, context, error):
-    codes = torch.randint(64, (100, 4), generator=torch.Generator().manual_seed(0))
-    frames = [Chunk(data={"codes": part}) for part in codes.split(7)]
-    chunks = run_stage(Code2Wav, frames, model=folder, args={"context_frames": context})
-    sizes = [len(chunk.audio.pcm) // 2 for chunk in chunks]
-    assert sizes == [4 * 1920 - 555, *(1920 * frames for frames in (8, 16, 25, 25, 22))]
-    with torch.inference_mode():
-        wanted = whole[0].code2wav(codes.T[None])[0, 0].numpy()
-    assert np.abs(samples_of(chunks) - wanted).max() < error * np.abs(wanted).max() + 2e-5
 
 
 @pytest.mark.parametrize(

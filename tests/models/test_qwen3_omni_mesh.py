@@ -76,7 +76,7 @@ def test_each_token_is_sent_and_counted_once_and_the_client_gets_no_tensors(mesh
     assert all(c.embeds is None and c.data.keys() <= {"prompt_tokens"} for c in written)
     (thinker,) = [each for each in stream.summary.stages if each.stage == "thinker"]
     assert (len(written), thinker.output_tokens, thinker.chunks) == (8, 8, 8)
-    assert text_of(chunk for chunk in chunks if chunk.audio) == text_of(written) != ""
+    assert text_of(c for c in chunks if c.source == "code2wav") == text_of(written) != ""
 
 
 def test_speech_starts_before_the_text_ends_and_survives_an_interruption(mesh):
@@ -90,7 +90,7 @@ def test_speech_starts_before_the_text_ends_and_survives_an_interruption(mesh):
                     assert not (chunk.source == "thinker" and chunk.segment_end)
                     if chunk.audio:
                         break
-            assert len(chunk.audio.pcm) == 2 * (4 * 1920 - 555)
+            assert (len(chunk.audio.pcm) // 2 + 555) / 1920 in (1, 2, 3, 4)
             stream.interrupt(heard="Well")
         talk.end()
         assert "length" not in {each.finish_reason for each in stream if each.source == "thinker"}

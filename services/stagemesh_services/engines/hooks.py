@@ -17,12 +17,23 @@ from stagemesh.errors import MeshError, invalid
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh.plugin import Batch, ModelPlugin, Outputs, PluginRequest, Sharing
-from stagemesh.wire.memory.cuda_pool import is_worth_it
 from stagemesh_services.engines.interface import StepOutput, shared_start
 
 logger = logging.getLogger(__name__)
 
 Copy = Callable[[torch.Tensor], torch.Tensor]
+
+
+class FrameMaker(ModelPlugin):
+    """What the torch engine asks of a `FramePlugin`, beside a plugin's hooks."""
+
+    def draw_frames(self, tokens: torch.Tensor, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """A frame for each slot's token and its state. It waits for no GPU and changes nothing."""
+        raise NotImplementedError
+
+    def keep_frame(self, slot: int, frame: Any) -> None:
+        """The frame has joined the slot's answer."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,10 @@ class Hooks:
             self._plugins.append(settings.plugin_class()(model, settings.plugin.args))
         # The plugins that have taken each.
         self.slots: dict[int, list[ModelPlugin]] = {}
+        self.has_own = bool(settings.own)
+        self.frame_maker = next((p for p in settings.own if isinstance(p, FrameMaker)), None)
+        self._gates = [p for p in self._plugins if _defines(p, "ready")]
+        self.may_wait = bool(self._gates)
         self.emits_states = settings.hidden_states
         self.may_share = all(type(p).sharing is not ModelPlugin.sharing for p in self._plugins)
         self._layer = None if settings.hidden_layer == layers else settings.hidden_layer
@@ -115,7 +130,7 @@ class Hooks:
             plugin.on_input(slot, chunk)
 
     def ready(self, slot: int) -> bool:
-        return all(plugin.ready(slot) for plugin in self._plugins)
+        return all(plugin.ready(slot) for plugin in self._gates)
 
     def before(self, batch: Batch) -> dict[str, Any]:
         """The model's keyword arguments, `inputs_embeds` among them."""
@@ -137,11 +152,21 @@ class Hooks:
             logits = _like(logits, plugin.process_logits(logits, batch), "process_logits' result")
         return logits
 
-    def after(
-        self, hidden: torch.Tensor, batch: Batch, copy: Copy = torch.clone
-    ) -> tuple[torch.Tensor, list[StepOutput]]:
+    def after(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, list[StepOutput]]:
+        """`postprocess`, with a copy of what it gave each slot."""
+        hidden, by_slot = self.postprocess(hidden, batch)
+        outputs = []
+        for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
+            data = snapshot(by_slot.get(slot, {}), torch.clone)
+            states = self.emitted(hidden)[rows].clone() if self.emits_states else None
+            outputs.append(StepOutput(positions.start, positions.stop, data, states))
+        return hidden, outputs
+
+    def postprocess(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, Outputs]:
         by_slot: Outputs = {}
         for plugin in self._plugins:
+            if not _defines(plugin, "postprocess"):
+                continue
             given = {slot: by_slot.get(slot, {}) for slot in batch.slots}
             changed, made = plugin.postprocess(hidden, dict(given), batch)
             hidden = _like(hidden, changed, "the hidden states from postprocess")
@@ -151,13 +176,11 @@ class Hooks:
                 )
             # A plugin that sets a dict of its own must not drop what the family's has put there.
             by_slot = {slot: {**by_slot.get(slot, {}), **made.get(slot, {})} for slot in given}
-        emitted = {None: hidden, 0: self._embeds}.get(self._layer, self.layer_output)
-        outputs = []
-        for slot, rows, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
-            data = _snapshot(by_slot.get(slot, {}), copy)
-            states = copy(emitted[rows]) if self.emits_states else None
-            outputs.append(StepOutput(positions.start, positions.stop, data, states))
-        return hidden, outputs
+        return hidden, by_slot
+
+    def emitted(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The step's states after the chosen layer. `hidden` are the last."""
+        return {None: hidden, 0: self._embeds}.get(self._layer, self.layer_output)
 
     def _capture(self, layer: Any, inputs: Any, output: Any) -> None:
         # A layer of vLLM's leaves adding its residual to the next.
@@ -165,6 +188,10 @@ class Hooks:
         self.layer_output = (
             torch.stack([part for part in parts if part is not None]).sum(0).flatten(0, -2)
         )
+
+
+def _defines(plugin: ModelPlugin, hook: str) -> bool:
+    return getattr(getattr(plugin, hook), "__func__", None) is not getattr(ModelPlugin, hook)
 
 
 def _find_layers(model: Any, count: int) -> Any:
@@ -181,28 +208,12 @@ def _like(original: torch.Tensor, given: Any, what: str) -> torch.Tensor:
     return given.to(original)
 
 
-def start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that is on the host if an edge would take it there. It is valid after the next wait.
-
-    Fetched later, each would hold the event loop until the step then running had ended.
-    """
-    if tensor.is_cuda and not is_worth_it(tensor):
-        return tensor.to("cpu", non_blocking=True)
-    return tensor.clone()
-
-
-def finish_download(output: StepOutput) -> StepOutput:
-    """Gives back the pinned memory of `start_download`, of which new pieces are slow to get."""
-    data, hidden = _snapshot(output[2:], lambda tensor: tensor.clone() if tensor.is_cpu else tensor)
-    return output._replace(data=data, hidden=hidden)
-
-
-def _snapshot(value: Any, copy: Copy) -> Any:
+def snapshot(value: Any, copy: Copy) -> Any:
     """A copy, since the next step may run, and reuse a buffer, before this is sent."""
     if isinstance(value, dict):
-        return {name: _snapshot(item, copy) for name, item in value.items()}
+        return {name: snapshot(item, copy) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_snapshot(item, copy) for item in value]
+        return [snapshot(item, copy) for item in value]
     if isinstance(value, torch.Tensor):
         return copy(value)
     return value.copy() if hasattr(value, "copy") else value

@@ -61,6 +61,8 @@ class StepOutput(NamedTuple):
     end: int
     data: dict[str, Any]
     hidden: torch.Tensor | None
+    # A FrameMaker's codes for the step's token, [1, groups].
+    frame: Any = None
 
 
 class Token(NamedTuple):

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagemesh import ModelPlugin, invalid
 from stagemesh.plugin import Batch, PluginRequest, Sharing
 from stagemesh_services.engines.interface import EMBEDDED
+from stagemesh_services.engines.torch.attention import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +53,12 @@ class Positions(ModelPlugin):
     """Gives each row of a step its position on every axis."""
 
     def __init__(self, axes: int, device: str) -> None:
-        self._axes, self._device = axes, device
+        self._axes, self._device = axes, torch.device(device)
         # The prompt, and how far later positions are from their index.
         self._slots: dict[int, tuple[Prompt, int]] = {}
 
     def dummy_run(self, num_tokens: int) -> dict[str, Any]:
-        return self._inputs([[0] * self._axes])
+        return self._inputs([0] * self._axes)
 
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
         prompt = request.data["prompt"]
@@ -72,15 +74,14 @@ class Positions(ModelPlugin):
         return Sharing(length=len(prompt.ids) if prompt.positions[len(prompt.ids) :] else None)
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
-        rows: list[Sequence[int]] = []
+        rows: list[int] = []
         for slot, positions in zip(batch.slots, batch.positions, strict=True):
             prompt, shift = self._slots[slot]
             given = prompt.positions
-            rows += [
-                given[at] if at < len(given) else [at + shift] * self._axes for at in positions
-            ]
+            for at in positions:
+                rows += given[at] if at < len(given) else [at + shift] * self._axes
         return self._inputs(rows)
 
-    def _inputs(self, rows: list[Sequence[int]]) -> dict[str, Any]:
-        axes = torch.tensor(rows).T[:, None].contiguous()
-        return {"position_ids": axes.to(self._device, non_blocking=True)}
+    def _inputs(self, rows: list[int]) -> dict[str, Any]:
+        axes = np.array(rows, np.int64).reshape(-1, self._axes).T[:, None].copy()
+        return {"position_ids": upload(torch.from_numpy(axes), self._device)}

@@ -19,7 +19,7 @@ from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry import metrics
 from stagemesh_services.engines.grammar import Grammars
-from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure, finish_download
+from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
 from stagemesh_services.engines.interface import (
     WATCH_SECONDS,
     Logprobs,
@@ -39,6 +39,8 @@ from stagemesh_services.engines.torch.job import (
     deliver,
     next_piece,
 )
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
+from stagemesh_services.engines.torch.memory import default_sizes
 from stagemesh_services.engines.torch.picking import Pick, pick
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 from stagemesh_services.engines.torch.runner import Runner
@@ -80,8 +82,9 @@ class TorchEngine:
         self._grammars = grammars
         self.vocab_size, self.output_size = runner.vocab_size, runner.output_size
         self.hidden_size = runner.hidden_size
-        max_batch_size = max_batch_size or 32
-        prefill_tokens = prefill_tokens or (256 if runner.device.type == "cpu" else 512)
+        token_bytes = runner.cache.block_bytes // BLOCK_TOKENS
+        sizes = default_sizes(runner.device, kv_cache_mib, gpu_memory_utilization, token_bytes)
+        max_batch_size, prefill_tokens = max_batch_size or sizes[0], prefill_tokens or sizes[1]
         layers = model.config.get_text_config().num_hidden_layers
         self._hooks = Hooks(hooks, model, layers, prefill_tokens) if hooks else None
         budget = runner.cache_budget(
@@ -163,16 +166,18 @@ class TorchEngine:
 
     # On the engine's thread.
 
+    @torch.inference_mode()
     def _serve(self) -> None:
         try:
             while not self._stopped:
                 self._take_commands()
-                if self._hooks:
+                if self._hooks and self._hooks.may_wait:
                     self._ask_ready(self._hooks)
                 if step := self._scheduler.schedule():
                     self._batch_size.observe(len(step))
                     with self._step_seconds.time():
                         deliver(self._postprocess(step, self._run(step)))
+                    self._scheduler.end_step()
                 else:
                     self._commands.get()()
         finally:
@@ -213,7 +218,6 @@ class TorchEngine:
         for job in self._scheduler.jobs():
             self._call_hook(job.sequence, partial(ask, job))
 
-    @torch.inference_mode()
     def _call_hook(self, sequence: Sequence, hook: Callable[[], None]) -> None:
         """If it raises, the request's present or next answer fails."""
         if sequence.error:
@@ -228,17 +232,13 @@ class TorchEngine:
     def _run(self, step: list[tuple[Job, int]]) -> list[Outcome]:
         pieces = [next_piece(job, count) for job, count in step]
         try:
-            outputs: list[Any] = [None] * len(step)
-            if self._hooks:
-                logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
-            else:
+            if not self._hooks:
                 logits = self._runner.forward(pieces)
-            states = self._hits.download_states(outputs)
-            picks = pick(self._runner, self._grammars, logits, step)
-            self._hits.keep_states(pieces, states)
-            if self._hooks and logits.is_cuda:
-                outputs = [finish_download(output) for output in outputs]
-            return list(zip(picks, outputs, strict=True))
+                return [(e, None) for e in pick(self._runner, self._grammars, logits, step, None)]
+            logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
+            picks = pick(self._runner, self._grammars, logits, step, outputs)
+            self._hits.keep_states(pieces, outputs.states)
+            return list(zip(picks, outputs.finish(), strict=True))
         except Exception as error:
             if len(step) == 1:
                 return [(as_failure(error), None)]
@@ -247,6 +247,7 @@ class TorchEngine:
 
     def _postprocess(self, step: list[tuple[Job, int]], outcomes: list[Outcome]) -> list[Result]:
         results: list[Result] = []
+        maker = self._hooks and self._hooks.frame_maker
         for (job, count), (picked, output) in zip(step, outcomes, strict=True):
             if isinstance(picked, Exception):
                 self._scheduler.release(job.sequence)
@@ -261,6 +262,9 @@ class TorchEngine:
                 continue
             if finish_reason := self._write(job, token):
                 self._scheduler.remove(job)
+            elif maker and output:
+                maker.keep_frame(job.sequence.slot, output.frame)
+                output.data.setdefault("codes", output.frame)
             results.append((job, Token(token, finish_reason, output, logprobs)))
             if job.matcher and not (finish_reason or self._hooks):  # Hooks see every step.
                 results += self._write_forced(job, job.matcher.forced())

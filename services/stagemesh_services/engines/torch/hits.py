@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from typing import Any
 
 import torch
 
@@ -39,16 +38,9 @@ class Hits:
         if key := job.sequence.key:
             job.names[0] = renamed(job.names[0], key)
 
-    def download_states(self, outputs: list[Any]) -> list[torch.Tensor]:
-        """They are valid after the step's wait for the model."""
-        if not self._has_states:
-            return []
-        return [output.hidden.to("cpu", non_blocking=True) for output in outputs]
-
-    def keep_states(self, pieces: list[Piece], states: list[torch.Tensor]) -> None:
-        if states:
-            cells = [cell for piece in pieces for cell in piece.cells]
-            self._cache.keep_states(cells, torch.cat(states))
+    def keep_states(self, pieces: list[Piece], states: torch.Tensor | None) -> None:
+        if self._has_states and states is not None:
+            self._cache.keep_states([cell for piece in pieces for cell in piece.cells], states)
 
     def skipped(self, job: Job, count: int) -> list[StepOutput]:
         """Counts what a job skipped before the `count` tokens just run, and gives its states."""

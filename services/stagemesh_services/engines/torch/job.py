@@ -14,6 +14,7 @@ from stagemesh.telemetry.meter import Meter, current_meter
 from stagemesh_services.engines.grammar import Matcher
 from stagemesh_services.engines.interface import EMBEDDED, Sampling, Token
 from stagemesh_services.engines.torch.attention import Piece
+from stagemesh_services.engines.torch.sampler import Seen
 
 # How many tokens that its grammar forces may join the one that a job has sampled.
 MAX_FORCED = 7
@@ -61,6 +62,8 @@ class Job:
         self.seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
         self.matcher: Matcher | None = None
         self.meter: Meter = current_meter()
+        self.urgency = self.meter.urgency
+        self.seen = Seen()
         self.loop = asyncio.get_running_loop()
         self.results: asyncio.Queue[Token | Exception] = asyncio.Queue()
         self.written = 0
@@ -69,6 +72,10 @@ class Job:
         self.reached = 0
         # False while the plugin waits for input.
         self.ready = True
+
+    @property
+    def has_begun(self) -> bool:
+        return self.written > 0
 
     @property
     def has_forced_tokens(self) -> bool:

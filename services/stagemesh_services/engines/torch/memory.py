@@ -1,4 +1,4 @@
-"""How much memory a stage's KV cache may take."""
+"""How much memory a stage's KV cache may take, and how large its steps are by default."""
 
 from __future__ import annotations
 
@@ -12,6 +12,33 @@ from stagemesh.limits import MIB
 _CPU_CACHE_BYTES = 2048 * MIB
 # What a process holds on a GPU outside torch's allocator: the context, kernels and graphs.
 _CONTEXT_BYTES = 1024 * MIB
+# The batch is as large as lets each request keep this many tokens in the cache.
+_TOKENS_EACH = 256
+_LEAST_BATCH, _MOST_BATCH = 32, 256
+
+
+def default_sizes(
+    device: torch.device, mib: int | None, fraction: float | None, token_bytes: int
+) -> tuple[int, int]:
+    """The most requests in a step, and the most tokens of prompts."""
+    if device.type != "cuda":
+        return _LEAST_BATCH, 256
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if fraction is None:
+        room = free // 4
+    else:  # Half, since the steps and their graphs come out of the share too.
+        room = (int(fraction * total) - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES) // 2
+    requests = max((mib * MIB if mib else room) // (_TOKENS_EACH * token_bytes), _LEAST_BATCH)
+    batch = min(1 << requests.bit_length() - 1, _MOST_BATCH)
+    return batch, 1024 if batch == _MOST_BATCH else 512
+
+
+def warm_pinned_memory() -> None:
+    """torch keeps what it has pinned, in powers of two. Pinning more holds up a step."""
+    sizes = [1 << power for power in range(3, 24) for _ in range(8 if power < 20 else 2)]
+    held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+    held.clear()
 
 
 def cache_bytes(device: torch.device, fraction: float | None, step: Callable[[], None]) -> int:

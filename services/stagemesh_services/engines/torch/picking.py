@@ -10,6 +10,7 @@ from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.interface import Logprobs
 from stagemesh_services.engines.torch.job import Job
 from stagemesh_services.engines.torch.logits import Scores
+from stagemesh_services.engines.torch.outputs import Outputs
 from stagemesh_services.engines.torch.runner import Runner
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 
@@ -18,7 +19,11 @@ Pick = tuple[int, Logprobs | None] | MeshError
 
 @torch.inference_mode()
 def pick(
-    runner: Runner, grammars: Grammars | None, logits: torch.Tensor, step: list[tuple[Job, int]]
+    runner: Runner,
+    grammars: Grammars | None,
+    logits: torch.Tensor,
+    step: list[tuple[Job, int]],
+    outputs: Outputs | None,
 ) -> list[Pick]:
     """One for each job. A GPU is still running the model, so the work up to `sample` is hidden."""
     # The others are in the middle of a prompt or of a replay, and their tokens are dropped.
@@ -35,8 +40,11 @@ def pick(
         failures = {r: grammars.failure(m.grammar, m.error) for r, m in matchers.items() if m.error}
     counts = {row: n for row, job in due.items() if (n := job.sampling.logprobs) is not None}
     scores = Scores(logits, counts) if counts else None
-    draws = [Draw(job.sampling, job.sequence.tokens, job.seed, job.written) for job, _ in step]
-    tokens = runner.sample(logits, draws)  # the step's one wait for the model
+    draws = [Draw(j.sampling, j.sequence.tokens, j.seed, j.written, j.seen) for j, _ in step]
+    sampled = runner.sample(logits, draws)
+    if outputs and due:
+        outputs.draw_frames(sampled)
+    tokens = sampled.tolist()  # the step's one wait for the model
     logprobs = scores.of(tokens) if scores else {}
     return [
         failures.get(row) or (_not_finite() if token == NOT_FINITE else (token, logprobs.get(row)))

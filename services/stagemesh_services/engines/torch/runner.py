@@ -14,13 +14,14 @@ from stagemesh.errors import invalid
 from stagemesh.limits import MIB
 from stagemesh.plugin import Batch
 from stagemesh_services.engines.device import prepack_linears
-from stagemesh_services.engines.hooks import Hooks, start_download
-from stagemesh_services.engines.interface import EMBEDDED, Sampling, StepOutput
+from stagemesh_services.engines.hooks import Hooks
+from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch import sampler
 from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece, upload
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import Scores, restrict
-from stagemesh_services.engines.torch.memory import cache_bytes
+from stagemesh_services.engines.torch.memory import cache_bytes, warm_pinned_memory
+from stagemesh_services.engines.torch.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +91,10 @@ class Runner:
         pieces = [Piece([0], 0, [0])]
         batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}
         embeds = self._embed(pieces, batch)[None]
-        self._sample_every_way(self._logits(batch, {**example, "inputs_embeds": embeds}))
+        logits = self._logits(batch, {**example, "inputs_embeds": embeds})
+        self._sample_every_way(logits)
+        if self.device.type == "cuda":
+            self._load_kernels(logits, max_batch_size)
         if graphs and not self.graphs.by_form:
             reason = "its base_model is not called with embeddings and positions alone"
             logger.warning("steps run without CUDA graphs: %s", reason)
@@ -105,9 +109,7 @@ class Runner:
         return self._logits(batch, {"input_ids": batch.token_ids[None]})
 
     @torch.inference_mode()
-    def forward_with_hooks(
-        self, pieces: list[Piece], hooks: Hooks
-    ) -> tuple[torch.Tensor, list[StepOutput]]:
+    def forward_with_hooks(self, pieces: list[Piece], hooks: Hooks) -> tuple[torch.Tensor, Outputs]:
         packed = self._batch(pieces)
         batch = Batch(
             slots=[piece.slot for piece in pieces],
@@ -118,18 +120,30 @@ class Runner:
         )
         inputs = hooks.before(batch)
         inputs["inputs_embeds"] = inputs["inputs_embeds"][None]
-        outputs: list[StepOutput] = []
+        outputs: list[Outputs] = []
 
         # Inside the model's own forward, which may scale or cap the logits after its head.
         def after_layers(module: Any, args: Any, result: Any) -> None:
-            hidden, outputs[:] = hooks.after(result[0][0], batch, start_download)
-            result[0][0] = hidden.clone()
+            given = result[0][0]
+            outputs[:] = [Outputs(hooks, batch, given, packed.last_rows)]
+            if outputs[0].hidden is not given:
+                result[0][0] = outputs[0].hidden = outputs[0].hidden.clone()
 
         with self._model.base_model.register_forward_hook(after_layers):
             logits = self._logits(packed, inputs)
         if not outputs:
             raise NotImplementedError("the model's hidden states are not its base_model's output")
-        return hooks.logits(logits, batch), outputs
+        return hooks.logits(logits, batch), outputs[0]
+
+    def _load_kernels(self, logits: torch.Tensor, max_batch_size: int) -> None:
+        """Libraries choose their kernels by size, and load each when it is first used."""
+        warm_pinned_memory()
+        head = getattr(self._model, "lm_head", None)
+        for rows in range(1, max_batch_size + 1) if isinstance(head, torch.nn.Linear) else ():
+            head(head.weight.new_zeros(1, rows, head.in_features))
+        for power in range(1, max_batch_size.bit_length()):
+            self._sample_every_way(logits.repeat(1 << power, 1))
+        torch.cuda.empty_cache()
 
     def _batch(self, pieces: list[Piece]) -> PackedBatch:
         if self.graphs:
@@ -151,7 +165,7 @@ class Runner:
         for top_k in (0, 50):
             sampling = Sampling(1, 1.0, 0.9, top_k, repetition_penalty=2, presence_penalty=1)
             draws = [sampler.Draw(sampling, [0], 0, written=1)] * len(logits)
-            scores.of(self.sample(logits.clone(), draws))
+            scores.of(self.sample(logits.clone(), draws).tolist())
 
     def _logits(self, batch: PackedBatch, inputs: dict[str, Any]) -> torch.Tensor:
         with sdpa_kernel(_KERNELS):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,23 @@ NOT_FINITE = -1
 GREEDY_BELOW = 1e-5
 
 
+class Seen:
+    """The distinct ids of a sequence that only grows. Each token is read once."""
+
+    def __init__(self) -> None:
+        self._ids, self._read = array("q"), 0
+        self._known: set[int] = set()
+
+    def ids(self, tokens: list[int], width: int) -> array[int]:
+        for token in tokens[self._read :]:
+            # Some models read more ids than they can write, and an embedded position has none.
+            if token not in self._known and 0 <= token < width:
+                self._known.add(token)
+                self._ids.append(token)
+        self._read = len(tokens)
+        return self._ids
+
+
 class Draw(NamedTuple):
     """What one pick needs: the settings, the sequence so far, and the request's seed."""
 
@@ -22,15 +40,15 @@ class Draw(NamedTuple):
     request_seed: int
     # How many of `tokens`, at their end, are the answer.
     written: int = 0
+    seen: Seen | None = None
 
     @property
     def seed(self) -> int:
         # Seeding each draw keeps no state that a retried step could disturb.
         return hash((self.request_seed, len(self.tokens)))
 
-    def seen_ids(self, width: int) -> list[int]:
-        # Some models read more ids than they can write, and an embedded position has none.
-        return [token for token in set(self.tokens) if 0 <= token < width]
+    def seen_ids(self, width: int) -> array[int]:
+        return (self.seen or Seen()).ids(self.tokens, width)
 
     def biases(self) -> Offsets | None:
         if not (bias := self.sampling.logit_bias):
@@ -46,7 +64,7 @@ class Draw(NamedTuple):
 
 
 @torch.inference_mode()
-def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+def sample(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
     logits = logits.contiguous()
     finite = logits.amax(dim=1).isfinite()
@@ -62,10 +80,10 @@ def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
             # cumulative sum, it hardly ever moves when the logits are rounded differently.
             noise = torch.rand(row.shape, generator=generator, device=row.device).log_().neg_()
             torch.div(_weights(row, draw.sampling), noise, out=row)
-    return torch.where(finite, logits.argmax(dim=1), NOT_FINITE).tolist()
+    return torch.where(finite, logits.argmax(dim=1), NOT_FINITE)
 
 
-def _penalise(logits: torch.Tensor, ids: list[int], penalty: float) -> None:
+def _penalise(logits: torch.Tensor, ids: array[int], penalty: float) -> None:
     seen = torch.tensor(ids, dtype=torch.long).to(logits.device, non_blocking=True)
     scores = logits[seen]
     logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import deque
+from collections.abc import Callable
 
+from stagemesh.urgency import LOW
 from stagemesh_services.engines.interface import shared_start
 from stagemesh_services.engines.torch.job import Job, Sequence
 from stagemesh_services.engines.torch.kv_cache import blocks_for
+from stagemesh_services.engines.torch.pace import Pace
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 
 # How many tokens a job may be ahead of its reader before it pauses.
@@ -16,15 +21,25 @@ MAX_UNREAD = 16
 class Scheduler:
     """The jobs that run, wait for room, or pause for a reader or input. Engine thread only."""
 
-    def __init__(self, cache: PrefixCache, max_batch_size: int, prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        max_batch_size: int,
+        prefill_tokens: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        # After `schedule`, these two have the most urgent first.
         self.running: list[Job] = []
-        self.waiting: deque[Job] = deque()
+        self.waiting: list[Job] = []
         self.paused: list[Job] = []
         self._max_batch_size = max_batch_size
         self._prefill_tokens = prefill_tokens
         self._cache = cache
         # Sequences that hold blocks without running, oldest first. Anyone may take theirs.
         self._idle: dict[Sequence, None] = {}
+        self._clock, self._pace = clock, Pace()
+        # When the present step began, and how many tokens of prompts it has.
+        self._began, self._prompt_tokens = 0.0, 0
 
     def add(self, job: Job) -> None:
         sequence = job.sequence
@@ -63,32 +78,66 @@ class Scheduler:
 
     def schedule(self) -> list[tuple[Job, int]]:
         """The jobs of the next step, each with the number of its tokens to run."""
+        self._began = now = self._clock()
         self._pause_and_resume()
+        ranks = {job: job.urgency.rank(now) for job in (*self.running, *self.waiting)}
+        self.running.sort(key=ranks.__getitem__)
         self._grow_running()
-        while self.waiting and len(self.running) < self._max_batch_size:
-            sequence = self.waiting[0].sequence
-            # First, so that it asks for no room that it does not need.
-            self._cache.catch_up(sequence)
-            if not self._reserve(sequence):
-                self._idle[sequence] = None
-                break
-            self.running.append(self.waiting.popleft())
-            self.running[-1].meter.leave_queue()
+        if self.waiting:
+            self._admit(sorted(ranks, key=ranks.__getitem__))
         # At every step, since a request that came with it may be reading the same start.
         for job in self.running:
             self._cache.catch_up(job.sequence)
+        return self._fill_step(now)
 
+    def end_step(self) -> None:
+        self._pace.note(self._prompt_tokens, self._clock() - self._began)
+
+    def _admit(self, ranked: list[Job]) -> None:
+        """Gives the batch's places to the most urgent jobs that the cache has room for."""
+        was_running, chosen, is_full = set(self.running), [], False
+        for job in ranked:
+            if len(chosen) == self._max_batch_size:
+                break
+            # Once one has found no room, only answers that are still in the cache may pass it.
+            may_start = not is_full or (job.has_begun and job.sequence.uncached == 1)
+            if job in was_running or (may_start and self._start_running(job)):
+                chosen.append(job)
+            else:
+                is_full = True
+        places = set(chosen)
+        for job in was_running - places:
+            self._set_back(job)
+        self.running, self.waiting = chosen, [job for job in ranked if job not in places]
+
+    def _start_running(self, job: Job) -> bool:
+        sequence = job.sequence
+        # First, so that it asks for no room that it does not need.
+        self._cache.catch_up(sequence)
+        if self._reserve(job):
+            self.running.append(job)
+            job.meter.leave_queue()
+            return True
+        self._idle[sequence] = None
+        return False
+
+    def _fill_step(self, now: float) -> list[tuple[Job, int]]:
         forced = [job for job in self.running if job.has_forced_tokens]
-        step, budget = dict.fromkeys(forced, 1), self._prefill_tokens
+        step, taken = dict.fromkeys(forced, 1), 0
+        # Of the listeners that haste can still save.
+        least = math.inf
         for job in self.running:
-            if job in step:
-                continue
             # Where a prompt is cut, and so how it rounds, does not depend on the rest of the step.
             count = min(job.sequence.uncached, self._prefill_tokens)
-            if count > 1:
-                budget -= count
-            if count == 1 or budget >= 0:
-                step[job] = count
+            if count == 1 or job in step:
+                step[job] = 1
+            elif taken + count <= self._prefill_tokens and self._pace.allows(
+                taken + count, least, now
+            ):
+                step[job], taken = count, taken + count
+            if job in step and 0 < (slack := job.urgency.slack(now)) < least:
+                least = slack
+        self._prompt_tokens = taken
         # They hold up no prompt, and make no step too large for its CUDA graph.
         spare = self._prefill_tokens + self._max_batch_size - sum(step.values())
         for job in forced:
@@ -108,30 +157,43 @@ class Scheduler:
                 self.waiting.append(job)
 
     def _grow_running(self) -> None:
-        """Finds a cell for each job's next token. In a full cache the newest job steps back."""
+        """Finds a cell for each job's next token. In a full cache the least urgent steps back."""
         index = 0
         while index < len(self.running):
-            if self._reserve(self.running[index].sequence):
+            if self._reserve(self.running[index]):
                 index += 1
             else:
-                newest = self.running[-1]
-                self._stop_running(newest)
-                newest.meter.enter_queue()
-                self.waiting.appendleft(newest)
+                self.waiting.append(last := self.running[-1])
+                self._set_back(last)
 
-    def _reserve(self, sequence: Sequence) -> bool:
-        """Gives a sequence blocks for all its tokens, or changes nothing."""
+    def _reserve(self, job: Job) -> bool:
+        """Gives a job blocks for all its tokens, or changes nothing."""
+        sequence = job.sequence
         needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
         if needed > self._cache.available:
-            busy = set(sequence.blocks).union(*(job.sequence.blocks for job in self.running))
-            if needed > self._cache.blocks - len(busy):
+            kept = {each.sequence for each in (job, *self.running, *self._shielded_from(job))}
+            if needed > self._cache.blocks - len(set().union(*(each.blocks for each in kept))):
                 return False
-            victims = deque(each for each in self._idle if each is not sequence)
+            victims = deque(each for each in self._idle if each not in kept)
             while needed > self._cache.available:
                 self._evict(victims.popleft())
-        sequence.blocks += [self._cache.take() for _ in range(needed)]
+        if needed:
+            sequence.blocks += [self._cache.take() for _ in range(needed)]
         self._idle.pop(sequence, None)
         return True
+
+    def _shielded_from(self, job: Job) -> list[Job]:
+        """A newcomer takes no blocks from answers under way, which would soon take them back."""
+        if job.has_begun:
+            return []
+        playing = [e for e in self.paused if not e.ready and e.urgency.runs_out_at < math.inf]
+        yields = () if job.urgency.priority == LOW else (LOW,)
+        others = (*self.waiting, *playing)
+        return [each for each in others if each.has_begun and each.urgency.priority not in yields]
+
+    def _set_back(self, job: Job) -> None:
+        self._stop_running(job)
+        job.meter.enter_queue()
 
     def _stop_running(self, job: Job) -> None:
         self.running.remove(job)

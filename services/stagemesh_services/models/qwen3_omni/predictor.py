@@ -30,14 +30,14 @@ class Predictor:
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The other codes, [requests, groups - 1], and the sum of the whole frame's embeddings.
+    ) -> torch.Tensor:
+        """The other codes, [requests, groups - 1].
 
         `first` is the first code's embedding, and `hidden` the state that it was sampled from.
         """
         caches = hidden.new_empty(len(self._layers), 2, len(hidden), *self._cache_shape)
         states, start = torch.stack([hidden, first], dim=1), 0
-        codes, embeddings = [], [first]
+        codes = []
         with sdpa_kernel(_KERNELS):
             for group, head in enumerate(self._heads):
                 for layer, cache in zip(self._layers, caches, strict=True):
@@ -45,9 +45,8 @@ class Predictor:
                 start += states.shape[1]
                 logits = head(_norm(self._model.norm, states[:, -1]))
                 codes.append(pick(logits, draws[:, group], TOP_K, TOP_P))
-                embeddings.append(self._model.codec_embedding[group](codes[-1]))
-                states = embeddings[-1][:, None]
-        return torch.stack(codes, dim=1), torch.stack(embeddings).sum(dim=0)
+                states = self._model.codec_embedding[group](codes[-1])[:, None]
+        return torch.stack(codes, dim=1)
 
 
 class _Layer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class TalkerPlugin(FramePlugin):
         self._predictor, self._dtype = Predictor(talker.code_predictor), model.dtype
         codes = torch.arange(config.text_config.vocab_size, device=model.device)
         self._unsayable = (codes >= len(codes) - _CONTROL_CODES) & (codes != self._end_code)
+        tables = [model.get_input_embeddings(), *talker.code_predictor.model.codec_embedding]
+        self._table = torch.cat([each.weight for each in tables])
+        starts = accumulate((len(each.weight) for each in tables[:-1]), initial=0)
+        self._table_starts = torch.tensor(list(starts), device=model.device)
         self._replies: dict[int, _Reply] = {}
 
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
@@ -61,19 +66,23 @@ class TalkerPlugin(FramePlugin):
 
     def ready(self, slot: int) -> bool:
         reply = self._replies[slot]
-        return reply.has_ended or self.frames_begun(slot) <= len(reply.text)
+        return reply.has_ended or self.frames_made(slot) <= len(reply.text)
 
     def extra(self, slot: int, frame: int) -> torch.Tensor:
         reply = self._replies[slot]
         return reply.text[frame] if frame < len(reply.text) else reply.pad
 
     def complete(
-        self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor, *extra: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        # Only `ignore_eos` lets the end code get here, and it has no sound of its own.
+        self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
+    ) -> torch.Tensor:
+        # Only `ignore_eos` goes on after the end code, which has no sound of its own.
         first = first.masked_fill(first == self._end_code, 0)
-        rest, embeddings = self._predictor(hidden, self.model.get_input_embeddings()(first), draws)
-        return torch.cat([first[:, None], rest], dim=1), embeddings + self._project(*extra)
+        rest = self._predictor(hidden, self.model.get_input_embeddings()(first), draws)
+        return torch.cat([first[:, None], rest], dim=1)
+
+    def embed(self, frames: torch.Tensor, *extra: torch.Tensor) -> torch.Tensor:
+        rows = self._table[frames + self._table_starts]
+        return rows.sum(dim=1) + self._project(*extra)
 
     def process_logits(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         return logits.masked_fill_(self._unsayable, -torch.inf)

@@ -55,6 +55,10 @@ class LayerGraphs:
         self._device = next(layers.parameters()).device
         self._cache, self._windows, self._hooks = cache, windows, hooks
         self._most_pieces = most_pieces
+        # A plugin's own tensors have their rows where the embeddings do, if it shows them at load.
+        examples = hooks.example_inputs.items() if hooks else ()
+        own = [name for name, each in examples if getattr(each, "shape", ())[1:2] == (1,)]
+        self._row_axes = dict.fromkeys(own, 1) | _ROW_AXES
         largest = min(most_rows, _LARGEST)
         self.sizes = [size for size in _SIZES if size < 0.9 * largest] + [largest]
         # Pieces that share blocks each list them, so the lists can be longer than the cache.
@@ -77,7 +81,8 @@ class LayerGraphs:
     def _forward(self, *args: Any, **named: Any) -> Any:
         given = dict(zip(self._names, args, strict=False)) | named
         batch = given.pop("packed_batch", None)
-        form = _form(given, batch.row_count) if getattr(batch, "is_static", False) else None
+        is_static = getattr(batch, "is_static", False)
+        form = _form(given, batch.row_count, self._row_axes) if is_static else None
         if form is not None and form not in self.by_form and len(self.by_form) < _MOST_FORMS:
             self.by_form[form] = self._capture_all(given)
         if form not in self.by_form or not (graph := self.by_form[form].get(batch.size)):
@@ -85,10 +90,10 @@ class LayerGraphs:
 
         rows = batch.row_count
         for name, static in graph.inputs.items():
-            static.narrow(_ROW_AXES[name], 0, rows).copy_(given[name], non_blocking=True)
-        if rows < batch.size and "inputs_embeds" in graph.inputs:
-            # Rows left from earlier steps would each call for experts of their own.
-            graph.inputs["inputs_embeds"][:, rows:].zero_()
+            static.narrow(self._row_axes[name], 0, rows).copy_(given[name], non_blocking=True)
+            if rows < batch.size and name != "position_ids":
+                # Rows left from earlier steps would each call for experts of their own.
+                static[:, rows:].zero_()
         graph.replay()
         self.replays += 1
         batch.attention_calls = graph.attention_calls
@@ -115,7 +120,7 @@ class LayerGraphs:
     def _capture(self, given: dict[str, Any], size: int) -> _Graph:
         batch = self._batch([], size)  # all padding, so that the cache stays as it is
         inputs = {}
-        for name, axis in _ROW_AXES.items():
+        for name, axis in self._row_axes.items():
             if given.get(name) is not None:
                 shape = list(given[name].shape)
                 shape[axis] = size
@@ -140,7 +145,7 @@ class LayerGraphs:
                     raise NotImplementedError(f"a replay would skip the forward hook on {name}")
 
 
-def _form(given: dict[str, Any], rows: int) -> tuple[Any, ...] | None:
+def _form(given: dict[str, Any], rows: int, axes: dict[str, int]) -> tuple[Any, ...] | None:
     """What a graph takes for granted about its arguments. None if no graph can take these."""
     form: list[Any] = []
     for name, value in given.items():
@@ -148,9 +153,9 @@ def _form(given: dict[str, Any], rows: int) -> tuple[Any, ...] | None:
             continue
         if isinstance(value, bool | int | float | str):
             form.append((name, value))
-        elif name in _ROW_AXES and isinstance(value, torch.Tensor) and value.dim() > 1:
+        elif name in axes and isinstance(value, torch.Tensor) and value.dim() > 1:
             shape = list(value.shape)
-            if shape.pop(_ROW_AXES[name]) != rows:
+            if shape.pop(axes[name]) != rows:
                 return None
             form.append((name, value.dtype, *shape))
         else:

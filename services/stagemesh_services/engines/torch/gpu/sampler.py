@@ -1,9 +1,8 @@
-"""Picks the next tokens of a whole batch at once, and waits for the GPU only to read them."""
+"""Picks the next tokens of a whole batch at once, with no wait for the GPU."""
 
 from __future__ import annotations
 
-from array import array
-
+import numpy as np
 import torch
 
 from stagemesh_services.engines.torch.attention import upload
@@ -13,7 +12,7 @@ from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, NOT_FINITE, D
 
 
 @torch.inference_mode()
-def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+def sample(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
     logits = logits.contiguous()
     best, tokens = logits.max(dim=1)
@@ -28,7 +27,7 @@ def sample(logits: torch.Tensor, draws: list[Draw]) -> list[int]:
         _perturb(logits, draws)
     if penalised or drawn or any(biases) or any(penalties):
         tokens = logits.argmax(dim=1)
-    return tokens.masked_fill_(best - best != 0, NOT_FINITE).tolist()
+    return tokens.masked_fill_(best - best != 0, NOT_FINITE)
 
 
 def restrict(logits: torch.Tensor, rows: list[int], masks: torch.Tensor) -> None:
@@ -38,15 +37,13 @@ def restrict(logits: torch.Tensor, rows: list[int], masks: torch.Tensor) -> None
 
 
 def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:
-    width, places, penalties = logits.shape[1], array("q"), array("f")
-    for row, draw in enumerate(draws):
-        if draw.sampling.repetition_penalty != 1:
-            ids = draw.seen_ids(width)
-            places.fromlist([row * width + token for token in ids])
-            penalties += array("f", [draw.sampling.repetition_penalty]) * len(ids)
-    if places:
-        seen = upload(torch.frombuffer(places, dtype=torch.long), logits.device)
-        penalty = upload(torch.frombuffer(penalties, dtype=torch.float32), logits.device)
+    width, penalties = logits.shape[1], [draw.sampling.repetition_penalty for draw in draws]
+    ids = [draw.seen_ids(width) if draw.sampling.repetition_penalty != 1 else b"" for draw in draws]
+    rows = np.repeat(np.arange(len(draws)), list(map(len, ids)))
+    if len(rows):
+        places = rows * width + np.frombuffer(b"".join(ids), np.int64)
+        seen = upload(torch.from_numpy(places), logits.device)
+        penalty = upload(torch.from_numpy(np.array(penalties, np.float32)[rows]), logits.device)
         scores = logits.view(-1).index_select(0, seen)
         scores = torch.where(scores < 0, scores * penalty, scores / penalty)
         logits.view(-1).index_copy_(0, seen, scores)
@@ -63,7 +60,7 @@ def _perturb(logits: torch.Tensor, draws: list[Draw]) -> None:
         # Over 1, so that rounding in the sum cannot cut anything.
         top_p = sampling.top_p if sampling.top_p < 1 else 2.0
         settings.append((temperature, top_k, top_p, 0.0 if limited else -torch.inf))
-    table = upload(torch.tensor(list(zip(*settings, strict=True))), logits.device)
+    table = upload(torch.from_numpy(np.array(settings, np.float32).T.copy()), logits.device)
     temperatures, top_ks, top_ps, cutoffs = table
     if ranked:
         best = logits.topk(ranked).values if ranked < width else logits.sort(descending=True).values

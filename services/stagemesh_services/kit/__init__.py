@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stagemesh_services.kit.language_model import CausalModel as CausalModel
     from stagemesh_services.kit.language_model import LanguageModel as LanguageModel
     from stagemesh_services.kit.media_cache import MediaCache as MediaCache
+    from stagemesh_services.kit.past import Past as Past
     from stagemesh_services.kit.prompt import Prompt as Prompt
     from stagemesh_services.kit.template import render as render
     from stagemesh_services.kit.template import tokenize as tokenize
@@ -44,6 +45,7 @@ _MODULES = {
     "MediaCache": "kit.media_cache",
     "Prompt": "kit.prompt",
     "Vocoder": "kit.vocoder",
+    "Past": "kit.past",
     "graphed": "engines.cuda_graph",
     "prepack_linears": "engines.device",
     "Checkpoint": "kit.checkpoint",

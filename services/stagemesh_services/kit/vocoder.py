@@ -1,17 +1,29 @@
-"""Frames of codes in, sound out, in chunks that grow and in batches across requests."""
+"""Frames of codes in, sound out, in chunks that follow the listener's playback."""
 
 from __future__ import annotations
 
+import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-from stagemesh import Audio, Batcher, Chunk, Param, Request, invalid
+from stagemesh import Audio, Chunk, Param, Request, invalid
 from stagemesh.chunk import INPUT, has_content
-from stagemesh_services.engines.cuda_graph import graphed
+from stagemesh.telemetry.meter import current_meter
+from stagemesh_services.kit.vocoder_passes import Codec, Codes, WithContext, WithState
 
-_MAX_GRAPH_BATCH = 8
+# A listener with less sound left than this gets each frame as it comes.
+_RESERVE_SECONDS = 0.25
+# The share of the slack above that reserve for which a chunk may gather frames.
+_GATHERING_SHARE = 0.5
+_MOST_FIRST_FRAMES = 4
+# Nothing says how long a request's later turns have waited.
+_LATER_FIRST_FRAMES = 2
 
 
 class Vocoder:
@@ -20,19 +32,29 @@ class Vocoder:
     `decode` takes codes `[batch, groups, frames]` and gives samples `[batch, samples]` in [-1, 1].
     It must be causal, since padding follows the frames. N frames settle `N * frame_samples -
     held_samples` samples. The text that comes with the frames leaves with their sound.
+
+    With `has_state`, no frame is decoded twice. `decode` then takes codes `[frames, groups]` of any
+    streams and their `Past`, and gives `[frames, frame_samples]`. A stream's first `held_samples`
+    are dropped.
     """
 
     args: ClassVar[dict[str, Param]] = {
-        "max_batch_size": Param(int, 8, "The most chunks in one pass, up to 8.", minimum=1),
-        "first_chunk_frames": Param(int, 4, "Later chunks double in size.", minimum=1),
+        "max_batch_size": Param(
+            int, None, "The most chunks in one pass. By default, what suits the device.", minimum=1
+        ),
+        "first_chunk_frames": Param(
+            int, None, "By default 1 to 4, by the caller's wait. Later chunks double.", minimum=1
+        ),
         "chunk_frames": Param(int, 25, "The most frames in a chunk.", minimum=1),
         # One at least, since the end of a frame's sound may depend on the next frame.
-        "context_frames": Param(int, 25, "Earlier frames that a chunk is decoded with.", minimum=1),
+        "context_frames": Param(
+            int, 25, "Earlier frames that a decoder without state decodes again.", minimum=1
+        ),
     }
 
     def __init__(
         self,
-        decode: Callable[[torch.Tensor], torch.Tensor],
+        decode: Callable[..., torch.Tensor],
         device: str,
         args: dict[str, Any],
         *,
@@ -41,80 +63,117 @@ class Vocoder:
         sample_rate: int,
         frame_samples: int,
         held_samples: int = 0,
+        has_state: bool = False,
     ) -> None:
-        self._groups, self._codebook_size, self._rate = groups, codebook_size, sample_rate
-        self._frame_samples, self._held_samples = frame_samples, held_samples
-        self._largest, self._context = args["chunk_frames"], args["context_frames"]
-        self._first = min(args["first_chunk_frames"], self._largest)
-        most = min(args["max_batch_size"], _MAX_GRAPH_BATCH)
-        examples = [
-            (torch.zeros(size, groups, width, dtype=torch.long),)
-            for width in self._usual_widths()
-            for size in sorted({min(1 << bits, most) for bits in range(4)})
-        ]
-
-        def to_pcm(codes: torch.Tensor) -> tuple[torch.Tensor]:
-            return ((decode(codes).float() * 32768).round().clamp(-32768, 32767).short(),)
-
-        with torch.inference_mode():
-            self._to_pcm = graphed(to_pcm, torch.device(device), examples)
-        self._decode = Batcher(self._decode_batch, most)
+        self._codec = Codec(groups, frame_samples, held_samples)
+        self._codebook_size, self._rate = codebook_size, sample_rate
+        self._first: int | None = args["first_chunk_frames"]
+        self._largest: int = args["chunk_frames"]
+        shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
+        first, context = self._first or _MOST_FIRST_FRAMES, args["context_frames"]
+        self._passes = (
+            WithState(*shared) if has_state else WithContext(*shared, first=first, context=context)
+        )
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
-        empty = torch.zeros(0, self._groups, dtype=torch.long)
-        # `frames` starts with `done` whose sound has been sent.
-        frames, done, size, text = empty, 0, self._first, ""
-        async for chunk in request.inputs:
+        urgency = current_meter().urgency
+        while True:
+            turn = _Turn(request.inputs, self._checked)
+            await turn.gather(1)
+            if turn.frames:
+                size = self._first or self._first_size(turn.number, urgency.admitted_at)
+                size = min(size, self._largest)
+                await turn.gather(size)
+                async with self._passes.stream() as decode:
+                    while turn.frames:
+                        audio = Audio(pcm=await decode(turn.take(size)), sample_rate=self._rate)
+                        yield Chunk(text=turn.take_text(), audio=audio)
+                        size, now = min(2 * size, self._largest), time.monotonic()
+                        spare = urgency.slack(now) - _RESERVE_SECONDS
+                        await turn.gather_until(size, now + spare * _GATHERING_SHARE)
+            if turn.closing is None:
+                if text := turn.take_text():
+                    yield Chunk(text=text)
+                return
+            reason = turn.closing.finish_reason
+            yield Chunk(text=turn.take_text(), finish_reason=reason, segment_end=True)
+
+    def _first_size(self, turn: int, admitted_at: float) -> int:
+        """Enough to play for as long as the caller has waited: a slow start means slow frames."""
+        if turn:
+            return _LATER_FIRST_FRAMES
+        samples = (time.monotonic() - admitted_at) * self._rate + self._codec.held_samples
+        return max(1, min(math.ceil(samples / self._codec.frame_samples), _MOST_FIRST_FRAMES))
+
+    def _checked(self, codes: Any) -> Codes:
+        groups, size = self._codec.groups, self._codebook_size
+        if isinstance(codes, np.ndarray):
+            is_whole = codes.dtype.kind in "iub"
+        else:
+            is_tensor = isinstance(codes, torch.Tensor)
+            is_whole = is_tensor and not (codes.is_floating_point() or codes.is_complex())
+        if not is_whole or codes.shape[1:] != (groups,):
+            raise invalid(f"codes must be integers of shape [frames, {groups}], got {codes!r:.80}")
+        table = codes if isinstance(codes, np.ndarray) else codes.numpy(force=True)
+        table = table.astype(np.int64, copy=False)
+        # Without its sign, a negative code is too large.
+        if table.view(np.uint64).max(initial=0) >= size:
+            raise invalid(f"codes must be from 0 to {size - 1}")
+        return table
+
+
+class _Turn:
+    """Reads one turn of a talker's chunks, and holds the frames and text that have not left yet."""
+
+    def __init__(self, inputs: AsyncIterator[Chunk], checked: Callable[[Any], Codes]) -> None:
+        self.number = self.frames = 0
+        # The chunk that ended the turn, unless the input just ended.
+        self.closing: Chunk | None = None
+        self._inputs, self._checked = inputs, checked
+        self._codes: list[Codes] = []
+        self._text = ""
+        self._is_over = False
+
+    async def gather(self, size: int) -> None:
+        """Reads until it holds that many frames, or the turn is over."""
+        while self._lacks(size):
+            if (chunk := await anext(self._inputs, None)) is None:
+                self._is_over = True
+                return
             if "codes" in chunk.data:
-                frames = torch.cat([frames, self._checked(chunk.data["codes"])])
+                self._codes.append(codes := self._checked(chunk.data["codes"]))
+                self.frames += len(codes)
             elif has_content(chunk) and not _is_talkers(chunk):
                 raise invalid("this stage takes a talker's chunks, with `codes` in their data")
-            text += chunk.text
-            while len(frames) - done >= (1 if chunk.segment_end else size):
-                end = min(len(frames), done + size)
-                yield Chunk(text=text, audio=await self._sound(frames[:end], done))
-                done, text = min(end, self._context), ""
-                frames, size = frames[end - done :], min(2 * size, self._largest)
+            self.number = chunk.turn
+            self._text += chunk.text
             if chunk.segment_end:
-                yield Chunk(text=text, finish_reason=chunk.finish_reason, segment_end=True)
-                frames, done, size, text = empty, 0, self._first, ""
-        if len(frames) > done:
-            yield Chunk(text=text, audio=await self._sound(frames, done))
+                self.closing, self._is_over = chunk, True
 
-    async def _sound(self, frames: torch.Tensor, done: int) -> Audio:
-        samples = await self._decode(frames)
-        new = samples[self._samples(done) : self._samples(len(frames))]
-        return Audio(pcm=new.numpy().tobytes(), sample_rate=self._rate)
+    async def gather_until(self, size: int, due: float) -> None:
+        """After `due` one frame will do, with any others that have arrived."""
+        await self.gather(size if due == math.inf else 1)
+        if self._lacks(size):
+            # A read that is cancelled loses nothing. An interruption at the same moment is a
+            # second cancel, which `timeout` lets through.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(due - time.monotonic()):
+                    await self.gather(size)
 
-    def _samples(self, frames: int) -> int:
-        """How many that number of frames decide. Those that follow never change them."""
-        return max(0, frames * self._frame_samples - self._held_samples)
+    def take(self, size: int) -> Codes:
+        codes = self._codes[0] if len(self._codes) == 1 else np.concatenate(self._codes)
+        self.frames = max(0, len(codes) - size)
+        self._codes = [codes[size:]] if self.frames else []
+        return codes[:size]
 
-    def _usual_widths(self) -> list[int]:
-        """The frames that each chunk is decoded from, context included."""
-        widths, done, size = {self._context + self._largest}, 0, self._first
-        while size < self._largest:
-            widths.add(min(done, self._context) + size)
-            done, size = done + size, 2 * size
-        return sorted(widths)
+    def take_text(self) -> str:
+        text, self._text = self._text, ""
+        return text
 
-    def _checked(self, codes: Any) -> torch.Tensor:
-        groups, size = self._groups, self._codebook_size
-        is_table = isinstance(codes, torch.Tensor) and codes.shape[1:] == (groups,)
-        if not is_table or codes.is_floating_point() or codes.is_complex():
-            raise invalid(f"codes must be integers of shape [frames, {groups}], got {codes!r:.80}")
-        codes = codes.to("cpu", torch.long)
-        if ((codes < 0) | (codes >= size)).any():
-            raise invalid(f"codes must be from 0 to {size - 1}")
-        return codes
-
-    @torch.inference_mode()
-    def _decode_batch(self, windows: list[torch.Tensor]) -> list[torch.Tensor]:
-        codes = torch.nn.utils.rnn.pad_sequence(windows, batch_first=True).transpose(1, 2)
-        (samples,) = self._to_pcm(codes)
-        return list(samples[: len(windows)].cpu())
+    def _lacks(self, size: int) -> bool:
+        return self.frames < size and not self._is_over
 
 
 def _is_talkers(chunk: Chunk) -> bool:
-    """Its first step and its last may have no frame, and a plugin's data may come alone."""
+    """Its first step or its last may have no frame, and a plugin's data may come alone."""
     return bool(chunk.token_ids or chunk.finish_reason or (chunk.data and chunk.source != INPUT))

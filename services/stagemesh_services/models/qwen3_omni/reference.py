@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -128,5 +127,3 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
 
 
 REFERENCE = Reference("transformers' generate", _run, args={"dtype": "float32"})
-# Enough to cover the history of verify's short speech, where streaming must change nothing.
-CODE2WAV_REFERENCE = replace(REFERENCE, args={**REFERENCE.args, "context_frames": 64})

@@ -1,0 +1,54 @@
+"""code2wav's activation, x + sin(a x)^2 / b, with the bias before it and the silent start."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+logger = logging.getLogger(__name__)
+
+
+class Snake:
+    """`bias` is added first, which saves the layer before it a pass over its output.
+
+    A stream's first `unreal` steps give zero.
+    """
+
+    def __init__(self, module: Any, bias: torch.Tensor, unreal: int = 0) -> None:
+        gain = 1 / (module.beta.float().exp() + module.no_div_by_zero)
+        self._table = torch.stack([bias.float(), module.alpha.float().exp(), gain])
+        self._unreal, self._apply = unreal, _fastest(bias.device)
+
+    def __call__(self, x: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
+        """`x` is `[frames, steps, channels]`, and may be `out`."""
+        self._apply(x, self._table, positions, self._unreal, out)
+
+
+def plain_snake(
+    x: torch.Tensor, table: torch.Tensor, positions: torch.Tensor, unreal: int, out: torch.Tensor
+) -> None:
+    bias, frequency, gain = table
+    x = x + bias
+    torch.addcmul(x, (x * frequency).sin_().square_(), gain, out=out)
+    if count := min(unreal, x.shape[1]):
+        steps = positions[:, None] * x.shape[1] + torch.arange(count, device=x.device)
+        out[:, :count].masked_fill_((steps < unreal)[:, :, None], 0)
+
+
+@cache
+def _fastest(device: torch.device) -> Callable[..., None]:
+    if device.type != "cuda":
+        return plain_snake
+    x = torch.zeros(1, 1, 16, device=device)
+    try:
+        from stagemesh_services.models.qwen3_omni.snake_kernel import fused_snake
+
+        fused_snake(x, x.new_zeros(3, 16), x.new_zeros(1, dtype=torch.long), 0, x)
+    except Exception as error:  # Triton needs a C compiler, and a GPU that it knows.
+        logger.warning("code2wav runs without its Triton kernel: %s", error)
+        return plain_snake
+    return fused_snake

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoFeatureExtractor, AutoImageProcessor
 
-from stagemesh import Audio, Image, ModelPlugin, invalid
+from stagemesh import ModelPlugin, invalid
 from stagemesh.plugin import Batch, PluginRequest, Sharing
-from stagemesh_services.kit import Checkpoint, Windows, decode_image
+from stagemesh_services.kit import Prompt
 
-_AUDIO_ROWS_A_SECOND = 13
 # A name that is unlikely in the data which a client sends to its own plugin.
 PICTURES = "qwen3_omni.pictures"
+# Work on fewer rows than this costs an event loop less than a trip to a thread and back.
+FEW_ROWS = 512
+
+
+class Prepared(NamedTuple):
+    """One sound or picture as its encoder takes it, and how many rows it will make."""
+
+    tensors: tuple[torch.Tensor, ...]
+    rows: int
+    grid: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,115 +36,100 @@ class Media:
     rows: torch.Tensor
     # A picture's height and width in rows, and what it adds after each of the first layers.
     grid: tuple[int, int] | None = None
-    deepstack: list[torch.Tensor] = field(default_factory=list)
+    deepstack: torch.Tensor | None = None
     # Of the sound or picture.
     digest: bytes = b""
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.rows, *self.deepstack))
+        return self.rows.nbytes + (0 if self.deepstack is None else self.deepstack.nbytes)
+
+    @cached_property
+    def keys(self) -> list[bytes]:
+        return [b"%b%d" % (self.digest, row) for row in range(len(self.rows))]
 
 
-def positions(pieces: Iterable[int | Media]) -> list[tuple[int, int, int]]:
-    """Time, height and width of each row."""
-    found: list[tuple[int, int, int]] = []
-    at = 0
-    for piece in pieces:
-        if isinstance(piece, Media) and piece.grid:
-            found += [(at, at + y, at + x) for y, x in product(*map(range, piece.grid))]
-            at += max(piece.grid)
-        else:
-            found += [(each, each, each) for each in range(at, at + length(piece))]
-            at += length(piece)
-    return found
+Pieces = list[int | Media]
 
 
-def length(piece: int | Media) -> int:
-    return 1 if isinstance(piece, int) else len(piece.rows)
+def placed(pieces: Pieces) -> Iterator[tuple[int, Media]]:
+    """The media, each after the number of its first row."""
+    extra = 0
+    for index, piece in enumerate(pieces):
+        if isinstance(piece, Media):
+            yield index + extra, piece
+            extra += len(piece.rows) - 1
+
+
+def length(pieces: Pieces) -> int:
+    return len(pieces) + sum(len(media.rows) - 1 for _, media in placed(pieces))
+
+
+def positions(pieces: Pieces, count: int = 0) -> np.ndarray:
+    """Time, height and width of each row up to the last picture's end, or of `count` rows."""
+    parts, row, at = [], 0, 0
+    for start, media in placed(pieces):
+        if media.grid:
+            parts.append(_line(at, start - row))
+            at += start - row
+            parts.append(at + np.indices((1, *media.grid)).reshape(3, -1).T)
+            row, at = start + len(media.rows), at + max(media.grid)
+    return np.concatenate([*parts, _line(at, count - row)])
+
+
+def _line(first: int, count: int) -> np.ndarray:
+    return np.arange(first, first + count)[:, None].repeat(3, axis=1)
+
+
+def prompt_of(pieces: Pieces) -> Prompt:
+    media = dict(placed(pieces))
+    return Prompt.of(
+        (each if isinstance(each, int) else each.rows for each in pieces),
+        keys=list(chain.from_iterable(each.keys for each in media.values())),
+        positions=positions(pieces).tolist(),
+        data={PICTURES: {at: each.deepstack for at, each in media.items() if each.grid}},
+    )
 
 
 class Deepstack(ModelPlugin):
-    """Adds to the rows of `data[PICTURES]`, by their starts, after each of the first layers."""
+    """Adds `data[PICTURES]` to the rows from their starts on, after each of the first layers.
 
-    def __init__(self) -> None:
-        self._pictures: dict[int, dict[int, Media]] = {}
+    Every step gets a tensor for all of its rows, so one with a picture runs as any other does.
+    """
+
+    def __init__(self, layers: Any, levels: int) -> None:
+        # transformers' own picks rows by a mask, which waits for the GPU.
+        layers._deepstack_process = lambda hidden, mask, added: hidden + added
+        self._levels, self._row = levels, layers.get_input_embeddings().weight[:1].clone()
+        # For each slot that has pictures: the rows that each fills, and what it adds.
+        self._pictures: dict[int, list[tuple[int, int, torch.Tensor]]] = {}
+
+    def dummy_run(self, num_tokens: int) -> dict[str, Any]:
+        return {"deepstack_visual_embeds": self._row.new_zeros(self._levels, *self._row.shape)}
 
     def on_add_request(self, slot: int, request: PluginRequest) -> None:
-        self._pictures[slot] = request.data.get(PICTURES, {})
+        if pictures := request.data.get(PICTURES):
+            self._pictures[slot] = [(at, at + each.shape[1], each) for at, each in pictures.items()]
 
     def on_remove_request(self, slot: int) -> None:
-        del self._pictures[slot]
+        self._pictures.pop(slot, None)
 
     def sharing(self, slot: int) -> Sharing:
         return Sharing()  # The keys of a picture's rows stand for all that is made of it.
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
-        seen, levels = [], []
-        for slot, rows, at in zip(batch.slots, batch.rows, batch.positions, strict=True):
-            for start, media in self._pictures[slot].items():
-                first, last = max(start, at.start), min(start + len(media.rows), at.stop)
-                if first < last:
-                    seen.append(slice(rows.start + first - at.start, rows.start + last - at.start))
-                    levels.append([each[first - start : last - start] for each in media.deepstack])
-        if not seen:
-            return {}
-        mask = torch.zeros(1, len(batch.embeds), dtype=torch.bool)
-        for here in seen:
-            mask[0, here] = True
-        return {
-            "visual_pos_masks": mask.to(batch.embeds.device),
-            "deepstack_visual_embeds": list(map(torch.cat, zip(*levels, strict=True))),
-        }
-
-
-class Encoder:
-    """Turns sounds and pictures into rows. It blocks. `room` is what the context has left."""
-
-    def __init__(self, checkpoint: Checkpoint, thinker: Any) -> None:
-        self._features = AutoFeatureExtractor.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
-        self._patches = AutoImageProcessor.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
-        self._ears, self._eyes = thinker.audio_tower, thinker.visual
-        self._device = checkpoint.device
-
-    @torch.inference_mode()
-    def encode(self, given: Audio | Image, digest: bytes, room: int) -> Media:
-        media = self._see(given, room) if isinstance(given, Image) else self._hear(given, room)
-        return replace(media, digest=digest)
-
-    def _hear(self, audio: Audio, room: int) -> Media:
-        rate, parts = self._features.sampling_rate, []
-        windows = Windows(rate, 30)
-        for window in windows.feed(audio):
-            parts.append(window)
-            check_room("audio", sum(map(len, parts)) * _AUDIO_ROWS_A_SECOND // rate, room)
-        samples = np.concatenate([np.zeros(0, np.float32), *parts, *windows.flush()])
-        if len(samples) < self._features.n_fft:
-            cause = f"the audio lasts {1000 * len(samples) // rate} ms, too short to hear"
-            raise invalid(cause, "audio")
-        inputs = self._features(
-            samples, sampling_rate=rate, padding=True, truncation=False, return_tensors="pt"
-        )
-        features = inputs["input_features"][0].to(self._device, self._ears.dtype)
-        lengths = torch.tensor(features.shape[1:], device=self._device)
-        return Media(self._ears(features, feature_lens=lengths).last_hidden_state)
-
-    def _see(self, image: Image, room: int) -> Media:
-        picture = decode_image(image)
-        try:
-            inputs = self._patches(images=[picture], return_tensors="pt")
-        except ValueError as error:
-            cause = f"the image of {picture.width} by {picture.height} pixels is too narrow"
-            raise invalid(cause, "image") from error
-        grid = inputs["image_grid_thw"]
-        _, height, width = (grid[0] // self._eyes.spatial_merge_size).tolist()
-        check_room("image", height * width, room)
-        pixels = inputs["pixel_values"].to(self._device, self._eyes.dtype)
-        output = self._eyes(pixels, grid_thw=grid.to(self._device))
-        return Media(output.pooler_output, (height, width), output.deepstack_features)
+        added = self._row.new_zeros(self._levels, *batch.embeds.shape)
+        slots = zip(batch.slots, batch.rows, batch.positions, strict=True)
+        for slot, rows, at in slots if self._pictures else ():
+            for start, end, levels in self._pictures.get(slot, ()):
+                if start < at.stop and at.start < end:
+                    first, last, shift = (
+                        max(start, at.start),
+                        min(end, at.stop),
+                        rows.start - at.start,
+                    )
+                    added[:, first + shift : last + shift] = levels[:, first - start : last - start]
+        return {"deepstack_visual_embeds": added}
 
 
 def check_room(kind: str, rows: int, room: int) -> None:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from stagemesh import Chunk, Param, Request, invalid, unknown_name
-from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel, Prompt
+from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 from stagemesh_services.models.qwen3_omni.talker_plugin import TalkerPlugin
+from stagemesh_services.models.qwen3_omni.talker_prompt import TalkerPrompts, checked
 
 # The talker reads a token a frame, far ahead of what it says, and tells nobody where it is. So
 # text leaves at about the pace of speech, which is 4 tokens a second.
@@ -37,8 +35,10 @@ class Talker:
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         checkpoint = Checkpoint(model, device, args, model_type=MODEL_TYPE)
-        self._talker = talker = load_part(checkpoint, "talker")
-        self._config, self._device, self._dtype = talker.config, device, checkpoint.dtype
+        talker = load_part(checkpoint, "talker")
+        self._config = talker.config
+        self._prompt = TalkerPrompts(checkpoint, talker)
+        self.warmup = self._prompt.warmup
         network = CausalModel(talker.model, talker.codec_head)
         self._model = LanguageModel(
             checkpoint,
@@ -56,7 +56,7 @@ class Talker:
         async for first in request.inputs:
             if first.embeds is None and (first.finish_reason or not first.text):
                 continue  # The reply is empty.
-            prompt = await asyncio.to_thread(self._prompt, first, voice.lower())
+            prompt = await self._prompt(first, voice.lower())
             texts, sent, steps = [first.text], 0, 0
             reply = self._reply(first, request.inputs, texts)
             async with aclosing(self._model.generate(request, prompt, reply)) as chunks:
@@ -74,53 +74,7 @@ class Talker:
         yield replace(chunk, embeds=None)
         async for chunk in inputs:
             if chunk.embeds is not None:
-                _checked(chunk.embeds, "embeds", None, self._config.thinker_hidden_size)
+                checked(chunk.embeds, "embeds", None, self._config.thinker_hidden_size)
             if chunk.embeds is not None or chunk.text:  # not reasoning, a call or another choice
                 texts.append(chunk.text)
             yield chunk
-
-    @torch.inference_mode()
-    def _prompt(self, first: Chunk, voice: str) -> Prompt:
-        """The user's rows, the reply's three header tokens, and six that add control codes."""
-        talker, config, data = self._talker, self._config, first.data
-
-        # A projection rounds by how many rows it is given, so rows are keyed by what went into it.
-        keys: dict[str, list[bytes]] = {}
-
-        def rows(name: str, count: int) -> torch.Tensor:
-            given = first.embeds if name == "embeds" else data.get(name)
-            given = _checked(given, name, count, config.thinker_hidden_size).to(self._dtype)
-            contents = given.cpu().contiguous().view(torch.uint8).numpy()
-            keys[name] = [name.encode() + row.tobytes() for row in contents]
-            return given.to(self._device, non_blocking=True)
-
-        is_media = _checked(data.get("is_media"), "is_media", None) != 0
-        count, media = len(is_media), int(is_media.sum())
-        user = talker.text_projection(rows("user_text", count - media))
-        if media:
-            order = is_media.long().argsort(stable=True).argsort()
-            user = torch.cat([user, talker.hidden_projection(rows("user_media", media))])[order]
-        pad, start, _ = rows("marks", 3).split(1)
-        opening = talker.text_projection(
-            torch.cat([rows("header", 3), pad, pad, pad, pad, start, rows("embeds", 1)])
-        )
-        codes = [config.codec_nothink_id, config.codec_think_bos_id, config.codec_think_eos_id]
-        codes += [config.speaker_id[voice], config.codec_pad_id, config.codec_bos_id]
-        embed = talker.model.get_input_embeddings()
-        opening[3:] += embed(torch.tensor(codes).to(self._device, non_blocking=True))
-        positions = _checked(data.get("positions"), "positions", count, 3).long().tolist()
-        sources = iter(keys["user_text"]), iter(keys.get("user_media", ()))
-        ordered = [next(sources[each]) for each in is_media.tolist()]
-        closing = b"".join([*keys["marks"], *keys["embeds"], voice.encode()])
-        ordered += keys["header"] + [b"code%d%b" % (at, closing) for at in range(len(codes))]
-        return Prompt.of([user, opening], keys=ordered, positions=positions, data=data)
-
-
-def _checked(value: Any, name: str, *shape: int | None) -> torch.Tensor:
-    """None in `shape` is any size."""
-    got = list(value.shape) if isinstance(value, torch.Tensor) else None
-    sizes = zip(got or (), shape, strict=False)
-    if got is None or len(got) != len(shape) or any(b not in (a, None) for a, b in sizes):
-        wanted = ", ".join("n" if size is None else str(size) for size in shape)
-        raise invalid(f"the talker takes a thinker's chunks: {name} must be [{wanted}], got {got}")
-    return value

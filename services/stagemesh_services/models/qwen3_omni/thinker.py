@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
-from itertools import accumulate
-from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 
-from stagemesh import Audio, Batcher, Chunk, Image, Request, Turn
+from stagemesh import Audio, Chunk, Image, Request, Turn
 from stagemesh_services.kit import (
     CausalModel,
     ChatModel,
     Checkpoint,
     LanguageModel,
     MediaCache,
-    Prompt,
+    render,
 )
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
 from stagemesh_services.models.qwen3_omni.prompt import (
-    PICTURES,
+    FEW_ROWS,
     Deepstack,
-    Encoder,
     Media,
-    check_room,
+    Pieces,
     length,
+    placed,
     positions,
+    prompt_of,
 )
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
+from stagemesh_services.models.qwen3_omni.senses import Senses
 
 _CONTEXT = ("user_text", "user_media", "is_media", "positions", "header", "marks")
-Pieces = list[int | Media]
+T = TypeVar("T")
 
 
 class Thinker:
@@ -58,26 +59,30 @@ class Thinker:
         layer = config.talker_config.accept_hidden_layer if self._speaks else None
         args = args | {"hidden_states": self._speaks, "hidden_layer": layer}
         thinker = load_part(checkpoint, "thinker")
+        # Before the engine, which sizes its cache by the memory that their graphs leave.
+        self._senses = Senses(checkpoint, thinker, args)
         network = CausalModel(thinker.model, thinker.lm_head)
-        self._chat = ChatModel(
-            checkpoint, args, lambda: network, plugin=Deepstack(), position_axes=3
-        )
+        plugin = Deepstack(thinker.model, len(thinker.visual.deepstack_visual_indexes))
+        self._chat = ChatModel(checkpoint, args, lambda: network, plugin=plugin, position_axes=3)
         self._chat.model.stop_ids |= {config.im_end_token_id}
         self.watch, self.close = self._chat.watch, self._chat.close
-        encoder = Encoder(checkpoint, thinker)
-        self._encode: Batcher[tuple[Audio | Image, bytes, int], Media] = Batcher(
-            lambda items: [encoder.encode(*each) for each in items], 1
-        )
-        self._media: MediaCache[Media] = MediaCache(args, attrgetter("nbytes"))
+        self._tokenizer = checkpoint.tokenizer
         # On the host: reading one row from a GPU would wait for the step that is running there.
         self._embeddings = network.get_input_embeddings().weight.cpu()
+        marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
+        self._marks = self._embeddings[marks if self._speaks else []]
+
+    async def warmup(self) -> None:
+        """All that comes before the engine: libraries and kernels load when first used."""
+        question = [{"role": "user", "content": "Hi"}]
+        ids = await asyncio.to_thread(render, self._tokenizer, question, FEW_ROWS)
+        prompt_of([*ids, *await self._senses.warmup()])
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._chat.turns(request, *self.message_parts):
-            pieces: Any = await self._pieces(request, turn)
-            has_media = Media in map(type, pieces)
-            # Text alone needs no positions, nor a wait for a thread.
-            prompt = await asyncio.to_thread(_prompt, pieces) if has_media else Prompt(pieces)
+            pieces = await self._pieces(request, turn)
+            is_short = length(pieces) < FEW_ROWS
+            prompt = await _run(partial(prompt_of, pieces), is_short)
             hidden: list[torch.Tensor] | None = []
             is_heard = self._speaks and request.targets != {"client"}
             answer = self._chat.answer(request, turn, prompt, text_ids=is_heard)
@@ -88,9 +93,11 @@ class Thinker:
                     if hidden is not None and states is not None and prompt.rows is not None:
                         hidden.append(states)
                     for each, token in _spoken(chunk):
-                        each.embeds = self._embeddings[[token]]
+                        each.embeds = self._embeddings[token : token + 1]
                         if hidden is not None:
-                            each.data |= await asyncio.to_thread(self._context, pieces, hidden)
+                            is_quick = is_short and all(part.is_cpu for part in hidden)
+                            context = partial(self._context, pieces, hidden)
+                            each.data |= await _run(context, is_quick)
                             hidden = None
                         if each is not chunk:
                             yield each
@@ -99,44 +106,56 @@ class Thinker:
 
     async def _pieces(self, request: Request, turn: Turn) -> Pieces:
         """The conversation's ids and media."""
-        thinker, room = self._config.thinker_config, self._chat.model.context_length
+        thinker = self._config.thinker_config
         marks = {thinker.audio_token_id: Audio, thinker.image_token_id: Image}
         pieces = await self._chat.pieces(request, turn, marks)
         parts = {at: piece for at, piece in enumerate(pieces) if not isinstance(piece, int)}
-        digests = await self._media.digests(request, list(parts.values()))
-        for (at, part), digest in zip(parts.items(), digests, strict=True):
-            encode = partial(self._encode, (part, digest, room))
-            pieces[at] = media = await self._media.get(digest, encode)
-            # It may have been encoded for a request with more room.
-            check_room("image" if media.grid else "audio", len(media.rows), room)
-            room -= len(media.rows)
+        media = await self._senses(request, list(parts.values()), self._chat.model.context_length)
+        for at, each in zip(parts, media, strict=True):
+            pieces[at] = each
         return pieces
 
     def _context(self, pieces: Pieces, hidden: list[torch.Tensor]) -> dict[str, Any]:
         """What a talker needs before the reply: the user's words as embeddings, media as states."""
-        config, is_user, at, header = self._config, False, 0, 0
+        start_id, user_id = self._config.im_start_token_id, self._config.user_token_id
+        is_user, at, header = False, 0, 0
         users: Pieces = []
-        media_rows: list[int] = []
+        spans: list[slice] = []
         for index, piece in enumerate(pieces):
-            if piece == config.im_start_token_id:
-                is_user = pieces[index + 1 : index + 2] == [config.user_token_id]
-                header = index
+            if isinstance(piece, Media):
+                spans += [slice(at, at + len(piece.rows))] * is_user
+                at += len(piece.rows)
+            else:
+                at += 1
+                if piece == start_id:
+                    is_user, header = pieces[index + 1 : index + 2] == [user_id], index
             if is_user:
                 users.append(piece)
-                media_rows += () if isinstance(piece, int) else range(at, at + length(piece))
-            at += length(piece)
-        # The engine leaves large pieces on the GPU.
-        states = torch.cat([each.to(hidden[0].device) for each in hidden] or [self._embeddings[:0]])
-        is_media = [isinstance(each, Media) for each in users for _ in range(length(each))]
-        marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
+        is_media = np.zeros(length(users), bool)
+        for start, media in placed(users):
+            is_media[start : start + len(media.rows)] = True
         return {
-            "user_text": self._embeddings[[each for each in users if isinstance(each, int)]],
-            "user_media": states[media_rows],
-            "is_media": torch.tensor(is_media, dtype=torch.bool),
-            "positions": torch.tensor(positions(users), dtype=torch.long).view(-1, 3),
-            "header": self._embeddings[pieces[header : header + 3]],
-            "marks": self._embeddings[marks],
+            "user_text": self._embedded(users),
+            "user_media": _gathered(hidden, spans) if spans else self._embeddings[:0],
+            "is_media": torch.from_numpy(is_media),
+            "positions": torch.from_numpy(positions(users, len(is_media))),
+            "header": self._embedded(pieces[header : header + 3]),
+            "marks": self._marks,
         }
+
+    def _embedded(self, pieces: Pieces) -> torch.Tensor:
+        ids = np.array([each for each in pieces if isinstance(each, int)], np.int64)
+        return self._embeddings.index_select(0, torch.from_numpy(ids))
+
+
+async def _run(work: Callable[[], T], is_quick: bool) -> T:
+    return work() if is_quick else await asyncio.to_thread(work)
+
+
+def _gathered(hidden: list[torch.Tensor], spans: list[slice]) -> torch.Tensor:
+    """The rows in `spans` of all the parts as one. The engine may leave large parts on the GPU."""
+    states = torch.cat([each.to(hidden[0].device) for each in hidden]) if hidden[1:] else hidden[0]
+    return torch.cat([states[each] for each in spans])
 
 
 def _spoken(chunk: Chunk) -> list[tuple[Chunk, int]]:
@@ -149,12 +168,3 @@ def _spoken(chunk: Chunk) -> list[tuple[Chunk, int]]:
     # As in transformers, the token that ends the reply is not spoken.
     own = [] if chunk.finish_reason else [(chunk, ids[-1])]
     return [(Chunk(), token) for token in ids[:-1]] + own
-
-
-def _prompt(pieces: Pieces) -> Prompt:
-    starts = zip(accumulate(map(length, pieces), initial=0), pieces, strict=False)
-    pictures = {at: each for at, each in starts if isinstance(each, Media) and each.deepstack}
-    rows = (each if isinstance(each, int) else each.rows for each in pieces)
-    media = (each for each in pieces if isinstance(each, Media))
-    keys = [b"%b%d" % (each.digest, row) for each in media for row in range(len(each.rows))]
-    return Prompt.of(rows, keys=keys, positions=positions(pieces), data={PICTURES: pictures})

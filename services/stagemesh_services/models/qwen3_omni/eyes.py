@@ -1,0 +1,122 @@
+"""The vision encoder, on transformers' weights. The host only cuts a picture into patches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch.nn import functional as F
+from transformers import AutoImageProcessor
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from stagemesh import Image, invalid
+from stagemesh_services.kit import Checkpoint, Encoder, decode_image
+from stagemesh_services.models.qwen3_omni.attention import attend, avoid_cudnn_attention, key_mask
+from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared
+
+# In patches: 640x480 has 1,200, 800x600 has 1,900, 1024x768 has 3,072 and 1280x720 has 3,520.
+_LENGTHS = (256, 576, 896, 1024, 1216, 1536, 1920, 2432, 3072, 3584, 4096)
+_BUCKETS = (*((1, each) for each in _LENGTHS), (8, 256), (4, 576), (2, 1216))
+
+
+class Eyes:
+    def __init__(self, checkpoint: Checkpoint, tower: Any) -> None:
+        avoid_cudnn_attention()
+        self._processor = processor = AutoImageProcessor.from_pretrained(
+            checkpoint.folder, trust_remote_code=False
+        )
+        self._tower, self._patch, self._merge = tower, tower.patch_size, tower.spatial_merge_size
+        self._scale = processor.rescale_factor if processor.do_rescale else 1.0
+        normal = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        self._mean, self._deviation = (
+            torch.tensor(each, dtype=torch.float32, device=checkpoint.device) for each in normal
+        )
+        pixels = torch.zeros(1, self._patch**2, 3, dtype=torch.uint8)
+        self._encoder = Encoder(
+            self._forward,
+            checkpoint.device,
+            (pixels, torch.zeros(1, 2, 2, dtype=torch.long)),
+            _BUCKETS,
+            rows=lambda patches: patches // self._merge**2,
+            name="vision",
+        )
+
+    def prepare(self, image: Image, room: int) -> Prepared:
+        """It blocks. The patches come in squares, each of which becomes a row."""
+        pixels, patch, merge = self._resized(decode_image(image)), self._patch, self._merge
+        height, width = (each // (patch * merge) for each in pixels.shape[:2])
+        squares = pixels.reshape(height, merge, patch, width, merge, 3 * patch)
+        patches = squares.transpose(0, 3, 1, 4, 2, 5).copy().reshape(-1, patch**2, 3)
+        # Each patch's row and column, and those of the last.
+        places = np.empty((len(patches), 2, 2), np.int64)
+        square, within = np.indices((height, width, merge, merge)).reshape(2, 2, -1)
+        places[:, 0] = (square * merge + within).T
+        places[:, 1] = places[-1, 0]
+        tensors = torch.from_numpy(patches), torch.from_numpy(places)
+        return Prepared(tensors, height * width, (height, width))
+
+    async def encode(self, prepared: Prepared, digest: bytes) -> Media:
+        levels = (await self._encoder(*prepared.tensors)).transpose(0, 1)
+        return Media(levels[0], prepared.grid, levels[1:], digest)
+
+    def _resized(self, picture: PIL.Image.Image) -> np.ndarray:
+        """`[height, width, 3]`, as the image processor has it before its slow work in floats."""
+        processor, factor = self._processor, self._patch * self._merge
+        limits = processor.size.shortest_edge, processor.size.longest_edge
+        try:
+            height, width = smart_resize(picture.height, picture.width, factor, *limits)
+        except ValueError as error:
+            cause = f"the image of {picture.width} by {picture.height} pixels is too narrow"
+            raise invalid(cause, "image") from error
+        if processor.backend == "pil" or picture.size == (width, height):
+            return np.asarray(picture.resize((width, height), processor.resample))
+        # torchvision rounds otherwise, and the processor uses it wherever it is installed.
+        planes = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
+        planes = processor.resize(planes, processor.size, processor.resample, factor)
+        return planes[0].permute(1, 2, 0).numpy()
+
+    def _forward(
+        self, lengths: torch.Tensor, pixels: torch.Tensor, places: torch.Tensor
+    ) -> torch.Tensor:
+        """`[batch, rows, levels, hidden]`: the rows themselves, and then the deep stack."""
+        tower, (batch, length) = self._tower, pixels.shape[:2]
+        place, last = places.unbind(2)
+        hidden = self._embed(pixels)
+        hidden += self._learned_positions(place, last).to(hidden.dtype)
+        angles = tower.rotary_pos_emb(hidden, place.flatten(0, 1))
+        cos, sin = (each.float().view(batch, length, 1, 1, 2, -1) for each in angles)
+        sin = torch.stack([-sin[..., 0, :], sin[..., 1, :]], dim=-2)
+        # A larger picture is not padded, and with no mask it gets the fastest attention.
+        mask = key_mask(lengths, hidden) if length <= _LENGTHS[-1] else None
+        mergers = dict(zip(tower.deepstack_visual_indexes, tower.merger_list, strict=True))
+        deep = []
+        for number, block in enumerate(tower.blocks):
+            attention = block.attn
+            joined = attention.qkv(block.norm1(hidden)).unflatten(2, (3, attention.num_heads, -1))
+            halves = joined[:, :, :2].unflatten(4, (2, -1))
+            turned = (halves * cos).addcmul_(halves.flip(4), sin).to(hidden.dtype).flatten(4)
+            query, key = turned.unbind(2)
+            hidden += attention.proj(attend(query, key, joined[:, :, 2], mask))
+            hidden += block.mlp(block.norm2(hidden))
+            if number in mergers:
+                deep.append(mergers[number](hidden))
+        return torch.stack([tower.merger(hidden), *deep], dim=1).unflatten(0, (batch, -1))
+
+    def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The convolution as a product. A still picture is each of a patch's frames."""
+        conv = self._tower.patch_embed.proj
+        values = ((pixels.float() * self._scale - self._mean) / self._deviation).to(conv.weight)
+        frames = values.transpose(2, 3).unsqueeze(3).expand(-1, -1, -1, conv.kernel_size[0], -1)
+        return F.linear(frames.flatten(2), conv.weight.flatten(1), conv.bias)
+
+    def _learned_positions(self, place: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+        """The square table, stretched over the picture from corner to corner."""
+        side = self._tower.num_grid_per_side
+        source = (place.float() * (side - 1) / last.clamp(min=1))[..., None]
+        taps = source.floor() + torch.arange(2, device=place.device)
+        down, across = (1 - (source - taps).abs()).unbind(2)
+        rows, columns = taps.long().clamp(max=side - 1).unbind(2)
+        corners = self._tower.pos_embed((rows[..., None] * side + columns[:, :, None]).flatten(2))
+        return (corners * (down[..., None] * across[:, :, None]).flatten(2)[..., None]).sum(2)

@@ -60,6 +60,11 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, metavar="SECONDS", help="the request's deadline")
 
 
+def add_priority_argument(parser: argparse.ArgumentParser) -> None:
+    text = "who gives way when the mesh is busy (default: normal)"
+    parser.add_argument("--priority", choices=("low", "normal", "high"), help=text)
+
+
 def add_param_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--param",
@@ -74,13 +79,15 @@ def read_request(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `generate`."""
     if not (inputs := read_inputs(args)):
         raise UsageError("there is nothing to send; give --text, --audio or --image")
-    return {
-        "inputs": inputs,
-        "outputs": args.output,
-        "params": read_params(args.param),
-        "entry": args.entry,
-        "timeout": args.timeout,
-    }
+    return {"inputs": inputs, "params": read_params(args.param), **read_routing(args)}
+
+
+def read_routing(args: argparse.Namespace) -> dict[str, Any]:
+    """Those arguments of `generate` that do not say what is asked."""
+    routing = {"outputs": args.output, "entry": args.entry, "timeout": args.timeout}
+    if priority := getattr(args, "priority", None):
+        routing["priority"] = priority
+    return routing
 
 
 def read_inputs(args: argparse.Namespace) -> list[Chunk]:
@@ -95,13 +102,13 @@ def read_inputs(args: argparse.Namespace) -> list[Chunk]:
     return inputs
 
 
-def read_params(assignments: list[str]) -> dict[str, dict[str, Any]]:
+def read_params(assignments: list[str], flag: str = "--param") -> dict[str, dict[str, Any]]:
     params: dict[str, dict[str, Any]] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         stage, _, name = key.partition(".")
         if not (equals and stage and name):
-            raise UsageError(f"--param is STAGE.NAME=VALUE, got '{assignment}'")
+            raise UsageError(f"{flag} is STAGE.NAME=VALUE, got '{assignment}'")
         try:
             value = json.loads(text)
         except ValueError:

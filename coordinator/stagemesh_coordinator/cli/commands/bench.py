@@ -1,4 +1,4 @@
-"""Load a mesh, and report its latency, its throughput and its bottleneck."""
+"""Load a mesh, and report its latency, its bottleneck, or how many callers it can speak to."""
 
 from __future__ import annotations
 
@@ -10,30 +10,46 @@ import sys
 import time
 from typing import Any
 
+import uvloop
+
 from stagemesh.client.aio import AsyncClient
+from stagemesh.client.blocking import Client
 from stagemesh.errors import MeshError
 from stagemesh_coordinator.cli import sending
-from stagemesh_coordinator.cli.bench_report import Sample, as_text, summarize
+from stagemesh_coordinator.cli.bench import callers_command
+from stagemesh_coordinator.cli.bench.request_report import Sample, as_text, summarize
 from stagemesh_coordinator.cli.options import UsageError, client_options
 
 _BAR_WIDTH = 30
+_REQUESTS = 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sending.add_mesh_arguments(parser)
     sending.add_request_arguments(parser)
+    sending.add_priority_argument(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--concurrency", type=int, default=1, metavar="N", help="requests in flight (default: 1)")
     add("--rate", type=float, metavar="R", help="requests a second, arriving at random")
+    add("--listeners", type=int, metavar="N", help="callers who listen at once, on average")
     add = parser.add_argument
-    add("--requests", type=int, default=32, metavar="N", help="how many to send (default: 32)")
+    add(
+        "--requests",
+        type=int,
+        default=_REQUESTS,
+        metavar="N",
+        help="how many to send (default: 32)",
+    )
     add("--json", action="store_true", help="print the report as JSON")
+    callers_command.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    for flag in ("concurrency", "rate", "requests"):
+    for flag in ("concurrency", "rate", "requests", "listeners"):
         if (value := getattr(args, flag)) is not None and not value > 0:
             raise UsageError(f"--{flag} must be above 0, got {value}")
+    if callers_command.is_wanted(args):
+        return _play_callers(args)
     mesh, request = sending.open_mesh(args), sending.read_request(args)
     with mesh as client:
         pipeline = sending.describe_chosen(client, args)
@@ -42,10 +58,24 @@ def run(args: argparse.Namespace) -> int:
         # A warm-up, which also stops a request that can never succeed.
         for _ in client.generate(**request):
             pass
-        loader = AsyncClient(client.address, **(client_options(args) if args.address else {}))
-        report = asyncio.run(_load(loader, request, types, args))
+        report = asyncio.run(_load(_loader(client, args), request, types, args))
     print(json.dumps(report, indent=2) if args.json else as_text(report))
     return 1 if report["errors"] else 0
+
+
+def _play_callers(args: argparse.Namespace) -> int:
+    if args.rate or args.concurrency != 1 or args.requests != _REQUESTS:
+        raise UsageError(
+            "callers come for --seconds, and take no --rate, --concurrency or --requests"
+        )
+    mesh, questions = sending.open_mesh(args), callers_command.read_questions(args)
+    with mesh as client:
+        model = sending.describe_chosen(client, args).name
+        return uvloop.run(callers_command.run(_loader(client, args), questions, model, args))
+
+
+def _loader(client: Client, args: argparse.Namespace) -> AsyncClient:
+    return AsyncClient(client.address, **(client_options(args) if args.address else {}))
 
 
 async def _load(

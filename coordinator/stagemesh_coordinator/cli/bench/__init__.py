@@ -1,0 +1,1 @@
+"""What `stagemesh bench` sends, measures and reports."""

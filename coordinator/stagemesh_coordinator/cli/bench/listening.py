@@ -1,0 +1,115 @@
+"""An answer as its caller hears it, and the stretch of time in which answers count."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError
+from stagemesh.media import Audio
+from stagemesh.telemetry.playback import Playback
+from stagemesh.v1.mesh_pb2 import Summary
+
+_TICK_SECONDS = 0.01
+
+
+@dataclass(eq=False)
+class Answer:
+    """Times are `time.monotonic()`. `due` is when its question was to be sent, or to end."""
+
+    due: float
+    params: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # In a live call, when the caller was told that its turn was over.
+    decided: float | None = None
+    first_sound: float | None = None
+    # When each piece came, when it began to play, and its seconds.
+    pieces: list[tuple[float, float, float]] = field(default_factory=list)
+    playback: Playback = field(default_factory=Playback)
+    is_whole: bool = False
+    error: MeshError | None = None
+    summary: Summary | None = None
+
+    def hear(self, audio: Audio, turn: int = 0) -> None:
+        now, before = time.monotonic(), self.playback.seconds
+        if (left := self.playback.add(audio, turn)) is not None:
+            seconds = self.playback.seconds - before
+            self.first_sound = self.first_sound or now
+            self.pieces.append((now, now + left - seconds, seconds))
+
+    def end(self) -> None:
+        self.is_whole = bool(self.pieces)
+        if not self.pieces:
+            self.error = MeshError(StatusCode.FAILED_PRECONDITION, "the answer had no PCM sound")
+
+    @property
+    def plays_until(self) -> float:
+        return sum(self.pieces[-1][1:]) if self.pieces else self.due
+
+    @property
+    def is_refused(self) -> bool:
+        code = self.error and self.error.code
+        return code is StatusCode.RESOURCE_EXHAUSTED and not self.pieces
+
+    @property
+    def ran_dry(self) -> bool:
+        """Speech that a failure cuts off has broken up too."""
+        return bool(self.playback.underruns or (self.error and self.pieces))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing that may yet happen could make it count for worse."""
+        return self.is_whole or self.error is not None or self.ran_dry
+
+
+@dataclass
+class Window:
+    """`answers` has those of the ramp and the tail too. They load the mesh, and are not judged."""
+
+    start: float
+    end: float
+    answers: list[Answer] = field(default_factory=list)
+    # How late each tick of our own event loop was.
+    lateness: list[float] = field(default_factory=list)
+
+    @property
+    def counted(self) -> list[Answer]:
+        return [each for each in self.answers if self.start <= each.due < self.end]
+
+    async def settle(self, patience: float) -> None:
+        """Waits for the counted answers. One that is silent for `patience` seconds has failed."""
+        await sleep_until(self.end)
+        while waiting := [each for each in self.counted if not each.is_settled]:
+            for answer in waiting:
+                if time.monotonic() > answer.plays_until + patience:
+                    message = f"no sound came for {patience:g} s"
+                    answer.error = MeshError(StatusCode.DEADLINE_EXCEEDED, message)
+            await asyncio.sleep(0.05)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Callable[[Coroutine[Any, Any, Any]], object]]:
+        """Gives a function that starts a task. Leaving cancels those that still run."""
+        tasks = []
+        async with asyncio.TaskGroup() as group:
+            tasks.append(group.create_task(self._tick()))
+            yield lambda work: tasks.append(group.create_task(work))
+            for task in tasks:
+                task.cancel()
+
+    async def _tick(self) -> None:
+        await sleep_until(self.start)
+        while True:
+            due = time.monotonic() + _TICK_SECONDS
+            await asyncio.sleep(_TICK_SECONDS)
+            self.lateness.append(max(0, time.monotonic() - due))
+
+
+async def sleep_until(moment: float) -> None:
+    # A loop's timers may fire a little early.
+    while (left := moment - time.monotonic()) > 0:
+        await asyncio.sleep(max(left, 0.001))

@@ -21,5 +21,5 @@ def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
 ) -> torch.Tensor:
     """From `[batch, rows, heads, size]` to `[batch, rows, width]`."""
-    by_head = (each.transpose(1, 2) for each in (query, key, value))
-    return scaled_dot_product_attention(*by_head, attn_mask=mask).transpose(1, 2).flatten(2)
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    return scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 import torch
 from transformers import Idefics3Model
 
-from stagemesh import Batcher, Chunk, Conversation, Image, Param, Request, invalid
+from stagemesh import Chunk, Conversation, Image, Param, Request, invalid
 from stagemesh_services.kit import Checkpoint, MediaCache
+from stagemesh_services.kit import Encoder as TileEncoder
 from stagemesh_services.models.smolvlm.config import open_checkpoint
 from stagemesh_services.models.smolvlm.prompt import (
     Expanded,
@@ -30,8 +31,8 @@ _DECODING_THREADS = 2
 class _Picture:
     """One of a prompt's. It is decoded only for what the cache lacks, and then once."""
 
-    def __init__(self, decode: Callable[[], Awaitable[Expanded]], batcher: Batcher) -> None:
-        self._decode, self._batcher = decode, batcher
+    def __init__(self, decode: Callable[[], Awaitable[Expanded]], encoder: TileEncoder) -> None:
+        self._decode, self._encoder = decode, encoder
         self._expanded: Expanded | None = None
 
     async def ids(self) -> torch.Tensor:
@@ -41,7 +42,8 @@ class _Picture:
     async def rows(self) -> torch.Tensor:
         """One for each image token among its ids."""
         _, tiles = self._expanded or await self._decode()
-        return await asyncio.to_thread(torch.cat, await asyncio.gather(*map(self._batcher, tiles)))
+        rows = await asyncio.gather(*(self._encoder(tile[None]) for tile in tiles))
+        return await asyncio.to_thread(torch.cat, rows)
 
 
 class _WithoutDecoder(Idefics3Model):
@@ -72,15 +74,28 @@ class Encoder:
         config.text_config.num_hidden_layers = 0  # of the language model, only the embeddings
         self._model = checkpoint.load(_WithoutDecoder, config=config).to(device)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decoding")
-        self._batcher = Batcher(self._encode_tiles, args["max_batch_size"])
+        size, most = (
+            self._processor.image_processor.max_image_size["longest_edge"],
+            args["max_batch_size"],
+        )
+        # An item is one tile, so its length is 1.
+        self._blank = torch.zeros(1, 3, size, size)
+        self._positions = _position_embeddings(self._model.vision_model, self._blank)
+        self._tiles = TileEncoder(
+            self._encode_tiles,
+            device,
+            [self._blank],
+            [(min(2**power, most), 1) for power in range(most.bit_length() + 1)],
+            rows=lambda _: self._processor.image_seq_len,
+            name="batch",
+        )
         self._media: MediaCache[torch.Tensor] = MediaCache(args, lambda each: each.nbytes)
 
     async def warmup(self) -> None:
         messages = [{"role": "user", "content": "Hi"}]
         ids: Any = pieces_of(self._processor, messages, True, self._context)
         await asyncio.to_thread(self._merge, ids, [])
-        size = self._model.config.vision_config.image_size
-        await self._batcher(torch.zeros(3, size, size))
+        await self._tiles(self._blank)
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         done: dict[int, torch.Tensor] = request.kept(self, dict)
@@ -115,7 +130,7 @@ class Encoder:
                 ids.append(piece)
                 continue
             decode = partial(in_thread, expand, self._processor, len(pictures) + 1, piece, split)
-            digest, picture = next(digests), _Picture(decode, self._batcher)
+            digest, picture = next(digests), _Picture(decode, self._tiles)
             pictures.append((digest, picture))
             # One at a time, so that only one is ever in memory at its full size.
             ids += (await self._media.get((digest, split, "ids"), picture.ids)).tolist()
@@ -124,11 +139,11 @@ class Encoder:
         rows = (self._media.get((digest, split, "rows"), each.rows) for digest, each in pictures)
         return await asyncio.to_thread(self._merge, ids, await asyncio.gather(*rows))
 
-    @torch.inference_mode()
-    def _encode_tiles(self, tiles: list[torch.Tensor]) -> list[torch.Tensor]:
-        model = self._model
-        pixels = torch.stack(tiles).to(model.device, model.dtype)
-        return list(model.connector(model.vision_model(pixel_values=pixels).last_hidden_state))
+    def _encode_tiles(self, lengths: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+        vision = self._model.vision_model
+        patches = vision.embeddings.patch_embedding(tiles[:, 0].to(self._positions.dtype))
+        hidden = vision.encoder(inputs_embeds=patches.flatten(2).transpose(1, 2) + self._positions)
+        return self._model.connector(vision.post_layernorm(hidden.last_hidden_state))
 
     @torch.inference_mode()
     def _merge(self, ids: list[int], features: list[torch.Tensor]) -> torch.Tensor:
@@ -137,3 +152,14 @@ class Encoder:
         if features:
             embeds[tokens == self._model.config.image_token_id] = torch.cat(features)
         return embeds
+
+
+@torch.inference_mode()
+def _position_embeddings(vision: Any, tile: torch.Tensor) -> torch.Tensor:
+    """Those of every tile. transformers finds them in each pass, and waits for the GPU to do so."""
+    found: list[torch.Tensor] = []
+    table, side = vision.embeddings.position_embedding, tile.shape[-1] // vision.patch_size
+    is_seen = table.weight.new_ones(1, side, side, dtype=torch.bool)
+    with table.register_forward_hook(lambda module, given, output: found.append(output)):
+        vision.embeddings(tile.to(table.weight), is_seen)
+    return found[0]

@@ -110,6 +110,8 @@ class Window:
 
 
 async def sleep_until(moment: float) -> None:
+    # Whoever is behind its schedule must still let the others run.
+    await asyncio.sleep(0)
     # A loop's timers may fire a little early.
     while (left := moment - time.monotonic()) > 0:
         await asyncio.sleep(max(left, 0.001))

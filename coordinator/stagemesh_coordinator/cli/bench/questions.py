@@ -10,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
@@ -51,9 +52,16 @@ class Speech:
     def cut(self, seconds: float, chance: random.Random) -> Audio:
         """It ends in speech, so that a wait can be timed from its end."""
         count, end = max(1, round(seconds * self.rate)), int(chance.choice(self._ends))
-        samples = np.resize(np.roll(self._samples, count - end), count)
-        samples += np.resize(np.roll(self._noise, chance.randrange(_NOISE_SAMPLES)), count)
+        samples = _around(self._samples, end - count, count)
+        samples += _around(self._noise, chance.randrange(_NOISE_SAMPLES), count)
         return Audio(pcm=samples.tobytes(), sample_rate=self.rate)
+
+
+def _around(ring: NDArray[np.int16], start: int, count: int) -> NDArray[np.int16]:
+    """Copies no more than it gives, since other callers are being timed meanwhile."""
+    first = ring[start % len(ring) :][:count]
+    turns, rest = divmod(count - len(first), len(ring))
+    return np.concatenate([first, *[ring] * turns, ring[:rest]])
 
 
 @dataclass(frozen=True)

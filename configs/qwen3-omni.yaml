@@ -8,3 +8,4 @@ stages:
 edges:
   - {from: thinker, to: talker}
   - {from: talker, to: code2wav}
+limits: {max_wait: 1}

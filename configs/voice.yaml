@@ -10,3 +10,5 @@ edges:
   - {from: input, to: think, only: [text, messages]}
   - {from: listen, to: think}
   - {from: think, to: speak, send: sentences}
+# A CPU answers slowly, so a caller may wait for several others.
+limits: {max_wait: 60}

@@ -28,3 +28,5 @@ edges:
 - {from: input, to: think, only: [text, messages]}
 - {from: listen, to: think}
 - {from: think, to: speak, send: sentences}
+limits:
+  max_wait: 60.0

@@ -14,6 +14,7 @@ from stagemesh.v1.mesh_pb2 import StageDescription
 from stagemesh.v1.stage_pb2 import Report
 
 _OUTCOMES = ("ok", "error", "aborted", "cancelled", "deadline")
+_REFUSALS = ("timeout", "line", "session", "max_requests", "low_priority", "max_sessions")
 _STATES = ("unreachable", "loading", "ready", "draining", "incompatible")
 
 
@@ -25,7 +26,10 @@ class Recorder:
 
     def declare(self, stages: Iterable[str]) -> None:
         """Starts counters at 0, so that rate() sees their first increase."""
-        metrics.DURATION.declare((self._label,))
+        for times in (metrics.DURATION, metrics.ADMISSION_WAIT, metrics.SLACK):
+            times.declare((self._label,))
+        for reason in _REFUSALS:
+            metrics.REFUSALS.totals[self._label, reason] += 0
         for code in StatusCode:
             metrics.REQUESTS.totals[self._label, code.name] += 0
         for stage in stages:
@@ -65,6 +69,20 @@ class Recorder:
     def status(self, error: MeshError | None) -> None:
         """All that a refused request leaves."""
         metrics.REQUESTS.totals[self._label, error.code.name if error else "OK"] += 1
+
+    def refusal(self, reason: str) -> None:
+        metrics.REFUSALS.totals[self._label, reason] += 1
+
+    def waited(self, seconds: float) -> None:
+        metrics.ADMISSION_WAIT.observe(seconds, (self._label,))
+
+    def slack(self, seconds: float) -> None:
+        metrics.SLACK.observe(seconds, (self._label,))
+
+    def audience(self, listeners: int, waiting: int, spare: float) -> None:
+        metrics.LISTENERS.labels(self._label).set(listeners)
+        metrics.CALLERS_WAITING.labels(self._label).set(waiting)
+        metrics.SPARE.labels(self._label).set(spare)
 
     def end(self, route: Iterable[str], error: MeshError | None, seconds: float) -> None:
         self.status(error)

@@ -49,6 +49,12 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.stage }} runs dry more than once a minute of audio."}
 
+      - alert: StagemeshNoSpareCapacity
+        expr: avg by (pipeline) (avg_over_time(stagemesh_spare_capacity[5m])) < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: There is hardly any room for more listeners.}
+
       - alert: StagemeshCoordinatorBusy
         expr: rate(process_cpu_seconds_total{job="stagemesh", stage=""}[5m]) > 0.8
         for: 5m

@@ -27,7 +27,14 @@ tests:
       - {series: 'stagemesh_stage_audio_seconds_total{stage="bad"}', values: 0+60x20}
       - {series: 'stagemesh_stage_audio_underruns_total{stage="good"}', values: 0+2x20}
       - {series: 'stagemesh_stage_audio_seconds_total{stage="good"}', values: 0+600x20}
+      - {series: 'stagemesh_spare_capacity{pipeline="bad"}', values: 0.05+0x20}
+      - {series: 'stagemesh_spare_capacity{pipeline="good"}', values: 0.8+0x13 0 0 0.8+0x4}
     alert_rule_test:
+      - alertname: StagemeshNoSpareCapacity
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {pipeline: bad, severity: warning}
+            exp_annotations: {summary: There is hardly any room for more listeners.}
       - alertname: StagemeshCoordinatorDown
         eval_time: 15m
         exp_alerts:

@@ -62,6 +62,26 @@ def test_the_objects_fit_together(manifests):
     assert not by_name(text, "Secret")
 
 
+def test_the_stages_that_lead_to_sound_scale_on_spare_capacity(manifests):
+    [group] = yaml.safe_load((ROOT / "deploy/kubernetes/rules.yml").read_text())["groups"]
+    [recorded] = [rule["record"] for rule in group["rules"]]
+
+    def readers(*flags):
+        scalers = by_name(manifests("voice", *flags), "HorizontalPodAutoscaler")
+        return [
+            name
+            for name, scaler in scalers.items()
+            if any(each["pods"]["metric"]["name"] == recorded for each in scaler["metrics"])
+        ]
+
+    assert readers() == ["voice-listen", "voice-think", "voice-speak"]
+    assert readers("--set=limits.max_wait=") == []
+
+
+def test_a_pod_answers_for_spare_capacity_as_far_as_it_is_busy():
+    run(program("promtool"), "test", "rules", ROOT / "tests/data/autoscaling.yml")
+
+
 def test_a_change_restarts_only_the_pods_that_read_it(manifests):
     before = by_name(manifests("voice"), "Deployment")
     after = by_name(manifests("voice", "--set=stages.think.params.temperature=0.1"), "Deployment")

@@ -12,12 +12,16 @@ from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan
+from stagemesh_coordinator.mesh.routes import onward
 
 Object = dict[str, Any]
 
 _PERIOD_SECONDS = 5
 # Per replica. A request that waits now and then is what fills a batch.
 _TOLERATED_QUEUE = "4"
+# The share of the capacity for listeners that is in use, times the share of its time that the
+# replica's engines are busy. deploy/kubernetes/rules.yml records it.
+_PLAYBACK_LOAD, _TOLERATED_LOAD = "stagemesh_worker_playback_load", "700m"
 
 
 class Manifests:
@@ -88,7 +92,7 @@ class Manifests:
             # With a count of its own, every `kubectl apply` would undo the scaling.
             *self._deployment(host, pod, None if scales else stage.replicas),
             self._object("v1", "Service", host, spec=service),
-            *([self._autoscaler(host, stage.replicas, max_replicas)] if scales else []),
+            *([self._autoscaler(stage, max_replicas)] if scales else []),
         ]
 
     def _pod(self, stage: Stage | None, image: str, revision: str) -> Object:
@@ -171,19 +175,20 @@ class Manifests:
             self._object("policy/v1", "PodDisruptionBudget", host, spec=budget),
         ]
 
-    def _autoscaler(self, host: str, least: int, most: int) -> Object:
-        queue = {
-            "metric": {"name": "stagemesh_worker_requests_waiting"},
-            "target": {"type": "AverageValue", "averageValue": _TOLERATED_QUEUE},
-        }
+    def _autoscaler(self, stage: Stage, most: int) -> Object:
+        host = self._hosts[stage.name]
+        metrics = [_pod_metric("stagemesh_worker_requests_waiting", _TOLERATED_QUEUE)]
+        # The gate keeps queues short, so they no longer show that callers are turned away.
+        if self._pipeline.limits.max_wait is not None and _leads_to_sound(self._pipeline, stage):
+            metrics.append(_pod_metric(_PLAYBACK_LOAD, _TOLERATED_LOAD))
         # An empty queue does not say how many replicas are spare, so they go few at a time.
         step = {"type": "Percent", "value": 10, "periodSeconds": 300}
         target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": f"{self._name}-{host}"}
         spec = {
             "scaleTargetRef": target,
-            "minReplicas": least,
+            "minReplicas": stage.replicas,
             "maxReplicas": most,
-            "metrics": [{"type": "Pods", "pods": queue}],
+            "metrics": metrics,
             "behavior": {"scaleDown": {"stabilizationWindowSeconds": 600, "policies": [step]}},
         }
         return self._object("autoscaling/v2", "HorizontalPodAutoscaler", host, spec=spec)
@@ -198,6 +203,15 @@ class Manifests:
     def _object(self, version: str, kind: str, host: str, **body: Any) -> Object:
         about = {"name": f"{self._name}-{host}", "labels": self._labels(host)}
         return {"apiVersion": version, "kind": kind, "metadata": about, **body}
+
+
+def _leads_to_sound(pipeline: Pipeline, stage: Stage) -> bool:
+    return any(pipeline.stages[name].output == "audio" for name in onward(pipeline, stage.name))
+
+
+def _pod_metric(name: str, average: str) -> Object:
+    target = {"type": "AverageValue", "averageValue": average}
+    return {"type": "Pods", "pods": {"metric": {"name": name}, "target": target}}
 
 
 def _probe(action: Object, patience: float) -> Object:

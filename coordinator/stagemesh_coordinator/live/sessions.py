@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
+from stagemesh.errors import MeshError
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.live.mesh_stages import MeshStages
 from stagemesh_coordinator.live.recording import LiveRecorder
@@ -33,13 +34,20 @@ class Sessions:
         served = self._gateway.choose(model, "chat" if answers else "transcribe")
         limits, others = served.pipeline.limits, self._open[served.name]
         if len(others) >= limits.max_sessions:
+            served.membership.recorder.refusal("max_sessions")
             message = f"{len(others)} sessions are open (limits.max_sessions)"
             raise ApiError(message, status=429, code="resource_exhausted")
         stages, recorder = (
             MeshStages(self._gateway, served, traceparent),
             self._recorders[served.name],
         )
-        session = Session(served.name, stages, stages.defaults(answers), limits, recorder)
+        settings = stages.defaults(answers)
+        if settings.reply and settings.reply.spoken:
+            try:
+                served.keeper.check_new_session()
+            except MeshError as error:
+                raise ApiError.of(error) from None
+        session = Session(served.name, stages, settings, limits, recorder)
         others.add(session)
         recorder.sessions.inc()
         try:

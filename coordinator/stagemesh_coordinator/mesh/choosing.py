@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from grpc import StatusCode
 
 from stagemesh.errors import MeshError, invalid
-from stagemesh_coordinator.mesh.served import Opening, ServedPipeline
+from stagemesh_coordinator.mesh.request import Opening
+from stagemesh_coordinator.mesh.served import ServedPipeline
 
 
 def named(served: Sequence[ServedPipeline], model: str) -> list[ServedPipeline]:

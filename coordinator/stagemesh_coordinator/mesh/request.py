@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from google.protobuf.internal.containers import MessageMap
 from grpc import StatusCode
 
 from stagemesh.chunk import CONTENT_FIELDS, INPUT
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MAX_HEARD_BYTES, MIB
 from stagemesh.telemetry.logs import REQUEST
-from stagemesh.v1.chunk_pb2 import Chunk, ValueMap
-from stagemesh.v1.mesh_pb2 import Interrupt, Priority, StageSummary, Summary
+from stagemesh.urgency import NORMAL, PRIORITIES
+from stagemesh.v1.chunk_pb2 import Chunk
+from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open, Report
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.tensors import Bytes
+from stagemesh_coordinator.admission.audience import Ticket
+from stagemesh_coordinator.admission.keeper import Keeper
 from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
@@ -28,58 +31,103 @@ from stagemesh_coordinator.replicas.replica import Replica
 
 log = logging.getLogger(__name__)
 
+Opening = GenerateRequest | ConverseRequest
+
+# A write that takes longer is waiting for the client.
+_WRITE_SECONDS = 0.1
+
 
 class MeshRequest:
+    """It has no route until `open`, which a request for sound may have to wait for."""
+
     def __init__(
         self,
         key: int,
-        request_id: str,
-        traceparent: str,
+        opening: Open,
         plan: RoutePlan,
         membership: Membership,
         tracer: Tracer | None,
         affinity: Affinity,
     ) -> None:
-        self.id = request_id
+        self.id = opening.request_id
+        self.priority = PRIORITIES.get(opening.priority, NORMAL)
         self.replies = Replies(self.id, self._return_credit)
-        self._traceparent = traceparent
+        self.route: dict[str, Replica] = {}
+        self.is_over = False
+        self._opening = opening
+        self._traceparent = opening.traceparent
         self._max_request_mb = membership.pipeline.limits.max_request_mb
         self._input_bytes = 0
         self._turns = 0
+        self._is_turn_open = True
         self._interrupted: set[int] = set()
         self._tracer = tracer
         self._key = key
         self._plan = plan
         self._membership = membership
-        self.route = route = {
-            name: membership.pick(name, affinity.get(name)) for name in plan.sources
-        }
-        affinity.update(route)
-        self._admitted_at = time.monotonic()
-        self.is_over = False
+        self._affinity = affinity
+        self._admitted_at = 0.0
+        self._when_open: Callable[[], None] | None = None
+        self._at_gate: tuple[Keeper, Ticket] | None = None
         self._inputs: dict[str, Outbound] = {}
-        self._outputs = {name: Inbound(route[name].link, key) for name in plan.outputs}
+        self._outputs: dict[str, Inbound] = {}
         self._unpaid = dict.fromkeys(plan.outputs, 0)
         self._summaries: dict[str, StageSummary] = {}
 
-    def open(self, params: MessageMap[str, ValueMap], priority: Priority, caller: int) -> None:
+    def start(self, keeper: Keeper, is_turn: bool) -> None:
+        if self._plan.speaker is None:
+            return self.open()
+        ticket = Ticket(self._opening.caller, self.priority, is_turn, self._is_held)
+        self._at_gate = keeper, ticket
+        keeper.arrive(ticket, self)
+
+    def _is_held(self) -> bool:
+        since = self.replies.writing_since
+        is_unread = since is not None and time.monotonic() - since > _WRITE_SECONDS
+        return is_unread or self._is_turn_open
+
+    def open(self) -> None:
         """Tells the first stages the route. They tell the next."""
-        replicas = [(each.address, each.server_name, each.session) for each in self.route.values()]
-        route = write_route(self._plan, tuple(replicas))
-        opening = Open(
-            request_id=self.id,
-            route=route,
-            traceparent=self._traceparent,
-            priority=priority,
-            caller=caller,
-        )
-        opening.params.MergeFrom(params)
-        serialized = opening.SerializeToString()
-        for name, replica in self.route.items():
+        pick, plan = self._membership.pick, self._plan
+        try:
+            self.route = route = {
+                name: pick(name, self._affinity.get(name)) for name in plan.sources
+            }
+        except MeshError as error:
+            return self.finish(error)
+        self._affinity.update(route)
+        self._admitted_at = time.monotonic()
+        self._outputs = {name: Inbound(route[name].link, self._key) for name in plan.outputs}
+        replicas = [(each.address, each.server_name, each.session) for each in route.values()]
+        self._opening.route = write_route(plan, tuple(replicas))
+        serialized = self._opening.SerializeToString()
+        for name, replica in route.items():
             replica.requests[self._key] = self
-            if INPUT in self._plan.sources[name]:
+            if INPUT in plan.sources[name]:
                 self._inputs[name] = Outbound(replica.link, self._key)
                 self._inputs[name].open(serialized, self._admitted_at)
+        action, self._when_open = self._when_open, None
+        try:
+            if action is not None:
+                action()
+        except MeshError as error:
+            self.finish(error)
+
+    async def opened(self) -> None:
+        """Input has nowhere to go before this. It never returns for a request that is refused."""
+        if not self.route:
+            is_open = asyncio.Event()
+            self._when_open = is_open.set
+            await is_open.wait()
+
+    def put_whole_input(self, chunks: Sequence[Chunk]) -> None:
+        """Now, or when the request is let in."""
+        if self.route:
+            for chunk in chunks:
+                self.put_input(chunk)
+            self.end_input()
+        elif not self.is_over:
+            self._when_open = lambda: self.put_whole_input(chunks)
 
     def check_room(self, size: int) -> None:
         if self._input_bytes + size > self._max_request_mb * MIB:
@@ -98,6 +146,7 @@ class MeshRequest:
         self._input_bytes += len(payload)
         codec.check(chunk, attached)
         self._turns += chunk.segment_end
+        self._is_turn_open = not chunk.segment_end
         edges = self._plan.input_edges
         to = chunk.to[:]
         for name in to:
@@ -140,6 +189,7 @@ class MeshRequest:
             await outbound.wait_for_credit()
 
     def end_input(self) -> None:
+        self._is_turn_open = False
         for outbound in self._inputs.values():
             if not outbound.closed:
                 outbound.finish()
@@ -158,6 +208,9 @@ class MeshRequest:
             parcels = inbound.unpack(frame)
             self._unpaid[name] += sum([parcel[2] for parcel in parcels])
             self.replies.put([parcel[0] for parcel in parcels])
+        if self._at_gate and frame.HasField("listener") and name == self._plan.speaker:
+            keeper, ticket = self._at_gate
+            keeper.hear(ticket, frame.listener)
         for report in reports:
             summary = report.summary
             self._summaries[summary.stage] = summary
@@ -182,6 +235,13 @@ class MeshRequest:
             return
         self.is_over = True
         self._outputs.clear()
+        self._when_open = None
+        if self._at_gate:
+            keeper, ticket = self._at_gate
+            keeper.leave(ticket)
+        if error is not None and not self.route:
+            self._membership.recorder.status(error)
+            return self.replies.finish(error)
         if error is not None and error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
             self.route[error.stage].failed_at = time.monotonic()
         for name, outbound in self._inputs.items():

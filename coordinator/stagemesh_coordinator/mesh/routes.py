@@ -20,6 +20,8 @@ class RoutePlan:
     outputs: dict[str, str]
     # Where the client's input may go, to a pruned stage too.
     input_edges: tuple[Edge, ...]
+    # The stage whose sound the client gets, or the first of several.
+    speaker: str | None
 
 
 def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> RoutePlan:
@@ -36,7 +38,8 @@ def make_plan(pipeline: Pipeline, outputs: Sequence[str], entry: str) -> RoutePl
         if name in needed
     }
     types = {name: pipeline.stages[name].output or "" for name in wanted}
-    return RoutePlan(sources, types, tuple(edge for edge in edges if edge.source == INPUT))
+    speaker = next((name for name in sources if types.get(name) == "audio"), None)
+    return RoutePlan(sources, types, tuple(edge for edge in edges if edge.source == INPUT), speaker)
 
 
 @lru_cache(1024)

@@ -10,13 +10,21 @@ from typing import Any
 from grpc import StatusCode
 
 from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
-from stagemesh.v1.mesh_pb2 import ConverseRequest, DescribeResponse, GenerateRequest
-from stagemesh_coordinator.mesh.request import MeshRequest
+from stagemesh.pipeline.spec import Limits
+from stagemesh.urgency import LOW
+from stagemesh.v1.mesh_pb2 import PRIORITY_LOW, DescribeResponse, Priority
+from stagemesh.v1.stage_pb2 import Open
+from stagemesh_coordinator.admission.keeper import Keeper
+from stagemesh_coordinator.mesh.request import MeshRequest, Opening
 from stagemesh_coordinator.mesh.routes import RoutePlan, make_plan
 from stagemesh_coordinator.mesh.tracing import Tracer
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
 
-Opening = GenerateRequest | ConverseRequest
+
+def most_requests(limits: Limits, priority: Priority) -> int:
+    """Low priority leaves some places free, so that a batch job shuts nobody out."""
+    most = limits.max_requests
+    return max(1, most * 7 // 8) if priority == PRIORITY_LOW else most
 
 
 class ServedPipeline:
@@ -26,6 +34,9 @@ class ServedPipeline:
         self.name = pipeline.name
         # The requests in flight, each with the task that serves it.
         self.handlers: dict[MeshRequest, asyncio.Task[Any] | None] = {}
+        self.keeper = Keeper(membership)
+        # How many of the requests have low priority.
+        self._low = 0
         self._tracer = Tracer.from_environment(pipeline.name)
         self._plan = functools.lru_cache(256)(functools.partial(make_plan, pipeline))
         membership.recorder.declare(pipeline.stages)
@@ -38,17 +49,25 @@ class ServedPipeline:
                 raise invalid(unknown_name("stage in params", name, stages), "params")
         return self._plan(tuple(sorted(set(request.outputs))), request.entry)
 
-    def admit(
-        self, request: Opening, key: int, request_id: str, traceparent: str, affinity: Affinity
-    ) -> MeshRequest:
-        if len(self.handlers) >= self.pipeline.limits.max_requests:
+    def admit(self, request: Opening, key: int, opening: Open, affinity: Affinity) -> MeshRequest:
+        """Gives it a place, which it keeps until `release`."""
+        plan, is_low = self.plan(request), request.priority == PRIORITY_LOW
+        is_full = len(self.handlers) >= self.pipeline.limits.max_requests
+        if is_full and (is_low or not self.keeper.displace(opening.caller)):
+            self.membership.recorder.refusal("max_requests")
             raise exhausted(f"{len(self.handlers)} requests are in flight (limits.max_requests)")
-        plan = self.plan(request)
-        call = MeshRequest(
-            key, request_id, traceparent, plan, self.membership, self._tracer, affinity
-        )
+        if is_low and self._low >= most_requests(self.pipeline.limits, PRIORITY_LOW):
+            self.membership.recorder.refusal("low_priority")
+            message = f"{self._low} requests of low priority are in flight"
+            raise exhausted(f"{message}, which may have 7/8 of limits.max_requests")
+        call = MeshRequest(key, opening, plan, self.membership, self._tracer, affinity)
         self.handlers[call] = asyncio.current_task()
+        self._low += is_low
         return call
+
+    def release(self, call: MeshRequest) -> None:
+        del self.handlers[call]
+        self._low -= call.priority == LOW
 
     async def describe(self) -> DescribeResponse:
         response = DescribeResponse(name=self.name)
@@ -71,6 +90,7 @@ class ServedPipeline:
     async def record_load(self) -> None:
         stages = (await self.describe()).stages
         self.membership.recorder.load(len(self.handlers), stages)
+        self.keeper.record_load()
 
     async def drop_stalled_clients(self) -> None:
         """Never returns. A client that has stopped reading would keep its place for ever."""

@@ -19,12 +19,13 @@ from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
+from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import check_params
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
-from stagemesh_coordinator.mesh.request import MeshRequest
-from stagemesh_coordinator.mesh.served import Opening, ServedPipeline
+from stagemesh_coordinator.mesh.request import MeshRequest, Opening
+from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
 from stagemesh_coordinator.recording import Exposed, Recorder
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
@@ -60,9 +61,7 @@ class MeshService:
         write: Callable[[Any], Awaitable[None]],
     ) -> None:
         with self.admitted(request, traceparent, timeout, caller) as call:
-            for chunk in request.inputs:
-                call.put_input(chunk)
-            call.end_input()
+            call.put_whole_input(request.inputs)
             await call.replies.deliver(write)
 
     async def converse(self, requests: Any, context: Context) -> None:
@@ -99,8 +98,10 @@ class MeshService:
         return generate_latest(Exposed())
 
     async def drain(self, grace: float) -> None:
-        """Refuses new requests, and gives the running ones `grace` seconds."""
+        """Refuses new and waiting requests, and gives the running ones `grace` seconds."""
         self._draining = True
+        for served in self.served:
+            served.keeper.dismiss_waiters(_shutting_down())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 while self._calls:
@@ -117,23 +118,23 @@ class MeshService:
         caller: int = 0,
         affinity: Affinity | None = None,
     ) -> Iterator[MeshRequest]:
-        """The request, routed and opened. Leaving the block ends it in every stage.
+        """The request, opened or waiting at the gate. Leaving the block ends it in every stage.
 
         A live session gives its `affinity`. One answer may take it several requests, so a drain
-        does not refuse those.
+        does not refuse those, and nor does the gate.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         recorder = _UNROUTED
         try:
             served = choose(self.served, request)
             recorder = served.membership.recorder
-            call = self._admit(served, request, valid_traceparent(traceparent), affinity)
+            call = self._admit(served, request, valid_traceparent(traceparent), caller, affinity)
         except MeshError as error:
             recorder.status(error)
             raise
         try:
-            call.open(request.params, request.priority, caller)
-            if not request.request_id:
+            call.start(served.keeper, is_turn=affinity is not None)
+            if not request.request_id and not call.is_over:
                 call.replies.announce()
             yield call
         except MeshError as error:
@@ -145,7 +146,8 @@ class MeshService:
                 raise cancelled.args[0] from None
             raise
         finally:
-            del self._calls[call.id], served.handlers[call]
+            del self._calls[call.id]
+            served.release(call)
             call.replies.discard()
             if not call.is_over:
                 # gRPC cancels the handler when the client leaves and when its deadline passes.
@@ -154,10 +156,15 @@ class MeshService:
                 call.finish(MeshError(code, "the client is gone"))
 
     def _admit(
-        self, served: ServedPipeline, request: Opening, traceparent: str, affinity: Affinity | None
+        self,
+        served: ServedPipeline,
+        request: Opening,
+        traceparent: str,
+        caller: int,
+        affinity: Affinity | None,
     ) -> MeshRequest:
         if self._draining and affinity is None:
-            raise MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
+            raise _shutting_down()
         request_id = request.request_id or uuid.uuid4().hex
         if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
             message = f"a request_id is at most {MAX_REQUEST_ID_LENGTH} printable characters"
@@ -167,9 +174,17 @@ class MeshService:
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
         _check_all_params(request)
         affinity = {} if affinity is None else affinity
-        call = served.admit(request, next(self._keys), request_id, traceparent, affinity)
+        opening = Open(
+            request_id=request_id, traceparent=traceparent, priority=request.priority, caller=caller
+        )
+        opening.params.MergeFrom(request.params)
+        call = served.admit(request, next(self._keys), opening, affinity)
         self._calls[request_id] = call
         return call
+
+
+def _shutting_down() -> MeshError:
+    return MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
 
 
 def _check_all_params(request: Opening) -> None:
@@ -190,6 +205,7 @@ async def _feed(call: MeshRequest, message: ConverseRequest, context: Context) -
     """Reads the client only as fast as the stages read, so gRPC holds the client back."""
     assembler = Assembler()
     try:
+        await call.opened()
         while True:
             if message.HasField("interrupt"):
                 call.interrupt(message.interrupt)

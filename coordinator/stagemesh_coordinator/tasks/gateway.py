@@ -135,9 +135,7 @@ class Caller:
             with self.gateway.service.admitted(
                 request, self.traceparent, None, self.client, self.affinity
             ) as call:
-                for message in messages:
-                    call.put_input(message)
-                call.end_input()
+                call.put_whole_input(messages)
                 await call.replies.deliver(write)
         except MeshError as error:
             raise ApiError.of(error) from None

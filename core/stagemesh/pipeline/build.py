@@ -81,8 +81,9 @@ def _limits(top: Fields) -> Limits:
     limits: dict[str, Any] = {
         key: fields.seconds(key, value) if isinstance(value, float) else fields.count(key, value)
         for key, value in defaults.items()
+        if key != "max_wait"
     }
-    return Limits(**limits)
+    return Limits(**limits, max_wait=fields.optional_wait("max_wait"))
 
 
 def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:

@@ -112,6 +112,14 @@ class Fields:
             raise self.wrong(key, "a number of seconds above 0 and below 2147483648")
         return float(value)
 
+    def optional_wait(self, key: str) -> float | None:
+        value = as_number(self.get(key))
+        if value is None:
+            return None
+        if type(value) not in (int, float) or not 0 <= value < 2**31:
+            raise self.wrong(key, "a number of seconds, 0 or more and below 2147483648")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key)
         if value is None:

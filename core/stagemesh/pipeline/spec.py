@@ -72,6 +72,8 @@ class Limits:
     session_timeout: float = 3600.0
     # The same, for one whose caller sends nothing and is sent no answer.
     session_idle_timeout: float = 600.0
+    # Seconds that a request for sound may wait for room. None lets all in, however late they play.
+    max_wait: float | None = None
 
 
 @dataclass(frozen=True)

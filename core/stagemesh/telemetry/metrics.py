@@ -5,6 +5,8 @@ The first label of each of the coordinator's is `pipeline`. It is empty where th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from prometheus_client import (
     CollectorRegistry,
     Gauge,
@@ -19,6 +21,8 @@ COORDINATOR = CollectorRegistry()
 WORKER = CollectorRegistry()
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+# The first holds the chunks that were late.
+_SLACK = (0, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
 def prepare_to_serve(registry: CollectorRegistry) -> None:
@@ -36,14 +40,25 @@ def _gauge(name: str, text: str, *labels: str) -> Gauge:
     return Gauge(name, text, ("pipeline", *labels), registry=COORDINATOR)
 
 
-def _seconds(name: str, text: str, *labels: str) -> Distribution:
-    COORDINATOR.register(distribution := Distribution(name, text, ("pipeline", *labels), _SECONDS))
+def _seconds(
+    name: str, text: str, *labels: str, bounds: Sequence[float] = _SECONDS
+) -> Distribution:
+    COORDINATOR.register(distribution := Distribution(name, text, ("pipeline", *labels), bounds))
     return distribution
 
 
 REQUESTS = _counter("stagemesh_requests_total", "Requests, by gRPC status.", "code")
 IN_FLIGHT = _gauge("stagemesh_requests_in_flight", "Requests admitted and not yet over.")
 DURATION = _seconds("stagemesh_request_duration_seconds", "From admission to the end.")
+
+REFUSALS = _counter("stagemesh_refusals_total", "Callers refused for lack of room.", "reason")
+ADMISSION_WAIT = _seconds("stagemesh_admission_wait_seconds", "A request's wait to be let in.")
+CALLERS_WAITING = _gauge("stagemesh_callers_waiting", "Requests for sound that wait to be let in.")
+LISTENERS = _gauge("stagemesh_listeners", "Streams that play while their sound is being made.")
+SLACK = _seconds(
+    "stagemesh_audio_slack_seconds", "The sound a listener had left when more came.", bounds=_SLACK
+)
+SPARE = _gauge("stagemesh_spare_capacity", "Room for more listeners, from 0 to 1.")
 
 STAGE_REQUESTS = _counter(
     "stagemesh_stage_requests_total", "Requests routed through a stage.", "stage", "outcome"

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from stagemesh.chunk import Chunk
+from stagemesh_coordinator.mesh.served import most_requests
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Caller
@@ -45,7 +46,8 @@ async def for_each(
     caller: Caller, count: int, run: Callable[[Caller, int], Awaitable[None]]
 ) -> None:
     """Calls `run` with each index, several at a time. The first failure ends them all."""
-    lanes = min(count, _AT_ONCE, caller.roles.pipeline.limits.max_requests)
+    most = most_requests(caller.roles.pipeline.limits, caller.priority)
+    lanes = min(count, _AT_ONCE, most)
     indices = iter(range(count))
 
     async def lane(number: int) -> None:

@@ -1,0 +1,1 @@
+"""Admission by what can be played: who is listening, and whether one more may."""

@@ -25,6 +25,8 @@ from stagemesh.telemetry.tallies import Distribution, Tally
 DEPLOY = ROOT / "deploy"
 PANELS = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
 TOKEN = "for-the-test"
+# These may stay at 0 here. test_admission.py checks the values of their metrics.
+MAY_BE_ZERO = {"Spare capacity", "Slack, lowest 5%", "Listeners", "Callers waiting", "Refusals/s"}
 
 # Stands in for both of NVIDIA's libraries: one GPU, a quarter full.
 DRIVER = """
@@ -132,7 +134,7 @@ def shown(watched, title, by="stage"):
 
     def values():
         found = query(watched.prometheus, expression)
-        return any(value > 0 for _, value in found) and found
+        return (title in MAY_BE_ZERO or any(value > 0 for _, value in found)) and found
 
     found = eventually(values, 90)
     for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):

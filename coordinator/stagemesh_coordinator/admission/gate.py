@@ -165,7 +165,8 @@ class Gate:
         return 0.0 if self._line else self.audience.survey(now).spare
 
     def _next_in(self, now: float) -> list[_Waiter]:
-        room, chosen = self._room(now), []
+        room = self._room(now)
+        chosen: list[_Waiter] = []
         unreserved = self._room_to_play() - _RESERVE * self._survey.judged
         for waiter in self._line if room > 0 else ():
             if waiter.is_alone or len(chosen) + 1 <= unreserved:

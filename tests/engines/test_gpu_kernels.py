@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from examples.tiny_qwen3_omni import write_checkpoint
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
@@ -13,6 +14,9 @@ from stagemesh_services.engines.torch.attention import PackedBatch, Piece
 from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
+from stagemesh_services.kit import Checkpoint
+from stagemesh_services.models.qwen3_omni.network import load_part
+from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
 pytest.importorskip("triton")
 from stagemesh_services.engines.torch.gpu.fusion import fuse
@@ -59,7 +63,7 @@ def test_paged_attention_equals_packed(dtype, heads, key_heads, width, window, s
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("rows", [1, 3, 20, 150])
 @torch.no_grad()
 def test_fused_experts_equal_the_models_own(dtype, rows):
     sizes = {"num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
@@ -138,3 +142,15 @@ def test_biases_and_penalties_move_only_their_own_rows():
     # Token 1 is only in the prompt.
     draws = [Draw(each, [1, 0, 0], 0, written=2) for each in settings]
     assert sample(logits, draws).tolist() == [0, 3, 1, 1, 0, 2]
+
+
+def test_the_code_predictors_kernels_give_its_own_codes(tmp_path, caplog):
+    checkpoint = Checkpoint(str(write_checkpoint(tmp_path)), args={"dtype": "float32"})
+    module = load_part(checkpoint, "talker").code_predictor
+    random = torch.Generator().manual_seed(0)
+    inputs = [*torch.randn(2, 5, 32, generator=random), torch.rand(5, 3, generator=random)]
+    wanted = Predictor(module)(*inputs)
+    predictor = Predictor(module.to(DEVICE))
+    predictor.use_kernels()
+    assert "without Triton" not in caplog.text
+    assert predictor(*(each.to(DEVICE) for each in inputs)).tolist() == wanted.tolist()

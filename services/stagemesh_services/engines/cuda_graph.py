@@ -114,7 +114,8 @@ class Recorder:
     """Captures graphs that share their memory: what one gives is good until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        # A graph's kernels keep the priority of the stream that captured them.
+        self._stream = torch.cuda.Stream(device, torch.cuda.current_stream(device).priority)
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, run: Callable[[], Any], check: bool) -> tuple[Callable[[], None], Any]:

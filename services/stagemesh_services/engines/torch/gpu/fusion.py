@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.functional import linear, silu
 
 from stagemesh_services.engines.torch.gpu import kernels
+from stagemesh_services.engines.torch.gpu.experts import grouped_experts
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTARY = "apply_rotary_pos_emb"
@@ -151,9 +152,10 @@ def _experts(module: Any) -> Callable[..., Any] | None:
         return None
 
     def forward(states: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        if len(states) > kernels.MOST_EXPERT_ROWS or states.dtype != down.dtype:
+        if states.dtype != down.dtype:
             return type(module).forward(module, states, chosen, shares)
-        return kernels.experts(states, chosen, shares, gate_up, down)
+        mix = kernels.experts if len(states) <= kernels.MOST_EXPERT_ROWS else grouped_experts
+        return mix(states, chosen, shares, gate_up, down)
 
     return forward if _agree(silu, module.act_fn, _random(down, 256)) else None
 

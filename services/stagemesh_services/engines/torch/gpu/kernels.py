@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 # Each expert in use multiplies every row, which is free only while reading it takes longer.
-MOST_EXPERT_ROWS = 64
+MOST_EXPERT_ROWS = 16
 _SAMPLED_COLUMNS = 1024
 _MASKED_COLUMNS = 4096
 
@@ -64,14 +64,13 @@ def experts(
     """A mixture of SiLU-gated experts, for a few rows. It reads each chosen expert once."""
     (rows, top), (count, width, inner) = chosen.shape, down.shape
     states, chosen, shares = states.contiguous(), chosen.contiguous(), shares.contiguous()
-    slots, lanes = min(rows * top, count), 16 if rows <= 16 else MOST_EXPERT_ROWS
-    columns, depth = 32 if lanes == 16 else 64, 128 if states.itemsize == 2 else 32
+    slots, columns, depth = min(rows * top, count), 32, 128 if states.itemsize == 2 else 32
     for weights, reads, writes in ((gate_up, width, inner), (down, inner, width)):
         output = states.new_empty(rows, top, writes)
         _experts[triton.cdiv(writes, columns), slots](
             *(states, weights, chosen, shares, output, rows, count, top),
             *(triton.next_power_of_2(top), reads, writes, weights is gate_up),
-            *(lanes, columns, depth),
+            *(MOST_EXPERT_ROWS, columns, depth),
         )
         states = output
     return states.sum(dim=1)

@@ -165,7 +165,7 @@ def test_the_stage_serves_many_requests_with_its_default_settings(folder, device
 @needs_kernels
 @pytest.mark.parametrize(("steps", "channels", "unreal"), [(50, 96, 7), (3, 2, 5), (4, 1536, 0)])
 def test_the_kernel_equals_the_plain_snake(steps, channels, unreal):
-    from stagemesh_services.models.qwen3_omni.snake_kernel import fused_snake
+    from stagemesh_services.models.qwen3_omni.decoder_kernels import fused_snake
 
     x, table = torch.randn(3, steps, channels).to(DEVICE), torch.randn(3, channels).to(DEVICE)
     positions = torch.tensor([1, 0, 900], device=DEVICE)
@@ -174,3 +174,19 @@ def test_the_kernel_equals_the_plain_snake(steps, channels, unreal):
     fused_snake(x, table, positions, unreal, got[:, 6:])
     fused_snake(x, table, positions, unreal, x)
     torch.testing.assert_close((got, x), (wanted, wanted[:, 6:]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@needs_kernels
+@pytest.mark.parametrize(
+    ("steps", "reads", "writes", "taps", "dilation"),
+    [(5, 24, 40, 7, 3), (1, 128, 8, 2, 1), (5000, 2, 128, 2, 9)],
+)
+def test_the_kernel_equals_torchs_convolution(steps, reads, writes, taps, dilation):
+    from stagemesh_services.models.qwen3_omni.decoder_kernels import fused_convolve
+
+    x = torch.randn(3, steps + (taps - 1) * dilation, reads)
+    weight = torch.randn(writes, taps, reads)
+    wanted = torch.nn.functional.conv1d(x.mT, weight.mT, dilation=dilation).mT
+    got = fused_convolve(x.to(DEVICE), weight.to(DEVICE), dilation)
+    torch.testing.assert_close(got.cpu(), wanted, atol=1e-3, rtol=1e-4)

@@ -36,6 +36,7 @@ class Code2Wav:
             held_samples=decoder.held_samples,
             has_state=True,
         )
+        self.warmup = self._vocoder.warmup
 
     def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         return self._vocoder(request)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagemesh_services.kit import Past
-from stagemesh_services.models.qwen3_omni.snake import Snake
+from stagemesh_services.models.qwen3_omni.snake import Snake, kernels_for
 
 # Not cuDNN's, which builds a plan for each shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -160,6 +160,7 @@ class _Convolution:
         # As a picture of one row, since conv1d would copy its input to put the channels first.
         self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         self._snake, self._dilation, self._bias = snake, dilation, bias
+        self._kernels = kernels_for(weight.device)
         self._reach = (weight.shape[2] - 1) * dilation
 
     def __call__(self, x: torch.Tensor, past: Past) -> torch.Tensor:
@@ -171,7 +172,11 @@ class _Convolution:
         else:
             own.copy_(x)
         padded[:, :reach] = past(own[:, -reach:], -(-reach // steps)).flatten(1, 2)[:, -reach:]
-        picture, groups = padded[:, None].permute(0, 3, 1, 2), channels // self._weight.shape[1]
+        groups = channels // self._weight.shape[1]
+        if self._kernels and groups == 1 and self._bias is None:
+            weight = self._weight[:, :, 0].transpose(1, 2)
+            return self._kernels.fused_convolve(padded, weight, self._dilation)
+        picture = padded[:, None].permute(0, 3, 1, 2)
         out = F.conv2d(picture, self._weight, self._bias, 1, 0, (1, self._dilation), groups)
         return out[:, :, 0].transpose(1, 2).contiguous()
 

@@ -1,11 +1,13 @@
 """The talker's code predictor: from a frame's first code to all of them, for many requests.
 
-It runs the weights of transformers' module in a third of the kernels and with no trip to the host,
+It runs the weights of transformers' module in few kernels and with no trip to the host,
 because a frame takes 75 passes through a layer, each too small to keep a GPU busy.
 """
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +16,14 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from stagemesh_services.kit import pick
 
+logger = logging.getLogger(__name__)
+
 # transformers fixes these too.
 TOP_K, TOP_P = 50, 0.8
 # Not cuDNN's, which compiles a plan for every shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Attend = Callable[..., torch.Tensor]
 
 
 class Predictor:
@@ -27,6 +33,23 @@ class Predictor:
         cos, sin = self._model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
         self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in self._model.layers]
         self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
+        self._attend: Attend = _attend
+        if module.device.type == "cuda":
+            self.use_kernels()
+
+    @torch.inference_mode()
+    def use_kernels(self) -> None:
+        """Triton may be missing, or lack a C compiler, or not know this GPU."""
+        try:
+            from stagemesh_services.models.qwen3_omni import predictor_kernel
+
+            self._attend = predictor_kernel.attend
+            state = self._heads[0].weight[:1]
+            self(state, state, torch.zeros(1, len(self._heads), device=state.device))
+        except Exception as error:
+            self._attend = _attend
+            reason = str(error).strip().rpartition("\n")[2]
+            logger.warning("the code predictor runs without Triton kernels: %s", reason)
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
@@ -41,7 +64,7 @@ class Predictor:
         with sdpa_kernel(_KERNELS):
             for group, head in enumerate(self._heads):
                 for layer, cache in zip(self._layers, caches, strict=True):
-                    states = layer(states, cache, start)
+                    layer(states, self._attend, cache, start)
                 start += states.shape[1]
                 logits = head(_norm(self._model.norm, states[:, -1]))
                 codes.append(pick(logits, draws[:, group], TOP_K, TOP_P))
@@ -55,35 +78,50 @@ class _Layer:
         if config.attention_bias:
             raise NotImplementedError("a code predictor with attention_bias is not supported")
         self._layer = layer
-        self._queries, self._keys = config.num_attention_heads, config.num_key_value_heads
         self._qkv = _joined(attention.q_proj, attention.k_proj, attention.v_proj)
         self._gate_up = _joined(mlp.gate_proj, mlp.up_proj)
         # The weights of the query and key norms, and the signs of the rotation, folded into it.
         scales = torch.stack(
-            [attention.q_norm.weight] * self._queries + [attention.k_norm.weight] * self._keys
+            [attention.q_norm.weight] * config.num_attention_heads
+            + [attention.k_norm.weight] * config.num_key_value_heads
         )
         left, right = scales.chunk(2, dim=1)
         self._cos = (cos[:, None] * scales).to(scales.dtype)
         self._sin = (sin[:, None] * torch.cat([-right, left], dim=1)).to(scales.dtype)
 
-    def __call__(self, states: torch.Tensor, cache: torch.Tensor, start: int) -> torch.Tensor:
-        """`states` are [requests, positions, hidden]; several positions come only at the start."""
-        layer, width, end = self._layer, self._cos.shape[2], start + states.shape[1]
-        heads = linear(_norm(layer.input_layernorm, states), self._qkv).unflatten(2, (-1, width))
-        epsilon = layer.self_attn.q_norm.variance_epsilon
-        normed = rms_norm(heads, (width,), eps=epsilon)[:, :, : -self._keys]
-        swapped = normed.unflatten(3, (2, -1)).flip(3).flatten(3)
-        turned = torch.addcmul(normed * self._cos[start:end], swapped, self._sin[start:end])
-        cache[0, :, start:end] = turned[:, :, self._queries :]
-        cache[1, :, start:end] = heads[:, :, -self._keys :]
-        query = turned[:, :, : self._queries].transpose(1, 2)
-        key, value = cache[:, :, :end].transpose(2, 3)
-        attended = scaled_dot_product_attention(
-            query, key, value, is_causal=start == 0, enable_gqa=True
+    def __call__(
+        self, states: torch.Tensor, attend: Attend, cache: torch.Tensor, start: int
+    ) -> None:
+        """Changes `states`, [requests, positions, hidden]. Several come only at the start."""
+        layer, rows = self._layer, states.view(-1, states.shape[2])
+        heads = linear(_norm(layer.input_layernorm, states), self._qkv)
+        epsilon, width = layer.self_attn.q_norm.variance_epsilon, self._cos.shape[2]
+        attended = attend(
+            heads.unflatten(2, (-1, width)), self._cos, self._sin, cache, start, epsilon
         )
-        states = states + layer.self_attn.o_proj(attended.transpose(1, 2).flatten(2))
-        gate, up = linear(_norm(layer.post_attention_layernorm, states), self._gate_up).chunk(2, 2)
-        return states + layer.mlp.down_proj(layer.mlp.act_fn(gate) * up)
+        rows.addmm_(attended.flatten(0, 1), layer.self_attn.o_proj.weight.T)
+        gate, up = linear(_norm(layer.post_attention_layernorm, rows), self._gate_up).chunk(2, 1)
+        rows.addmm_(layer.mlp.act_fn(gate).mul_(up), layer.mlp.down_proj.weight.T)
+
+
+def _attend(
+    heads: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    cache: torch.Tensor,
+    start: int,
+    epsilon: float,
+) -> torch.Tensor:
+    """Norms and turns the queries and keys of `heads`, adds to `cache`, and attends to it."""
+    end, keys, width = start + heads.shape[1], *cache.shape[3:]
+    normed = rms_norm(heads, (width,), eps=epsilon)[:, :, :-keys]
+    swapped = normed.unflatten(3, (2, -1)).flip(3).flatten(3)
+    turned = torch.addcmul(normed * cos[start:end], swapped, sin[start:end])
+    cache[0, :, start:end] = turned[:, :, -keys:]
+    cache[1, :, start:end] = heads[:, :, -keys:]
+    query, (key, value) = turned[:, :, :-keys].transpose(1, 2), cache[:, :, :end].transpose(2, 3)
+    attended = scaled_dot_product_attention(query, key, value, is_causal=not start, enable_gqa=True)
+    return attended.transpose(1, 2).flatten(2)
 
 
 def _norm(module: Any, states: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -21,7 +20,8 @@ class Snake:
     def __init__(self, module: Any, bias: torch.Tensor, unreal: int = 0) -> None:
         gain = 1 / (module.beta.float().exp() + module.no_div_by_zero)
         self._table = torch.stack([bias.float(), module.alpha.float().exp(), gain])
-        self._unreal, self._apply = unreal, _fastest(bias.device)
+        kernels = kernels_for(bias.device)
+        self._unreal, self._apply = unreal, kernels.fused_snake if kernels else plain_snake
 
     def __call__(self, x: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
         """`x` is `[frames, steps, channels]`, and may be `out`."""
@@ -40,15 +40,16 @@ def plain_snake(
 
 
 @cache
-def _fastest(device: torch.device) -> Callable[..., None]:
+def kernels_for(device: torch.device) -> Any:
+    """The module of Triton kernels, where they run."""
     if device.type != "cuda":
-        return plain_snake
+        return None
     x = torch.zeros(1, 1, 16, device=device)
     try:
-        from stagemesh_services.models.qwen3_omni.snake_kernel import fused_snake
+        from stagemesh_services.models.qwen3_omni import decoder_kernels
 
-        fused_snake(x, x.new_zeros(3, 16), x.new_zeros(1, dtype=torch.long), 0, x)
+        decoder_kernels.fused_snake(x, x.new_zeros(3, 16), x.new_zeros(1, dtype=torch.long), 0, x)
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows.
-        logger.warning("code2wav runs without its Triton kernel: %s", error)
-        return plain_snake
-    return fused_snake
+        logger.warning("code2wav runs without its Triton kernels: %s", error)
+        return None
+    return decoder_kernels

@@ -75,6 +75,11 @@ class Vocoder:
             WithState(*shared) if has_state else WithContext(*shared, first=first, context=context)
         )
 
+    async def warmup(self) -> None:
+        """The first pass starts a thread, and sets up its state on the device."""
+        async with self._passes.stream() as decode:
+            await decode(np.zeros((1, self._codec.groups), np.int64))
+
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         urgency = current_meter().urgency
         while True:

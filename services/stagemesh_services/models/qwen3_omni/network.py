@@ -8,10 +8,11 @@ from transformers import Qwen3OmniMoeConfig
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from stagemesh import invalid
-from stagemesh_services.kit import Checkpoint
+from stagemesh_services.kit import Checkpoint, LanguageModel
 
 MODEL_TYPE = Qwen3OmniMoeConfig.model_type
 SAMPLE_RATE = 24_000
+_REHEARSAL_TOKENS = 512
 _PARTS = {
     "thinker": modeling.Qwen3OmniMoeThinkerForConditionalGeneration,
     "talker": modeling.Qwen3OmniMoeTalkerForConditionalGeneration,
@@ -40,3 +41,8 @@ def load_part(checkpoint: Checkpoint, name: str) -> Any:
             return False  # or transformers would not merge the checkpoint's experts for it
 
     return getattr(checkpoint.load(Part), name).to(checkpoint.device).eval().requires_grad_(False)
+
+
+def rehearses(device: str, args: dict[str, Any], model: LanguageModel) -> bool:
+    """Whether the stage answers a made-up request as it loads. A user's plugin must not see one."""
+    return device != "cpu" and not args["plugin"] and model.context_length > _REHEARSAL_TOKENS

@@ -54,8 +54,8 @@ class Senses:
             for task in tasks:
                 task.cancel()
 
-    async def warmup(self) -> list[Media]:
-        """Sounds and pictures that have been through the decoders, in several threads."""
+    async def warmup(self) -> list[Audio | Image]:
+        """Runs the decoders and encoders, in several threads. Gives a picture and a sound."""
         picture, jpeg, wav = PIL.Image.new("RGB", (100, 70)), io.BytesIO(), io.BytesIO()
         picture.save(jpeg, "JPEG")
         with wave.open(wav, "wb") as file:
@@ -66,7 +66,8 @@ class Senses:
         parts: list[Audio | Image] = [Image(jpeg.getvalue()), encode_png(picture)]
         # One of two windows, and one to resample.
         parts += [Audio.from_samples([0.0] * 136_000, rate) for rate in (16_000, 48_000)]
-        return await asyncio.gather(*(self._encode(each, b"", _Room(_ANY_ROOM)) for each in parts))
+        await asyncio.gather(*(self._encode(each, b"", _Room(_ANY_ROOM)) for each in parts))
+        return [parts[0], parts[-1]]
 
     async def _get(self, part: Audio | Image, digest: bytes, room: _Room) -> Media:
         is_counted = False

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from stagemesh import Chunk, Param, Request, invalid, unknown_name
-from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel
-from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
+from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel, run_stage
+from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part, rehearses
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 from stagemesh_services.models.qwen3_omni.talker_plugin import TalkerPlugin
 from stagemesh_services.models.qwen3_omni.talker_prompt import TalkerPrompts, checked
@@ -38,7 +38,6 @@ class Talker:
         talker = load_part(checkpoint, "talker")
         self._config = talker.config
         self._prompt = TalkerPrompts(checkpoint, talker)
-        self.warmup = self._prompt.warmup
         network = CausalModel(talker.model, talker.codec_head)
         self._model = LanguageModel(
             checkpoint,
@@ -49,6 +48,14 @@ class Talker:
             stop_ids=[self._config.codec_eos_token_id],
         )
         self.watch, self.close = self._model.watch, self._model.close
+        self._rehearses = rehearses(device, args, self._model)
+
+    def warmup(self) -> None:
+        """Kernels load when they are first used, and so does each thread's state."""
+        if self._rehearses:
+            voice = next(iter(self._config.speaker_id))
+            params = {"voice": voice, "max_tokens": 4, "ignore_eos": True}
+            run_stage(self, self._prompt.example(), params=params)
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         if (voice := request.params["voice"]).lower() not in self._config.speaker_id:

@@ -36,8 +36,12 @@ class TalkerPrompts:
             self._project, checkpoint.device, self._example, _BUCKETS, name="projection"
         )
 
-    async def warmup(self) -> None:
-        await self._encoder(*self._example)
+    def example(self) -> Chunk:
+        """A reply's first chunk, for a question of one word and one row of media."""
+        rows = self._example[0].expand(3, -1)
+        data = {"user_text": rows[:1], "user_media": rows[:1], "header": rows, "marks": rows}
+        data |= {"is_media": torch.tensor([0, 1]), "positions": torch.zeros(2, 3)}
+        return Chunk(embeds=rows[:1], data=data)
 
     async def __call__(self, first: Chunk, voice: str) -> Prompt:
         given = [each for each in (first.embeds, *first.data.values()) if torch.is_tensor(each)]

@@ -18,9 +18,9 @@ from stagemesh_services.kit import (
     Checkpoint,
     LanguageModel,
     MediaCache,
-    render,
+    run_stage,
 )
-from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part
+from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part, rehearses
 from stagemesh_services.models.qwen3_omni.prompt import (
     FEW_ROWS,
     Deepstack,
@@ -66,17 +66,18 @@ class Thinker:
         self._chat = ChatModel(checkpoint, args, lambda: network, plugin=plugin, position_axes=3)
         self._chat.model.stop_ids |= {config.im_end_token_id}
         self.watch, self.close = self._chat.watch, self._chat.close
-        self._tokenizer = checkpoint.tokenizer
+        self._rehearses = rehearses(device, args, self._chat.model)
         # On the host: reading one row from a GPU would wait for the step that is running there.
         self._embeddings = network.get_input_embeddings().weight.cpu()
         marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
         self._marks = self._embeddings[marks if self._speaks else []]
 
     async def warmup(self) -> None:
-        """All that comes before the engine: libraries and kernels load when first used."""
-        question = [{"role": "user", "content": "Hi"}]
-        ids = await asyncio.to_thread(render, self._tokenizer, question, FEW_ROWS)
-        prompt_of([*ids, *await self._senses.warmup()])
+        """Libraries and kernels load when they are first used, and so does each thread's state."""
+        question = [{"role": "user", "content": [*await self._senses.warmup(), "Hi"]}]
+        if self._rehearses:
+            how: dict[str, Any] = {"params": {"max_tokens": 3}, "targets": ["talker", "client"]}
+            await asyncio.to_thread(run_stage, self, Chunk(messages=question), **how)
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for turn in self._chat.turns(request, *self.message_parts):

@@ -10,9 +10,11 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from stagemesh.errors import stopped_error
+from stagemesh.right_of_way import RightOfWay
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import Meter, current_meter
 
@@ -63,6 +65,7 @@ class Stepper(Generic[Job, Output]):
         self._waiting: dict[_Entry, None] = {}
         self._running: dict[_Entry, None] = {}
         self._closed = self._draining = False
+        self._right_of_way = RightOfWay()
         self._lock = threading.RLock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
 
@@ -133,7 +136,15 @@ class Stepper(Generic[Job, Output]):
 
     def _drain(self) -> None:
         while entries := self._admit():
-            self._step(entries)
+            began, waiting = time.monotonic(), len(self._waiting)
+            slack, *_ = entries[0].meter.urgency.rank(began)
+            if not self._right_of_way.give_way(slack, partial(self._has_more_than, waiting)):
+                self._step(entries)
+                self._right_of_way.stepped(time.monotonic() - began)
+        self._right_of_way.rest()
+
+    def _has_more_than(self, waiting: int) -> bool:
+        return len(self._waiting) > waiting
 
     def _step(self, entries: list[_Entry]) -> None:
         metrics.ENGINE_BATCH_SIZE.labels(self._name).observe(len(entries))

@@ -13,7 +13,7 @@ PRIORITIES = {0: NORMAL, 1: LOW, 2: HIGH}
 
 # Work that has no deadline yet counts as a listener with this much sound left. So it goes before
 # the streams that are further ahead, and never before one that is about to run dry.
-_FIRST_SOUND_SECONDS = 0.5
+FIRST_SOUND_SECONDS = 0.5
 _UNHEARD_SECONDS = 1.5
 
 Rank = tuple[float, int, int, float]
@@ -41,7 +41,7 @@ class Urgency:
         """The lowest goes first."""
         if (slack := self.slack(now)) == math.inf and self.priority != LOW:
             is_pressing = self.is_heard or self.priority == HIGH
-            slack = _FIRST_SOUND_SECONDS if is_pressing else _UNHEARD_SECONDS
+            slack = FIRST_SOUND_SECONDS if is_pressing else _UNHEARD_SECONDS
         return slack, -self.priority, self.place, self.admitted_at
 
 

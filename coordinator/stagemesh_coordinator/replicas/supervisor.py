@@ -12,7 +12,7 @@ import os
 import signal
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from grpc import StatusCode
 
@@ -20,6 +20,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.placement.devices import Placement, place_served
 from stagemesh.process import prompt
 from stagemesh.process.children import WORKER_MODULE, Child
+from stagemesh.right_of_way import new_board
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.sources import Sources
@@ -52,6 +53,7 @@ class Supervisor:
         self._reload = reload
         self._loading_on: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._children: set[Child] = set()
+        self._seats = _seats(p for by in self._placements.values() for e in by.values() for p in e)
 
     async def run(self) -> None:
         """Never returns. Raises MeshError when a stage in a graph fails during the launch."""
@@ -116,6 +118,7 @@ class Supervisor:
             "title": title,
             "device": placement.device,
             "gpu_share": placement.gpu_share,
+            "seat": (seat := self._seats.get(id(placement))),
             "listen": "127.0.0.1:0",
             "http": "127.0.0.1:0",
             "grace": self._grace,
@@ -127,7 +130,7 @@ class Supervisor:
             # One after another on a GPU, since an engine sizes its cache by the memory it finds.
             for gpu in sorted(filter(None, placement.env["CUDA_VISIBLE_DEVICES"].split(","))):
                 await gpus.enter_async_context(self._loading_on[gpu])
-            child = Child(WORKER_MODULE, title, pipeline, settings, placement.env)
+            child = Child(WORKER_MODULE, title, pipeline, settings, placement.env, (seat or ())[:1])
             self._children.add(child)
             answered_at = time.monotonic()
             async for event in _events(child):
@@ -164,6 +167,19 @@ class Supervisor:
             await asyncio.sleep(0.01)
         while self._children:
             self._children.pop().reap()
+        for board in {board for board, _ in self._seats.values()}:
+            os.close(board)
+        self._seats.clear()
+
+
+def _seats(placements: Iterable[Placement]) -> dict[int, tuple[int, int]]:
+    """By the id of each placement that shares its first GPU: that GPU's board, and a seat on it."""
+    by_gpu: dict[str, list[Placement]] = defaultdict(list)
+    for each in placements:
+        if each.device == "cuda":
+            by_gpu[each.env["CUDA_VISIBLE_DEVICES"].partition(",")[0]].append(each)
+    boards = [(new_board(len(sharing)), sharing) for sharing in by_gpu.values() if sharing[1:]]
+    return {id(e): (board, at) for board, sharing in boards for at, e in enumerate(sharing)}
 
 
 async def _events(child: Child) -> AsyncIterator[dict[str, str]]:

@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -49,7 +49,10 @@ def _settings_file(pipeline: Pipeline, settings: dict[str, Any]) -> IO[bytes]:
 
 
 class Child:
-    """A process in a group of its own, which the kernel kills if this process dies."""
+    """A process in a group of its own, which the kernel kills if this process dies.
+
+    It inherits the file descriptors in `shared`.
+    """
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Child:
         pipeline: Pipeline,
         settings: dict[str, Any],
         env: Mapping[str, str],
+        shared: Sequence[int] = (),
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         events, child_events = os.pipe()
@@ -70,7 +74,7 @@ class Child:
                     stdin=stdin,
                     stdout=2,  # What a stage prints must not end up in a command's JSON.
                     env={**prompt.environment(), **env},
-                    pass_fds=(lifeline, child_events),
+                    pass_fds=(lifeline, child_events, *shared),
                     start_new_session=True,
                 )
         finally:

@@ -18,6 +18,7 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.process.children import Parent
 from stagemesh.process.server import ListenError, Server, stop_signal
+from stagemesh.right_of_way import Seat, take_seat
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.logs import start_logging
 from stagemesh.v1 import stage_pb2
@@ -77,6 +78,8 @@ async def _work(parent: Parent) -> None:
     metrics.WORKER_WAITING.set_function(lambda: worker.waiting_requests)
     if settings["device"] == "cuda":
         watch_gpu_memory()
+    if seat := settings.get("seat"):
+        take_seat(Seat.on(*seat, depth=list(parent.pipeline.stages).index(settings["stage"])))
     service = stage_pb2.DESCRIPTOR.services_by_name["StageService"]
     tokens = security.caller_tokens(settings["listen"], settings["http"])
     render = _Labelled(settings["stage"]).render

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, stopped_error
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
+from stagemesh.right_of_way import RightOfWay
 from stagemesh.telemetry import metrics
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
@@ -97,6 +99,7 @@ class TorchEngine:
         self._hits = Hits(
             enable_prefix_caching is not False, runner.cache, self._hooks, prefill_tokens
         )
+        self._right_of_way = RightOfWay(feeds=True)
         self._slots = itertools.count()
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
         self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
@@ -174,11 +177,9 @@ class TorchEngine:
                 if self._hooks and self._hooks.may_wait:
                     self._ask_ready(self._hooks)
                 if step := self._scheduler.schedule():
-                    self._batch_size.observe(len(step))
-                    with self._step_seconds.time():
-                        deliver(self._postprocess(step, self._run(step)))
-                    self._scheduler.end_step()
+                    self._step(step)
                 else:
+                    self._right_of_way.rest()
                     self._commands.get()()
         finally:
             # However the loop ended, nobody is left waiting on it.
@@ -186,6 +187,17 @@ class TorchEngine:
                 self._stopped = True
             self._take_commands()
             deliver([(job, stopped_error()) for job in self._scheduler.jobs()])
+
+    def _step(self, step: list[tuple[Job, int]]) -> None:
+        began = time.monotonic()
+        slack, *_ = self._scheduler.running[0].urgency.rank(began)
+        if self._right_of_way.give_way(slack, lambda: not self._commands.empty()):
+            return
+        self._batch_size.observe(len(step))
+        deliver(self._postprocess(step, self._run(step)))
+        self._step_seconds.observe(seconds := time.monotonic() - began)
+        self._right_of_way.stepped(seconds)
+        self._scheduler.end_step()
 
     def _take_commands(self) -> None:
         while not self._commands.empty():

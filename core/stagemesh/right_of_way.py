@@ -77,8 +77,6 @@ class RightOfWay:
         """
         if self._seat is None:
             return False
-        if MODE[0] == 48:
-            return False
         now, numbers, cell = time.monotonic(), self._seat.numbers, self._cell
         numbers[cell + 1], numbers[cell + 2] = slack, self._seat.depth
         numbers[cell] = now + _POST_SECONDS
@@ -107,12 +105,6 @@ class RightOfWay:
             if numbers[cell] > now and cell not in seat.own:
                 theirs, depth = numbers[cell + 1], numbers[cell + 2]
                 is_next = self._feeds and depth > seat.depth and theirs <= slack + _SAME_SLACK
-                is_next = is_next and MODE[0] == 50
                 if theirs <= FIRST_SOUND_SECONDS and (slack > FIRST_SOUND_SECONDS or is_next):
                     return True
         return False
-
-
-MODE = (
-    mmap.mmap(os.open("/tmp/row_mode", os.O_RDWR), 0) if os.path.exists("/tmp/row_mode") else b"2"
-)

@@ -15,6 +15,8 @@ from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 from stagemesh_services.kit import Checkpoint
+from stagemesh_services.models.qwen3_omni import eyes
+from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 from stagemesh_services.models.qwen3_omni.network import load_part
 from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
@@ -22,6 +24,7 @@ pytest.importorskip("triton")
 from stagemesh_services.engines.torch.gpu.fusion import fuse
 from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
 from stagemesh_services.engines.torch.gpu.sampler import restrict, sample
+from stagemesh_services.models.qwen3_omni import predictor_kernels, vision_kernels
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)]
@@ -144,13 +147,32 @@ def test_biases_and_penalties_move_only_their_own_rows():
     assert sample(logits, draws).tolist() == [0, 3, 1, 1, 0, 2]
 
 
-def test_the_code_predictors_kernels_give_its_own_codes(tmp_path, caplog):
+def test_the_code_predictors_kernels_give_its_own_codes(tmp_path, monkeypatch):
     checkpoint = Checkpoint(str(write_checkpoint(tmp_path)), args={"dtype": "float32"})
     module = load_part(checkpoint, "talker").code_predictor
     random = torch.Generator().manual_seed(0)
     inputs = [*torch.randn(2, 5, 32, generator=random), torch.rand(5, 3, generator=random)]
     wanted = Predictor(module)(*inputs)
-    predictor = Predictor(module.to(DEVICE))
-    predictor.use_kernels()
-    assert "without Triton" not in caplog.text
-    assert predictor(*(each.to(DEVICE) for each in inputs)).tolist() == wanted.tolist()
+    fused = Predictor(module.to(DEVICE))
+    assert (fused._attend is predictor_kernels.attend) == (DEVICE == "cuda")
+    monkeypatch.setattr(fused, "_attend", predictor_kernels.attend)
+    assert fused(*(each.to(DEVICE) for each in inputs)).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [8, 32, 72])
+def test_the_vision_kernels_equal_torch_and_read_no_padding(width, dtype):
+    random, lengths = torch.Generator().manual_seed(0), torch.tensor([70, 19], device=DEVICE)
+    joined = torch.randn(2, 70, 3, 3, width, generator=random).to(DEVICE, dtype)
+    cos, sin = torch.randn(2, 2, 70, 1, 1, 2, width // 2, generator=random).to(DEVICE) / 2
+    wanted = eyes._attend(joined, cos, sin, lengths)
+    joined[1, 19:] = torch.nan
+    got = vision_kernels.attend(joined, cos, sin, lengths)
+    assert_near(got[0], wanted[0], dtype)
+    assert_near(got[1, :19], wanted[1, :19], dtype)
+
+
+@needs_gpu
+@pytest.mark.parametrize("part", ["decoder", "predictor", "vision"])
+def test_each_part_of_qwen3_omni_gets_its_kernels(part):
+    assert kernels_for(part, torch.device(DEVICE)).__name__.endswith(f"{part}_kernels")

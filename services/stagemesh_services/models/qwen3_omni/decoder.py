@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagemesh_services.kit import Past
-from stagemesh_services.models.qwen3_omni.snake import Snake, kernels_for
+from stagemesh_services.models.qwen3_omni.kernels import kernels_for
+from stagemesh_services.models.qwen3_omni.snake import Snake
 
 # Not cuDNN's, which builds a plan for each shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -160,7 +161,7 @@ class _Convolution:
         # As a picture of one row, since conv1d would copy its input to put the channels first.
         self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         self._snake, self._dilation, self._bias = snake, dilation, bias
-        self._kernels = kernels_for(weight.device)
+        self._kernels = kernels_for("decoder", weight.device)
         self._reach = (weight.shape[2] - 1) * dilation
 
     def __call__(self, x: torch.Tensor, past: Past) -> torch.Tensor:

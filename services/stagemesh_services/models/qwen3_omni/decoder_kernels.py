@@ -27,6 +27,11 @@ def fused_snake(
         )
 
 
+def try_out(device: torch.device) -> None:
+    x = torch.zeros(1, 1, 16, device=device)
+    fused_snake(x, x.new_zeros(3, 16), x.new_zeros(1, dtype=torch.long), 0, x)
+
+
 def _tile(rows: int, writes: int, reads: int) -> tuple[int, int, int]:
     """Rows, columns and depth. Few rows take small tiles, so that the whole GPU reads weights."""
     if rows * writes < 128 * 128 * 96:

@@ -19,7 +19,7 @@ Count = TypeVar("Count", int, torch.Tensor)
 
 _ROWS_A_SECOND = 13
 # Of whole windows: one costs a GPU little more than reading the weights, however short it is.
-_BATCHES = (1, 2, 4, 8, 16)
+_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 class Ears:

@@ -14,6 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from stagemesh import Image, invalid
 from stagemesh_services.kit import Checkpoint, Encoder, decode_image
 from stagemesh_services.models.qwen3_omni.attention import attend, avoid_cudnn_attention, key_mask
+from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared
 
 # In patches: 640x480 has 1,200, 800x600 has 1,900, 1024x768 has 3,072 and 1280x720 has 3,520.
@@ -33,6 +34,8 @@ class Eyes:
         self._mean, self._deviation = (
             torch.tensor(each, dtype=torch.float32, device=checkpoint.device) for each in normal
         )
+        kernels = kernels_for("vision", self._mean.device)
+        self._attend = kernels.attend if kernels else _attend
         pixels = torch.zeros(1, self._patch**2, 3, dtype=torch.uint8)
         self._encoder = Encoder(
             self._forward,
@@ -86,19 +89,14 @@ class Eyes:
         hidden = self._embed(pixels)
         hidden += self._learned_positions(place, last).to(hidden.dtype)
         angles = tower.rotary_pos_emb(hidden, place.flatten(0, 1))
-        cos, sin = (each.float().view(batch, length, 1, 1, 2, -1) for each in angles)
+        cos, sin = (each.float().contiguous().view(batch, length, 1, 1, 2, -1) for each in angles)
         sin = torch.stack([-sin[..., 0, :], sin[..., 1, :]], dim=-2)
-        # A larger picture is not padded, and with no mask it gets the fastest attention.
-        mask = key_mask(lengths, hidden) if length <= _LENGTHS[-1] else None
         mergers = dict(zip(tower.deepstack_visual_indexes, tower.merger_list, strict=True))
         deep = []
         for number, block in enumerate(tower.blocks):
             attention = block.attn
             joined = attention.qkv(block.norm1(hidden)).unflatten(2, (3, attention.num_heads, -1))
-            halves = joined[:, :, :2].unflatten(4, (2, -1))
-            turned = (halves * cos).addcmul_(halves.flip(4), sin).to(hidden.dtype).flatten(4)
-            query, key = turned.unbind(2)
-            hidden += attention.proj(attend(query, key, joined[:, :, 2], mask))
+            hidden += attention.proj(self._attend(joined, cos, sin, lengths))
             hidden += block.mlp(block.norm2(hidden))
             if number in mergers:
                 deep.append(mergers[number](hidden))
@@ -120,3 +118,15 @@ class Eyes:
         rows, columns = taps.long().clamp(max=side - 1).unbind(2)
         corners = self._tower.pos_embed((rows[..., None] * side + columns[:, :, None]).flatten(2))
         return (corners * (down[..., None] * across[:, :, None]).flatten(2)[..., None]).sum(2)
+
+
+def _attend(
+    joined: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, lengths: torch.Tensor
+) -> torch.Tensor:
+    """From queries, keys and values, `[batch, rows, 3, heads, size]`, to `[batch, rows, width]`."""
+    halves = joined[:, :, :2].unflatten(4, (2, -1))
+    turned = (halves * cos).addcmul_(halves.flip(4), sin).to(joined.dtype).flatten(4)
+    query, key = turned.unbind(2)
+    # A larger picture is not padded, and with no mask it gets the fastest attention.
+    mask = key_mask(lengths, joined.flatten(2)) if joined.shape[1] <= _LENGTHS[-1] else None
+    return attend(query, key, joined[:, :, 2], mask)

@@ -6,7 +6,6 @@ because a frame takes 75 passes through a layer, each too small to keep a GPU bu
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from stagemesh_services.kit import pick
-
-logger = logging.getLogger(__name__)
+from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 
 # transformers fixes these too.
 TOP_K, TOP_P = 50, 0.8
@@ -33,23 +31,8 @@ class Predictor:
         cos, sin = self._model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
         self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in self._model.layers]
         self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
-        self._attend: Attend = _attend
-        if module.device.type == "cuda":
-            self.use_kernels()
-
-    @torch.inference_mode()
-    def use_kernels(self) -> None:
-        """Triton may be missing, or lack a C compiler, or not know this GPU."""
-        try:
-            from stagemesh_services.models.qwen3_omni import predictor_kernel
-
-            self._attend = predictor_kernel.attend
-            state = self._heads[0].weight[:1]
-            self(state, state, torch.zeros(1, len(self._heads), device=state.device))
-        except Exception as error:
-            self._attend = _attend
-            reason = str(error).strip().rpartition("\n")[2]
-            logger.warning("the code predictor runs without Triton kernels: %s", reason)
+        kernels = kernels_for("predictor", module.device)
+        self._attend: Attend = kernels.attend if kernels else _attend
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor

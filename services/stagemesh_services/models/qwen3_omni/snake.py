@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache
 from typing import Any
 
 import torch
 
-logger = logging.getLogger(__name__)
+from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 
 
 class Snake:
@@ -20,7 +18,7 @@ class Snake:
     def __init__(self, module: Any, bias: torch.Tensor, unreal: int = 0) -> None:
         gain = 1 / (module.beta.float().exp() + module.no_div_by_zero)
         self._table = torch.stack([bias.float(), module.alpha.float().exp(), gain])
-        kernels = kernels_for(bias.device)
+        kernels = kernels_for("decoder", bias.device)
         self._unreal, self._apply = unreal, kernels.fused_snake if kernels else plain_snake
 
     def __call__(self, x: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:
@@ -37,19 +35,3 @@ def plain_snake(
     if count := min(unreal, x.shape[1]):
         steps = positions[:, None] * x.shape[1] + torch.arange(count, device=x.device)
         out[:, :count].masked_fill_((steps < unreal)[:, :, None], 0)
-
-
-@cache
-def kernels_for(device: torch.device) -> Any:
-    """The module of Triton kernels, where they run."""
-    if device.type != "cuda":
-        return None
-    x = torch.zeros(1, 1, 16, device=device)
-    try:
-        from stagemesh_services.models.qwen3_omni import decoder_kernels
-
-        decoder_kernels.fused_snake(x, x.new_zeros(3, 16), x.new_zeros(1, dtype=torch.long), 0, x)
-    except Exception as error:  # Triton needs a C compiler, and a GPU that it knows.
-        logger.warning("code2wav runs without its Triton kernels: %s", error)
-        return None
-    return decoder_kernels

@@ -33,6 +33,11 @@ def attend(
     return output
 
 
+def try_out(device: torch.device) -> None:
+    heads = torch.zeros(1, 1, 3, 16, device=device)
+    attend(heads, heads, heads, heads.new_zeros(2, 1, 2, 1, 16), 0, 1e-6)
+
+
 # fmt: off
 @triton.jit
 def _turned(head, cos, sin, at, EPSILON: tl.constexpr, WIDTH: tl.constexpr):

@@ -25,6 +25,7 @@ from stagemesh.v1 import stage_pb2
 from stagemesh.wire.security import Security, SecurityError
 from stagemesh.wire.waiting import first_of
 from stagemesh_services.worker.gpu_gauges import watch_gpu_memory
+from stagemesh_services.worker.heap import keep_freed_memory, touch_spare_memory
 from stagemesh_services.worker.loading import LoadedStage, explain, load_stage
 from stagemesh_services.worker.service import Worker
 
@@ -59,6 +60,8 @@ async def _load(parent: Parent) -> LoadedStage:
     await stage.call_hook("warmup")
     # What is alive now stays alive, and scanning it all would pause requests for long.
     gc.freeze()
+    if device == "cuda":
+        touch_spare_memory()
     log.info("ready on %s after %.1f s", device, time.monotonic() - started)
     return stage
 
@@ -121,6 +124,8 @@ async def _work(parent: Parent) -> None:
 async def _main() -> None:
     parent = Parent()
     start_logging(parent.settings["title"])
+    if parent.settings["device"] == "cuda":
+        keep_freed_memory()
     status = 0
     try:
         await _work(parent)

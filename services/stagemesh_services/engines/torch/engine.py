@@ -33,16 +33,10 @@ from stagemesh_services.engines.interface import (
     check_prompt,
 )
 from stagemesh_services.engines.torch.hits import Hits
-from stagemesh_services.engines.torch.job import (
-    MAX_FORCED,
-    Job,
-    Result,
-    Sequence,
-    deliver,
-    next_piece,
-)
+from stagemesh_services.engines.torch.job import MAX_FORCED, Job, Sequence, next_piece
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
 from stagemesh_services.engines.torch.memory import default_sizes
+from stagemesh_services.engines.torch.outbox import Outbox, Result
 from stagemesh_services.engines.torch.picking import Pick, pick
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 from stagemesh_services.engines.torch.runner import Runner
@@ -99,7 +93,10 @@ class TorchEngine:
         self._hits = Hits(
             enable_prefix_caching is not False, runner.cache, self._hooks, prefill_tokens
         )
+        if runner.device.type == "cuda":
+            self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
         self._right_of_way = RightOfWay(feeds=True)
+        self._outbox = Outbox(may_hold=runner.device.type == "cuda")
         self._slots = itertools.count()
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
         self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
@@ -179,6 +176,7 @@ class TorchEngine:
                 if step := self._scheduler.schedule():
                     self._step(step)
                 else:
+                    self._outbox.send()
                     self._right_of_way.rest()
                     self._commands.get()()
         finally:
@@ -186,7 +184,7 @@ class TorchEngine:
             with self._stop_lock:
                 self._stopped = True
             self._take_commands()
-            deliver([(job, stopped_error()) for job in self._scheduler.jobs()])
+            self._outbox.send([(job, stopped_error()) for job in self._scheduler.jobs()])
 
     def _step(self, step: list[tuple[Job, int]]) -> None:
         began = time.monotonic()
@@ -194,7 +192,7 @@ class TorchEngine:
         if self._right_of_way.give_way(slack, lambda: not self._commands.empty()):
             return
         self._batch_size.observe(len(step))
-        deliver(self._postprocess(step, self._run(step)))
+        self._outbox.send_or_hold(self._postprocess(step, self._run(step)))
         self._step_seconds.observe(seconds := time.monotonic() - began)
         self._right_of_way.stepped(seconds)
         self._scheduler.end_step()
@@ -205,7 +203,7 @@ class TorchEngine:
 
     def _add(self, job: Job) -> None:
         if job.sequence.error:
-            deliver([(job, job.sequence.error)])
+            self._outbox.send([(job, job.sequence.error)])
         else:
             self._hits.apply_key(job)
             self._scheduler.add(job)
@@ -238,17 +236,18 @@ class TorchEngine:
             hook()
         except Exception as error:
             sequence.error = failure = as_failure(error)
-            deliver([(job, failure) for job in self._scheduler.jobs() if job.sequence is sequence])
+            jobs = self._scheduler.jobs()
+            self._outbox.send((job, failure) for job in jobs if job.sequence is sequence)
             self._scheduler.release(sequence)
 
     def _run(self, step: list[tuple[Job, int]]) -> list[Outcome]:
         pieces = [next_piece(job, count) for job, count in step]
+        choose = partial(pick, self._runner, self._grammars, step, self._outbox.send)
         try:
             if not self._hooks:
-                logits = self._runner.forward(pieces)
-                return [(e, None) for e in pick(self._runner, self._grammars, logits, step, None)]
+                return [(each, None) for each in choose(self._runner.forward(pieces), None)]
             logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
-            picks = pick(self._runner, self._grammars, logits, step, outputs)
+            picks = choose(logits, outputs)
             self._hits.keep_states(pieces, outputs.states)
             return list(zip(picks, outputs.finish(), strict=True))
         except Exception as error:

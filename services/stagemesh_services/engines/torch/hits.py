@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from stagemesh.limits import MIB
 from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.interface import Origin, StepOutput
 from stagemesh_services.engines.torch.attention import Piece
@@ -14,14 +15,24 @@ from stagemesh_services.engines.torch.job import Job, Sequence
 from stagemesh_services.engines.torch.kv_cache import KVCache, cells_of
 from stagemesh_services.engines.torch.naming import names_of, renamed
 
+_MOST_TOUCHED_BYTES = 2048 * MIB
+
 
 class Hits:
-    """`name` runs on the event loop, and the rest on the engine's thread."""
+    """While it serves, `name` runs on the event loop, and the rest on the engine's thread."""
 
     def __init__(self, is_on: bool, cache: KVCache, hooks: Hooks | None, step_tokens: int) -> None:
         self._is_on = is_on and (hooks is None or hooks.may_share)
         self._has_states = self._is_on and hooks is not None and hooks.emits_states
         self._cache, self._hooks, self._step_tokens = cache, hooks, step_tokens
+
+    def warm_up(self, no_states: torch.Tensor) -> None:
+        """The first copy loads a kernel, and each new page of states would stop a step."""
+        if self._is_on and self._cache.blocks > 1:
+            self._cache.copy(0, 1)
+        if self._has_states:
+            table = self._cache.table_for(no_states).flatten()
+            table[: _MOST_TOUCHED_BYTES // table.itemsize].zero_()
 
     async def name(self, job: Job, origin: Origin) -> None:
         if self._is_on and (job.embeds is not None or origin.positions):

@@ -1,11 +1,9 @@
-"""What the engine knows of a session and of each answer, and how results reach their reader."""
+"""What the engine knows of a session and of each answer."""
 
 from __future__ import annotations
 
 import asyncio
 import random
-from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -85,9 +83,6 @@ class Job:
         )
 
 
-Result = tuple[Job, Token | Exception]
-
-
 def next_piece(job: Job, count: int) -> Piece:
     sequence, start = job.sequence, job.sequence.cached
     tokens = sequence.tokens[start : start + count]
@@ -97,18 +92,3 @@ def next_piece(job: Job, count: int) -> Piece:
         embeds = sequence.embeds[first : first + tokens.count(EMBEDDED)]
     last_id = sequence.tokens[-1] if job.written else None
     return Piece(tokens, start, sequence.blocks, embeds, sequence.slot, last_id)
-
-
-def deliver(results: list[Result]) -> None:
-    """Wakes an event loop once for the whole step."""
-    by_loop: dict[asyncio.AbstractEventLoop, list[Result]] = defaultdict(list)
-    for result in results:
-        by_loop[result[0].loop].append(result)
-    for loop, each in by_loop.items():
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_put_all, each)
-
-
-def _put_all(results: list[Result]) -> None:
-    for job, result in results:
-        job.results.put_nowait(result)

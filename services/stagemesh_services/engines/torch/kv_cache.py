@@ -53,9 +53,13 @@ class KVCache:
 
         They are on the host, so that they take no room from keys and values.
         """
-        if self._states is None:
-            self._states = states.new_empty(self.blocks * BLOCK_TOKENS, states.shape[1])
-        self._states.index_copy_(0, torch.tensor(cells), states)
+        self.table_for(states).index_copy_(0, torch.tensor(cells), states)
+
+    def table_for(self, states: torch.Tensor) -> torch.Tensor:
+        shape, table = (self.blocks * BLOCK_TOKENS, states.shape[1]), self._states
+        if table is None or (table.shape, table.dtype) != (shape, states.dtype):
+            table = self._states = states.new_empty(shape)
+        return table
 
     def states(self, cells: list[int]) -> torch.Tensor:
         assert self._states is not None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from grpc import StatusCode
 
@@ -21,8 +23,9 @@ Pick = tuple[int, Logprobs | None] | MeshError
 def pick(
     runner: Runner,
     grammars: Grammars | None,
-    logits: torch.Tensor,
     step: list[tuple[Job, int]],
+    before_waiting: Callable[[], None],
+    logits: torch.Tensor,
     outputs: Outputs | None,
 ) -> list[Pick]:
     """One for each job. A GPU is still running the model, so the work up to `sample` is hidden."""
@@ -44,6 +47,7 @@ def pick(
     sampled = runner.sample(logits, draws)
     if outputs and due:
         outputs.draw_frames(sampled)
+    before_waiting()
     tokens = sampled.tolist()  # the step's one wait for the model
     logprobs = scores.of(tokens) if scores else {}
     return [

@@ -8,4 +8,4 @@ stages:
 edges:
   - {from: thinker, to: talker}
   - {from: talker, to: code2wav}
-limits: {max_wait: 1}
+limits: {max_wait: 2}

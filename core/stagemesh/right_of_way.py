@@ -21,8 +21,9 @@ _CELLS_A_SEAT, _CELL_NUMBERS = 8, 3
 # A process that has died or hung holds up nobody for longer.
 _POST_SECONDS = 0.25
 _POLL_SECONDS = 0.0002
-# An engine waits for at most this many times its own step, so that it is slowed and never stopped.
-_PATIENCE = 3
+# An engine waits for at most this many times its own step, so that it is slowed and never stopped:
+# for a stage that is more urgent, and for a later one that is as urgent.
+_PATIENCE, _COURTESY = 3, 1
 # Stages hear of one listener's slack at slightly different times.
 _SAME_SLACK = 0.1
 
@@ -68,7 +69,7 @@ class RightOfWay:
     def __init__(self, feeds: bool = False, seat: Seat | None = None) -> None:
         self._seat, self._feeds = seat or _seat, feeds
         self._cell = next(self._seat.free) if self._seat else 0
-        self._step_seconds, self._waits_until = 0.0, math.inf
+        self._step_seconds, self._waiting_since = 0.0, math.inf
 
     def give_way(self, slack: float, has_news: Callable[[], bool]) -> bool:
         """Whether it has waited, after which the step should be chosen again.
@@ -80,7 +81,7 @@ class RightOfWay:
         now, numbers, cell = time.monotonic(), self._seat.numbers, self._cell
         numbers[cell + 1], numbers[cell + 2] = slack, self._seat.depth
         numbers[cell] = now + _POST_SECONDS
-        self._waits_until = min(self._waits_until, now + _PATIENCE * self._step_seconds)
+        self._waiting_since = min(self._waiting_since, now)
         if not self._must_wait(self._seat, slack):
             return False
         time.sleep(_POLL_SECONDS)
@@ -89,22 +90,25 @@ class RightOfWay:
         return True
 
     def stepped(self, seconds: float) -> None:
-        self._step_seconds, self._waits_until = seconds, math.inf
+        self._step_seconds, self._waiting_since = seconds, math.inf
 
     def rest(self) -> None:
         """The engine has nothing to do."""
-        self._waits_until = math.inf
+        self._waiting_since = math.inf
         if self._seat:
             self._seat.numbers[self._cell] = 0
 
     def _must_wait(self, seat: Seat, slack: float) -> bool:
-        if (now := time.monotonic()) >= self._waits_until:
-            return False
-        numbers = seat.numbers.tolist()
+        now, numbers = time.monotonic(), seat.numbers.tolist()
         for cell in range(0, len(numbers), _CELL_NUMBERS):
             if numbers[cell] > now and cell not in seat.own:
                 theirs, depth = numbers[cell + 1], numbers[cell + 2]
-                is_next = self._feeds and depth > seat.depth and theirs <= slack + _SAME_SLACK
-                if theirs <= FIRST_SOUND_SECONDS and (slack > FIRST_SOUND_SECONDS or is_next):
+                steps = self._steps_to_wait(slack, theirs, depth > seat.depth)
+                if now - self._waiting_since < steps * self._step_seconds:
                     return True
         return False
+
+    def _steps_to_wait(self, slack: float, theirs: float, is_later: bool) -> float:
+        if theirs <= FIRST_SOUND_SECONDS < slack:
+            return _PATIENCE
+        return _COURTESY if self._feeds and is_later and theirs <= slack + _SAME_SLACK else 0

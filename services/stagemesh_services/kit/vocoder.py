@@ -21,6 +21,8 @@ from stagemesh_services.kit.vocoder_passes import Codec, Codes, WithContext, Wit
 _RESERVE_SECONDS = 0.25
 # The share of the slack above that reserve for which a chunk may gather frames.
 _GATHERING_SHARE = 0.5
+# A first chunk plays for this long, and for this share of the time that its caller has waited.
+_LEAST_FIRST_SECONDS, _SHARE_OF_WAIT = 0.03, 1 / 3
 _MOST_FIRST_FRAMES = 4
 # Nothing says how long a request's later turns have waited.
 _LATER_FIRST_FRAMES = 2
@@ -104,10 +106,11 @@ class Vocoder:
             yield Chunk(text=turn.take_text(), finish_reason=reason, segment_end=True)
 
     def _first_size(self, turn: int, admitted_at: float) -> int:
-        """Enough to play for as long as the caller has waited: a slow start means slow frames."""
+        """More, the longer the caller has waited: a slow start means slow frames."""
         if turn:
             return _LATER_FIRST_FRAMES
-        samples = (time.monotonic() - admitted_at) * self._rate + self._codec.held_samples
+        seconds = _LEAST_FIRST_SECONDS + _SHARE_OF_WAIT * (time.monotonic() - admitted_at)
+        samples = seconds * self._rate + self._codec.held_samples
         return max(1, min(math.ceil(samples / self._codec.frame_samples), _MOST_FIRST_FRAMES))
 
     def _checked(self, codes: Any) -> Codes:

@@ -18,6 +18,7 @@ from stagemesh_coordinator.cli.bench.questions import Question, Questions
 
 _FIRST_ANSWERS = 8
 _MOST_DRAIN_SECONDS = 3
+_AGAIN_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,15 @@ async def listeners(load: Load, count: float) -> Window:
             # Listed before it is due, so that a late loop cannot leave it out of the count.
             window.answers.append(answer := Answer(begin + at))
             await sleep_until(answer.due)
-            start(ask(load, question, answer))
+            start(insist(question, answer))
+
+        async def insist(question: Question, answer: Answer) -> None:
+            """The ramp's callers come faster than later ones, and the window needs them all."""
+            await ask(load, question, answer)
+            while answer.is_refused and time.monotonic() + _AGAIN_SECONDS < window.start:
+                await asyncio.sleep(_AGAIN_SECONDS)
+                window.answers.append(answer := Answer(answer.due))
+                await ask(load, question, answer)
 
         async def come_early() -> None:
             for at, seconds in ahead:

@@ -200,7 +200,7 @@ def test_a_pass_that_outlasts_its_request_leaves_nothing_for_the_slots_next(one_
     assert sound(asyncio.run(run(stage(slow, first_chunk_frames=2)))) == wanted(speech(9))
 
 
-@pytest.mark.parametrize(("waited", "first"), [(0, 1), (0.07, 1), (0.25, 2), (0.5, 3), (9, 4)])
+@pytest.mark.parametrize(("waited", "first"), [(0, 1), (0.07, 1), (0.25, 2), (0.6, 3), (9, 4)])
 def test_the_first_chunk_grows_with_the_callers_wait(waited, first, monkeypatch):
     monkeypatch.setattr(vocoder, "time", SimpleNamespace(monotonic=lambda: 100))
 

@@ -1,9 +1,11 @@
 import asyncio
 import threading
+import time
 
 import pytest
 
 from stagemesh import Batcher
+from stagemesh.telemetry.meter import METER, Meter
 
 
 def run_all(batcher, items):
@@ -23,6 +25,26 @@ def test_waiting_calls_share_a_batch_off_the_loop():
 
     assert run_all(Batcher(double, max_batch_size=3), range(5)) == [0, 2, 4, 6, 8]
     assert batches == [[0, 1, 2], [3, 4]]
+
+
+def test_a_batch_is_the_most_urgent_of_those_that_wait():
+    batches = []
+    batcher = Batcher(lambda items: batches.append(items) or items, max_batch_size=2)
+
+    async def listener(ahead):
+        METER.set(meter := Meter())
+        meter.urgency.runs_out_at = time.monotonic() + ahead
+        return await batcher(ahead)
+
+    assert run_all(listener, [300, 100, 400, 0, 200]) == [300, 100, 400, 0, 200]
+    assert batches == [[0, 100], [200, 300], [400]]
+
+
+def test_sizes_fill_a_batch_and_no_small_item_passes_a_large_one():
+    batches = []
+    batcher = Batcher(lambda items: batches.append(items) or items, 8, size=lambda item: item)
+    assert run_all(batcher, [3, 4, 6, 1, 20, 1]) == [3, 4, 6, 1, 20, 1]
+    assert batches == [[3, 4], [6, 1], [20], [1]]
 
 
 def test_a_bad_item_fails_alone():

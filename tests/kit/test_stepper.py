@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import aclosing, closing
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from grpc import StatusCode
 
 from stagemesh import MeshError, Stepper
 from stagemesh.telemetry.meter import METER, Meter
+from stagemesh.urgency import HIGH, LOW, Urgency
 
 
 @dataclass
@@ -71,6 +73,75 @@ def test_jobs_join_and_leave_between_steps_in_order(model):
     jobs = Count("a", 1), Count("b", 3), Count("q", 3), Count("d", 1), Count("e", 2)
     assert run_all(model, *jobs) == [[1], [1, 2, 3], [2], [1], [1, 2]]
     assert model.passes == ["abq", "bqd", "bqe", "e"]
+
+
+async def claiming(stepper, job, urgency):
+    METER.set(meter := Meter())
+    meter.urgency = urgency
+    outputs = await collect(stepper(job))
+    assert meter.waiting == 0
+    return outputs
+
+
+def test_each_step_takes_the_most_urgent(model):
+    now = time.monotonic()
+    claims = {
+        "l": Urgency(LOW, runs_out_at=now - 9),
+        "f": Urgency(runs_out_at=now + 900),
+        "a": Urgency(runs_out_at=now + 600),
+        "t": Urgency(),
+        "n": Urgency(is_heard=True),
+        "h": Urgency(HIGH),
+        "d": Urgency(runs_out_at=now),
+    }
+
+    async def main():
+        await asyncio.gather(*(claiming(model.stepper, Count(n, 1), u) for n, u in claims.items()))
+
+    asyncio.run(main())
+    assert model.passes == ["dhn", "taf", "l"]
+
+
+def test_a_running_job_yields_its_place_and_resumes_where_it_was(model):
+    claims = [Urgency(runs_out_at=time.monotonic() + ahead) for ahead in (600, 700, 800, 0)]
+
+    async def main():
+        model.gate.clear()
+        runs = [
+            claiming(model.stepper, Count(n, 3), u) for n, u in zip("abcd", claims, strict=True)
+        ]
+        ahead = asyncio.gather(*runs[:3])
+        await until(lambda: model.passes)
+        nearly_dry = asyncio.create_task(runs[3])
+        await asyncio.sleep(0)
+        model.gate.set()
+        return [*await ahead, await nearly_dry]
+
+    assert asyncio.run(main()) == [[1, 2, 3]] * 4
+    assert model.passes == ["abc", "dab", "dab", "dc", "c"]
+
+
+def test_a_deadline_that_moves_counts_from_the_next_step(model):
+    now = time.monotonic()
+    claims = {"a": Urgency(runs_out_at=now + 600), "b": Urgency(runs_out_at=now + 750)}
+
+    def advance(job, result):
+        claims[job.name].runs_out_at += 100
+        return model.advance(job, result)
+
+    async def main():
+        with closing(Stepper(model.forward, advance, max_batch_size=1)) as stepper:
+            await asyncio.gather(*(claiming(stepper, Count(n, 4), u) for n, u in claims.items()))
+
+    asyncio.run(main())
+    assert "".join(model.passes) == "aabababb"
+
+
+def test_a_job_takes_as_many_places_as_its_size(model):
+    model.stepper = Stepper(model.forward, model.advance, 4, size=lambda job: int(job.name))
+    with closing(model.stepper):
+        assert run_all(model, *(Count(size, 2) for size in "13922")) == [[1, 2]] * 5
+    assert model.passes == ["13", "13", "9", "9", "22", "22"]
 
 
 def test_a_job_fails_alone_and_no_other_skips_or_repeats_a_step(model):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from grpc import StatusCode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from stage_calls import call, ids_of, loaded, text_of
+from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Chunk, Image, MeshError
 from stagemesh_services.kit import run_stage
 from stagemesh_services.models.chat.stage import Chat
@@ -52,6 +53,23 @@ def checkpoint(tmp_path_factory):
 def chat(checkpoint):
     with loaded(Chat, checkpoint, **FLOAT32) as stage:
         yield stage
+
+
+def test_a_listener_who_is_nearly_dry_takes_the_place_of_one_far_ahead(checkpoint):
+    def start(stage, ahead, tokens):
+        params = {"max_tokens": tokens, "ignore_eos": True}
+        running = Call(stage, Chunk(text="Hello"), None, params=params)
+        running.task.meter.urgency.runs_out_at = time.monotonic() + ahead
+        return running
+
+    async def main(stage):
+        await anext(far := start(stage, 600, 400))
+        assert len(ids_of([chunk async for chunk in start(stage, 0, 4)])) == 4
+        assert not far.task.finished
+        far.task.cancel()
+
+    with loaded(Chat, checkpoint, max_batch_size=1, **FLOAT32) as stage:
+        asyncio.run(main(stage))
 
 
 def test_an_answer_is_one_chunk_for_each_token(chat):

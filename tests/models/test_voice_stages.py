@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -243,6 +244,37 @@ def test_a_short_request_does_not_wait_for_a_long_one(speak):
 
     asyncio.run(both())
     assert order == ["long", "short", "long", "long", "long"]
+
+
+@pytest.mark.parametrize("name", ["listen", "speak"])
+def test_the_listener_with_the_least_sound_left_is_served_first(request, name, clips, monkeypatch):
+    stage, served, go = request.getfixturevalue(name), [], threading.Event()
+    stepper, inputs = stage._batcher._stepper, spoken(clips[0])
+    step = stepper._step
+
+    def noted(entries):
+        assert go.wait(30)
+        served.extend(entry.meter for entry in entries)
+        step(entries)
+
+    async def main():
+        holder = asyncio.create_task(stage.warmup())
+        while not stepper._running:
+            await asyncio.sleep(0.002)
+        calls = [call(stage, inputs if name == "listen" else [Chunk(text="Yes.")]) for _ in "abc"]
+        meters = [each.task.meter for each in calls]
+        for meter, ahead in zip(meters, (600, 300, 0), strict=True):
+            meter.urgency.runs_out_at = time.monotonic() + ahead
+        async with asyncio.timeout(30):
+            while not all(meter.waiting for meter in meters):
+                await asyncio.sleep(0.002)
+        go.set()
+        await asyncio.gather(holder, *map(collect, calls))
+        return meters
+
+    monkeypatch.setattr(stepper, "_step", noted)
+    meters = asyncio.run(main())
+    assert served[1:4] == meters[::-1]
 
 
 def test_piper_imports_no_torch():

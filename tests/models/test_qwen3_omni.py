@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh.pipeline.spec import CodeSpec
+from stagemesh_services.engines.torch.scheduler import Scheduler
 from stagemesh_services.kit import Checkpoint, encode_png, pick
 from stagemesh_services.models.qwen3_omni import network, predictor, reference
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
@@ -117,6 +119,55 @@ def test_concurrent_requests_equal_generate(stages, expected):
     for got, wanted in zip(asyncio.run(together()), expected, strict=True):
         assert_same(got, wanted)
     assert len({str(codes_of(each[1:2])) for each in expected}) == len(PROMPTS)
+
+
+def test_a_request_alone_equals_generate(stages, expected):
+    assert_same(asyncio.run(speak(stages, PROMPTS[2])), expected[2])
+
+
+def test_more_requests_than_places_take_turns_and_equal_generate(
+    folder, stages, expected, monkeypatch
+):
+    yielded, set_back = set(), Scheduler._set_back
+    monkeypatch.setattr(Scheduler, "_set_back", lambda *a: yielded.add(a[0]) or set_back(*a))
+    args = {"dtype": "float32", "prefill_tokens": 16, "max_batch_size": 2}
+
+    async def listen(stage, chunks, params):
+        """Each chunk puts it behind all the others, as sound that is played would."""
+        running = Call(stage, *chunks, None, params=params, targets=["next"])
+        running.task.meter.urgency.is_heard, got = True, []
+        async for chunk in running:
+            running.task.meter.urgency.runs_out_at = time.monotonic() + 600
+            got.append(chunk)
+        return got
+
+    async def together(stage, inputs, params):
+        return await asyncio.gather(*(listen(stage, each, params) for each in inputs))
+
+    with loaded(Thinker, folder, **args) as thinker, loaded(Talker, folder, **args) as talker:
+        thought = asyncio.run(together(thinker, PROMPTS * 2, THINK))
+        said = asyncio.run(together(talker, thought, TALK))
+    assert len(yielded) == 2
+    heard = asyncio.run(together(stages[2], said, {}))
+    for *got, wanted in zip(thought, said, heard, expected * 2, strict=True):
+        assert_same(got, wanted)
+
+
+def test_bad_recordings_among_good_requests_fail_alone(stages, expected):
+    bad = {
+        "cannot decode the audio": Chunk(audio=Audio(file=b"RIFF" + bytes(99))),
+        "the audio takes": sound(200),
+    }
+
+    async def together():
+        prompts = [*PROMPTS[:3], *([sound(0.5), each] for each in bad.values()), *PROMPTS[3:]]
+        return await asyncio.gather(*(speak(stages, e) for e in prompts), return_exceptions=True)
+
+    results = asyncio.run(together())
+    for error, message in zip(results[3:5], bad, strict=True):
+        assert error.code.name == "INVALID_ARGUMENT" and message in error.message
+    for got, wanted in zip(results[:3] + results[5:], expected, strict=True):
+        assert_same(got, wanted)
 
 
 def test_a_later_turn_sees_the_history_and_the_talker_only_the_users_part(stages, whole):
@@ -247,7 +298,11 @@ def test_the_talker_starts_on_the_first_token_and_waits_for_each_next(stages, ex
     assert codes_of(asyncio.run(in_lockstep())) == codes_of(expected[0][1:2])
 
 
-def test_a_talker_that_loses_its_cache_says_the_same(folder, stages, expected, monkeypatch):
+@pytest.mark.parametrize("is_drawn", [False, True], ids=["greedy", "drawn"])
+def test_a_talker_that_loses_its_cache_says_the_same(
+    folder, stages, expected, monkeypatch, is_drawn
+):
+    talk = TALK | ({"temperature": 0.9, "seed": 5, "ignore_eos": True} if is_drawn else {})
     talker = loaded(Talker, folder, dtype="float32", prefill_tokens=16).thing
     scheduler = talker._model._engine._scheduler
     schedule = scheduler.schedule
@@ -261,10 +316,14 @@ def test_a_talker_that_loses_its_cache_says_the_same(folder, stages, expected, m
 
     evicted = []
     monkeypatch.setattr(scheduler, "schedule", evicting)
-    got = asyncio.run(speak((stages[0], talker, stages[2]), PROMPTS[3]))
+    got = asyncio.run(speak((stages[0], talker, stages[2]), PROMPTS[3], talk=talk))
     talker.close()
     assert evicted == [3, 9]
-    assert_same(got, expected[3])
+    if is_drawn:
+        undisturbed = run(stages[1], got[0], talk)
+        assert codes_of(got[1]) == codes_of(undisturbed) != codes_of(expected[3][1:2])
+    else:
+        assert_same(got, expected[3])
 
 
 def test_a_seed_repeats_sampled_speech_in_any_company(stages):

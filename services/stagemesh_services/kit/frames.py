@@ -102,8 +102,8 @@ class FramePlugin(FrameMaker):
         read = self._embed(*(upload(each, device) for each in inputs))[: len(places)]
         if len(places) == len(embeds):
             return {"inputs_embeds": embeds.copy_(read)}
-        at = upload(torch.from_numpy(np.array(places)), device)
-        return {"inputs_embeds": embeds.index_copy_(0, at, read.to(embeds.dtype))}
+        index = upload(torch.from_numpy(np.array(places)), device)
+        return {"inputs_embeds": embeds.index_copy_(0, index, read.to(embeds.dtype))}
 
     def draw_frames(self, tokens: torch.Tensor, hidden: torch.Tensor, batch: Batch) -> torch.Tensor:
         speeches = [self._speeches[slot] for slot in batch.slots]

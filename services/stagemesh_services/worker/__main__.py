@@ -82,7 +82,8 @@ async def _work(parent: Parent) -> None:
     if settings["device"] == "cuda":
         watch_gpu_memory()
     if seat := settings.get("seat"):
-        take_seat(Seat.on(*seat, depth=list(parent.pipeline.stages).index(settings["stage"])))
+        board, index = seat
+        take_seat(Seat.on(board, index, list(parent.pipeline.stages).index(settings["stage"])))
     service = stage_pb2.DESCRIPTOR.services_by_name["StageService"]
     tokens = security.caller_tokens(settings["listen"], settings["http"])
     render = _Labelled(settings["stage"]).render

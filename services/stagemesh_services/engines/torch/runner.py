@@ -138,7 +138,7 @@ class Runner:
     def _load_kernels(self, logits: torch.Tensor, max_batch_size: int) -> None:
         """Libraries choose their kernels by size, and load each when it is first used."""
         warm_pinned_memory()
-        head = getattr(self._model, "lm_head", None)
+        head: Any = getattr(self._model, "lm_head", None)
         for rows in range(1, max_batch_size + 1) if isinstance(head, torch.nn.Linear) else ():
             head(head.weight.new_zeros(1, rows, head.in_features))
         for power in range(1, max_batch_size.bit_length()):

@@ -16,6 +16,9 @@ from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 
 # How many tokens a job may be ahead of its reader before it pauses.
 MAX_UNREAD = 16
+# An answer that has lost its cache takes another's only with less sound left than this, and only
+# from one with this much more. Or answers that take turns would be computed again at every turn.
+_SWAP_SECONDS = 2.0
 
 
 class Scheduler:
@@ -35,7 +38,7 @@ class Scheduler:
         self._max_batch_size = max_batch_size
         self._prefill_tokens = prefill_tokens
         self._cache = cache
-        # Sequences that hold blocks without running, oldest first. Anyone may take theirs.
+        # Sequences that hold blocks without running, oldest first. Others may take theirs.
         self._idle: dict[Sequence, None] = {}
         self._clock, self._pace = clock, Pace()
         # When the present step began, and how many tokens of prompts it has.
@@ -95,12 +98,13 @@ class Scheduler:
 
     def _admit(self, ranked: list[Job]) -> None:
         """Gives the batch's places to the most urgent jobs that the cache has room for."""
-        was_running, chosen, is_full = set(self.running), [], False
+        chosen: list[Job] = []
+        was_running, is_full = set(self.running), False
         for job in ranked:
             if len(chosen) == self._max_batch_size:
                 break
             # Once one has found no room, only answers that are still in the cache may pass it.
-            may_start = not is_full or (job.has_begun and job.sequence.uncached == 1)
+            may_start = not is_full or (job.has_begun and job.sequence.blocks)
             if job in was_running or (may_start and self._start_running(job)):
                 chosen.append(job)
             else:
@@ -174,7 +178,10 @@ class Scheduler:
             kept = {each.sequence for each in (job, *self.running, *self._shielded_from(job))}
             if needed > self._cache.blocks - len(set().union(*(each.blocks for each in kept))):
                 return False
-            victims = deque(each for each in self._idle if each not in kept)
+            # Listeners go last, the furthest ahead first: the oldest would be the next to run.
+            slacks = {each.sequence: each.urgency.slack(self._began) for each in self.jobs()}
+            idle = (each for each in self._idle if each not in kept)
+            victims = deque(sorted(idle, key=lambda each: -slacks.get(each, math.inf)))
             while needed > self._cache.available:
                 self._evict(victims.popleft())
         if needed:
@@ -183,9 +190,14 @@ class Scheduler:
         return True
 
     def _shielded_from(self, job: Job) -> list[Job]:
-        """A newcomer takes no blocks from answers under way, which would soon take them back."""
+        """The answers under way whose blocks it leaves, since they would soon take them back."""
         if job.has_begun:
-            return []
+            slack = job.urgency.slack(self._began)
+            if job.sequence.uncached == 1 or slack == math.inf:
+                return []
+            ahead = slack + _SWAP_SECONDS if slack < _SWAP_SECONDS else math.inf
+            cached = (each for each in self.waiting if each.sequence.uncached == 1)
+            return [e for e in cached if e.has_begun and e.urgency.slack(self._began) < ahead]
         playing = [e for e in self.paused if not e.ready and e.urgency.runs_out_at < math.inf]
         yields = () if job.urgency.priority == LOW else (LOW,)
         others = (*self.waiting, *playing)

@@ -3,16 +3,19 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from paths import ROOT
+
+FILES = ("engines/test_gpu_kernels.py", "models/test_code2wav.py")
 
 
 def test_the_kernels_under_tritons_interpreter():
     pytest.importorskip("triton")
     # In a process of its own: Triton reads the variable when it is imported.
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    tests = str(Path(__file__).with_name("test_gpu_kernels.py"))
-    command = [sys.executable, "-m", "pytest", "-q", tests, "-k", "not draws and not 6-2-24"]
+    command = [sys.executable, "-m", "pytest", "-q", *(ROOT / "tests" / each for each in FILES)]
+    command += ["-m", "gpu", "-k", "not draws and not 6-2-24"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout

@@ -15,7 +15,7 @@ from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 from stagemesh_services.kit import Checkpoint
-from stagemesh_services.models.qwen3_omni import eyes
+from stagemesh_services.models.qwen3_omni import eyes, predictor
 from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 from stagemesh_services.models.qwen3_omni.network import load_part
 from stagemesh_services.models.qwen3_omni.predictor import Predictor
@@ -154,9 +154,33 @@ def test_the_code_predictors_kernels_give_its_own_codes(tmp_path, monkeypatch):
     inputs = [*torch.randn(2, 5, 32, generator=random), torch.rand(5, 3, generator=random)]
     wanted = Predictor(module)(*inputs)
     fused = Predictor(module.to(DEVICE))
-    assert (fused._attend is predictor_kernels.attend) == (DEVICE == "cuda")
-    monkeypatch.setattr(fused, "_attend", predictor_kernels.attend)
+    assert (fused._do is predictor_kernels) == (DEVICE == "cuda")
+    monkeypatch.setattr(fused, "_do", predictor_kernels)
     assert fused(*(each.to(DEVICE) for each in inputs)).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [3, 70, 130])
+def test_the_code_predictors_products_equal_torchs(count, dtype):
+    reads, writes = (40, 24) if INTERPRETED else (1024, 3072)
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(count, 2, reads, generator=random).to(DEVICE, dtype)[:, 1]
+    weight = (torch.randn(2 * writes, reads, generator=random) / reads**0.5).to(DEVICE, dtype)
+    for how in (False, True):
+        got = predictor_kernels.product(rows, weight, 0.1, how)
+        assert_near(got, predictor._product(rows, weight, 0.1, how), dtype)
+    got, wanted = rows.clone(), rows.clone()
+    predictor_kernels.product(rows, weight[:reads], add_to=got)
+    assert_near(got, predictor._product(rows, weight[:reads], add_to=wanted), dtype)
+
+
+def test_the_code_predictors_draws_reach_every_code_of_a_tie_and_none_beyond_top_p():
+    logits = torch.full((8, 100 if INTERPRETED else 2048), -9.0, device=DEVICE)
+    logits[:, [70, 5, 33, 2]] = torch.tensor([0.4, 0.22, 0.22, 0.16], device=DEVICE).log() + 9
+    logits[7] = torch.nan
+    draws = torch.tensor([0, 0.45, 0.5, 0.7, 0.75, 0.9, 1 - 2**-24, 0.5], device=DEVICE)
+    *codes, broken = predictor_kernels.pick(logits, draws, 50, 0.8).tolist()
+    assert codes == [70, 70, 5, 5, 33, 33, 33] and 0 <= broken < logits.shape[1]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,11 +7,11 @@ because a frame takes 75 passes through a layer, each too small to keep a GPU bu
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from stagemesh_services.kit import pick
 from stagemesh_services.models.qwen3_omni.kernels import kernels_for
@@ -21,18 +21,27 @@ TOP_K, TOP_P = 50, 0.8
 # Not cuDNN's, which compiles a plan for every shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-Attend = Callable[..., torch.Tensor]
+
+class Operations(NamedTuple):
+    """In torch, or as Triton kernels."""
+
+    product: Callable[..., torch.Tensor]
+    attend: Callable[..., torch.Tensor]
+    pick: Callable[..., torch.Tensor]
 
 
 class Predictor:
     def __init__(self, module: Any) -> None:
-        config, self._model, self._heads = module.config, module.model, module.lm_head
+        config, model = module.config, module.model
+        if config.attention_bias or config.hidden_act != "silu":
+            raise NotImplementedError("a code predictor must use silu, and no attention_bias")
         positions = torch.arange(config.num_code_groups, device=module.device)
-        cos, sin = self._model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
-        self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in self._model.layers]
+        cos, sin = model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
+        self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in model.layers]
+        self._heads = [_joined(model.norm, head) for head in module.lm_head]
+        self._embeddings, self._epsilon = model.codec_embedding, config.rms_norm_eps
         self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
-        kernels = kernels_for("predictor", module.device)
-        self._attend: Attend = kernels.attend if kernels else _attend
+        self._do = kernels_for("predictor", module.device) or Operations(_product, _attend, pick)
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
@@ -47,22 +56,21 @@ class Predictor:
         with sdpa_kernel(_KERNELS):
             for group, head in enumerate(self._heads):
                 for layer, cache in zip(self._layers, caches, strict=True):
-                    layer(states, self._attend, cache, start)
+                    layer(states, self._do, cache, start)
                 start += states.shape[1]
-                logits = head(_norm(self._model.norm, states[:, -1]))
-                codes.append(pick(logits, draws[:, group], TOP_K, TOP_P))
-                states = self._model.codec_embedding[group](codes[-1])[:, None]
+                logits = self._do.product(states[:, -1], head, self._epsilon)
+                codes.append(self._do.pick(logits, draws[:, group], TOP_K, TOP_P))
+                states = self._embeddings[group](codes[-1])[:, None]
         return torch.stack(codes, dim=1)
 
 
 class _Layer:
     def __init__(self, layer: Any, config: Any, cos: torch.Tensor, sin: torch.Tensor) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
-        if config.attention_bias:
-            raise NotImplementedError("a code predictor with attention_bias is not supported")
-        self._layer = layer
-        self._qkv = _joined(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._gate_up = _joined(mlp.gate_proj, mlp.up_proj)
+        attention, mlp, self._epsilon = layer.self_attn, layer.mlp, config.rms_norm_eps
+        projections = attention.q_proj, attention.k_proj, attention.v_proj
+        self._qkv, self._out = _joined(layer.input_layernorm, *projections), attention.o_proj.weight
+        self._gate_up = _joined(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
+        self._down = mlp.down_proj.weight
         # The weights of the query and key norms, and the signs of the rotation, folded into it.
         scales = torch.stack(
             [attention.q_norm.weight] * config.num_attention_heads
@@ -73,18 +81,31 @@ class _Layer:
         self._sin = (sin[:, None] * torch.cat([-right, left], dim=1)).to(scales.dtype)
 
     def __call__(
-        self, states: torch.Tensor, attend: Attend, cache: torch.Tensor, start: int
+        self, states: torch.Tensor, do: Operations, cache: torch.Tensor, start: int
     ) -> None:
         """Changes `states`, [requests, positions, hidden]. Several come only at the start."""
-        layer, rows = self._layer, states.view(-1, states.shape[2])
-        heads = linear(_norm(layer.input_layernorm, states), self._qkv)
-        epsilon, width = layer.self_attn.q_norm.variance_epsilon, self._cos.shape[2]
-        attended = attend(
-            heads.unflatten(2, (-1, width)), self._cos, self._sin, cache, start, epsilon
-        )
-        rows.addmm_(attended.flatten(0, 1), layer.self_attn.o_proj.weight.T)
-        gate, up = linear(_norm(layer.post_attention_layernorm, rows), self._gate_up).chunk(2, 1)
-        rows.addmm_(layer.mlp.act_fn(gate).mul_(up), layer.mlp.down_proj.weight.T)
+        rows, epsilon = states.view(-1, states.shape[2]), self._epsilon
+        heads = do.product(rows, self._qkv, epsilon).view(*states.shape[:2], -1, self._cos.shape[2])
+        attended = do.attend(heads, self._cos, self._sin, cache, start, epsilon)
+        do.product(attended.flatten(0, 1), self._out, add_to=rows)
+        do.product(do.product(rows, self._gate_up, epsilon, gated=True), self._down, add_to=rows)
+
+
+def _product(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float = 0.0,
+    gated: bool = False,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """A linear layer that is added to a residual, or else follows a norm."""
+    if add_to is not None:
+        return add_to.addmm_(rows, weight.T)
+    result = linear(rms_norm(rows, rows.shape[1:], eps=epsilon), weight)
+    if not gated:
+        return result
+    gate, up = result.chunk(2, dim=1)
+    return silu(gate).mul_(up)
 
 
 def _attend(
@@ -107,9 +128,6 @@ def _attend(
     return attended.transpose(1, 2).flatten(2)
 
 
-def _norm(module: Any, states: torch.Tensor) -> torch.Tensor:
-    return rms_norm(states, module.weight.shape, module.weight, module.variance_epsilon)
-
-
-def _joined(*projections: Any) -> torch.Tensor:
-    return torch.cat([each.weight for each in projections])
+def _joined(norm: Any, *projections: Any) -> torch.Tensor:
+    """With the weight of the norm before them folded in."""
+    return torch.cat([each.weight for each in projections]) * norm.weight

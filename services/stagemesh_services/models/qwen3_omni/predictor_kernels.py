@@ -1,4 +1,4 @@
-"""The code predictor's attention as one Triton kernel, in the place of ten small ones."""
+"""The code predictor's operations as Triton kernels: five for a layer, and one for a draw."""
 
 # Triton reads the annotations of a kernel itself.
 # mypy: disable-error-code="no-untyped-def"
@@ -8,6 +8,46 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+
+
+def _tile(count: int, writes: int) -> tuple[int, int, int, int]:
+    """Rows, columns, depth and stages. The tiles are small, so that the whole GPU reads weights."""
+    if count <= 32:
+        return 16, 16 if writes <= 2048 else 32, 256, 4
+    if writes <= 2048:
+        return (32, 32, 256, 3) if count <= 128 else (64, 32, 128, 4)
+    return 64, 32 if count <= 64 else 64, 128, 3
+
+
+def product(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float = 0.0,
+    gated: bool = False,
+    add_to: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """As the predictor's own `_product`."""
+    (count, reads), writes = rows.shape, len(weight) // (1 + gated)
+    output = rows.new_empty(count, writes) if add_to is None else add_to
+    lanes, columns, depth, stages = _tile(count, writes)
+    _product[triton.cdiv(count, lanes), triton.cdiv(writes, columns)](
+        *(rows, weight, output, count, rows.stride(0), epsilon, gated, add_to is not None),
+        *(reads, writes, lanes, columns, depth if rows.itemsize == 2 else 32),
+        num_stages=stages,
+    )
+    return output
+
+
+def pick(logits: torch.Tensor, draws: torch.Tensor, top_k: int, top_p: float) -> torch.Tensor:
+    """As the kit's `pick`."""
+    count, size = logits.shape
+    codes, top_k = logits.new_empty(count, dtype=torch.long), min(top_k, size)
+    _pick[(count,)](
+        *(logits, draws, codes, draws.stride(0), top_p, size, triton.next_power_of_2(size)),
+        *(top_k, triton.next_power_of_2(top_k)),
+        num_warps=8,
+    )
+    return codes
 
 
 def attend(
@@ -36,9 +76,61 @@ def attend(
 def try_out(device: torch.device) -> None:
     heads = torch.zeros(1, 1, 3, 16, device=device)
     attend(heads, heads, heads, heads.new_zeros(2, 1, 2, 1, 16), 0, 1e-6)
+    pick(heads[0, 0], heads[0, 0, :, 0], 2, 1.0)
 
 
 # fmt: off
+@triton.jit(do_not_specialize=["count"])
+def _product(
+    rows, weight, output, count, stride, epsilon, GATED: tl.constexpr, ADDS: tl.constexpr,
+    READS: tl.constexpr, WRITES: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):
+    row = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    result, up = tl.zeros([LANES, COLUMNS], tl.float32), tl.zeros([LANES, COLUMNS], tl.float32)
+    squares = tl.zeros([LANES, DEPTH], tl.float32)
+    for start in range(0, READS, DEPTH):
+        at = start + tl.arange(0, DEPTH)
+        live, inside = (row < count) & (at < READS)[None, :], (at < READS)[:, None]
+        given = tl.load(rows + row * stride + at[None, :], live, 0.0)
+        part, inside = weight + column * READS + at[:, None], inside & (column < WRITES)
+        result = tl.dot(given, tl.load(part, inside, 0.0), result, input_precision="ieee")
+        if GATED:
+            second = tl.load(part + WRITES * READS, inside, 0.0)
+            up = tl.dot(given, second, up, input_precision="ieee")
+        if not ADDS:
+            squares += given.to(tl.float32) * given.to(tl.float32)
+    target, wanted = output + row * WRITES + column, (row < count) & (column < WRITES)
+    if ADDS:
+        result += tl.load(target, wanted, 0.0)
+    else:
+        # The norm is a factor for each row, so it can follow the product.
+        factor = tl.rsqrt(tl.sum(squares, 1) / READS + epsilon)[:, None]
+        result *= factor
+        if GATED:
+            result *= tl.sigmoid(result) * up * factor
+    tl.store(target, result, wanted)
+
+
+@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["draws"])
+def _pick(
+    logits, draws, codes, stride, top_p, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    TOP: tl.constexpr, TOP_PADDED: tl.constexpr,
+):
+    row, at, rank = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, TOP_PADDED)
+    scores = tl.load(logits + row * SIZE + at, at < SIZE, float("-inf")).to(tl.float32)
+    best = tl.topk(scores, TOP_PADDED)
+    weights = tl.where(rank < TOP, tl.exp(best - tl.max(best)), 0.0)
+    sums = tl.cumsum(weights / tl.sum(weights), 0)
+    kept = tl.min(tl.where(sums < top_p, tl.max(sums), sums))
+    chosen = tl.sum((sums < tl.load(draws + row * stride) * kept).to(tl.int32))
+    score = tl.max(tl.where(rank == tl.minimum(chosen, TOP - 1), best, float("-inf")))
+    # Equal scores, which 16 bits make common, rank in the order of their codes.
+    ranks = tl.sum((best > score).to(tl.int32)) + tl.cumsum((scores == score).to(tl.int32), 0)
+    tl.store(codes + row, tl.minimum(tl.sum((ranks <= chosen).to(tl.int32)), SIZE - 1))
+
+
 @triton.jit
 def _turned(head, cos, sin, at, EPSILON: tl.constexpr, WIDTH: tl.constexpr):
     inside = at < WIDTH

@@ -22,7 +22,7 @@ _CELLS_A_SEAT, _CELL_NUMBERS = 8, 3
 _POST_SECONDS = 0.25
 _POLL_SECONDS = 0.0002
 # An engine waits for at most this many times its own step, so that it is slowed and never stopped:
-# for a stage that is more urgent, and for a later one that is as urgent.
+# for a stage whose step is pressing, and for a later one that is as urgent.
 _PATIENCE, _COURTESY = 3, 1
 # Stages hear of one listener's slack at slightly different times.
 _SAME_SLACK = 0.1
@@ -60,28 +60,26 @@ def take_seat(seat: Seat) -> None:
 
 
 class RightOfWay:
-    """One engine's place on the board. Where its process has no seat, it never waits.
+    """One engine's place on the board. Where its process has no seat, it never waits."""
 
-    With `feeds`, it also gives way to later stages that are as urgent: what it has made is of no
-    use to the listener until they have done their part.
-    """
-
-    def __init__(self, feeds: bool = False, seat: Seat | None = None) -> None:
-        self._seat, self._feeds = seat or _seat, feeds
+    def __init__(self) -> None:
+        self._seat, self._feeds = _seat, False
         self._cell = next(self._seat.free) if self._seat else 0
         self._step_seconds, self._waiting_since = 0.0, math.inf
 
-    def give_way(self, slack: float, has_news: Callable[[], bool]) -> bool:
+    def give_way(self, slack: float, has_news: Callable[[], bool], feeds: bool = False) -> bool:
         """Whether it has waited, after which the step should be chosen again.
 
-        `slack` is the first number of the step's most urgent `rank`.
+        `slack` is the first number of the step's most urgent `rank`. A step that is pressing never
+        waits. With `feeds`, others also give way to later stages that are as urgent, which have no
+        need of more input yet. The engine's batches grow meanwhile.
         """
         if self._seat is None:
             return False
         now, numbers, cell = time.monotonic(), self._seat.numbers, self._cell
         numbers[cell + 1], numbers[cell + 2] = slack, self._seat.depth
         numbers[cell] = now + _POST_SECONDS
-        self._waiting_since = min(self._waiting_since, now)
+        self._waiting_since, self._feeds = min(self._waiting_since, now), feeds
         if not self._must_wait(self._seat, slack):
             return False
         time.sleep(_POLL_SECONDS)
@@ -99,6 +97,8 @@ class RightOfWay:
             self._seat.numbers[self._cell] = 0
 
     def _must_wait(self, seat: Seat, slack: float) -> bool:
+        if slack <= FIRST_SOUND_SECONDS:
+            return False
         now, numbers = time.monotonic(), seat.numbers.tolist()
         for cell in range(0, len(numbers), _CELL_NUMBERS):
             if numbers[cell] > now and cell not in seat.own:
@@ -109,6 +109,6 @@ class RightOfWay:
         return False
 
     def _steps_to_wait(self, slack: float, theirs: float, is_later: bool) -> float:
-        if theirs <= FIRST_SOUND_SECONDS < slack:
+        if theirs <= FIRST_SOUND_SECONDS:
             return _PATIENCE
         return _COURTESY if self._feeds and is_later and theirs <= slack + _SAME_SLACK else 0

@@ -288,3 +288,16 @@ def test_closing_the_engine_ends_its_requests(start):
                 await collect(tokens)
 
     asyncio.run(main())
+
+
+def test_the_engine_stops_though_it_is_closed_while_it_takes_its_commands(start):
+    engine = start()
+
+    def close():
+        engine._stopped = True
+        engine._wake()
+
+    # The first ends its wait, so the second is one of those that it takes before a step.
+    engine._commands.put(lambda: engine._commands.put(close))
+    engine._thread.join(30)
+    assert not engine._thread.is_alive()

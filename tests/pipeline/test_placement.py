@@ -138,3 +138,12 @@ def test_stages_on_one_gpu_load_one_after_another(tmp_path):
     path = write_pipeline(tmp_path, {name: stage | {"args": {"log": str(log)}} for name in "ab"})
     with serving(path, env=with_stub_driver(tmp_path)):
         assert events(log) == ["loading-on-cuda", "loaded"] * 2
+
+
+def test_stages_on_one_gpu_share_a_board_for_their_right_of_way(tmp_path):
+    stage = {"uses": "stages:mark", "output": "data"}
+    stages = {name: stage | {"devices": gpu} for name, gpu in zip("abc", (0, 1, 0), strict=True)}
+    path = write_pipeline(tmp_path, stages, [{"from": "a", "to": "b"}, {"from": "b", "to": "c"}])
+    with serving(path, env=with_stub_driver(tmp_path)) as (_, client):
+        chunks = [each for each in client.generate("go", outputs=list("abc")) if each.data]
+    assert {e.source: e.data["marks"] for e in chunks} == {"a": [1], "b": None, "c": [1, 3]}

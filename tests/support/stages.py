@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from stagemesh import Audio, Batcher, Chunk, MeshError, Param
+from stagemesh import Audio, Batcher, Chunk, MeshError, Param, right_of_way
 
 
 def note(request, event):
@@ -346,3 +346,13 @@ async def gate(request):
         if chunk.data.get("hold"):
             await asyncio.Event().wait()
         yield chunk
+
+
+async def mark(request):
+    """Writes in its own seat on the GPU's board, and reports every mark that it finds."""
+    async for _ in request.inputs:
+        marks = None
+        if seat := right_of_way._seat:
+            seat.numbers[seat.own[0] + 1] = seat.depth + 1
+            marks = sorted(filter(None, seat.numbers.tolist()))
+        yield Chunk(data={"marks": marks})

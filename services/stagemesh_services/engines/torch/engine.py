@@ -94,8 +94,10 @@ class TorchEngine:
             enable_prefix_caching is not False, runner.cache, self._hooks, prefill_tokens
         )
         if runner.device.type == "cuda":
+            # The host's work is small from here on, and each thread's team would spin for it.
+            torch.set_num_threads(1)
             self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
-        self._right_of_way = RightOfWay(feeds=True)
+        self._right_of_way = RightOfWay()
         self._outbox = Outbox(may_hold=runner.device.type == "cuda")
         self._slots = itertools.count()
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
@@ -175,7 +177,7 @@ class TorchEngine:
                     self._ask_ready(self._hooks)
                 if step := self._scheduler.schedule():
                     self._step(step)
-                else:
+                elif not self._stopped:  # The wake-up of `close` may have been taken above.
                     self._outbox.send()
                     self._right_of_way.rest()
                     self._commands.get()()
@@ -187,9 +189,9 @@ class TorchEngine:
             self._outbox.send([(job, stopped_error()) for job in self._scheduler.jobs()])
 
     def _step(self, step: list[tuple[Job, int]]) -> None:
-        began = time.monotonic()
-        slack, *_ = self._scheduler.running[0].urgency.rank(began)
-        if self._right_of_way.give_way(slack, lambda: not self._commands.empty()):
+        began, first = time.monotonic(), self._scheduler.running[0].urgency
+        slack, *_ = first.rank(began)
+        if self._right_of_way.give_way(slack, lambda: not self._commands.empty(), first.is_heard):
             return
         self._batch_size.observe(len(step))
         self._outbox.send_or_hold(self._postprocess(step, self._run(step)))

@@ -1,0 +1,58 @@
+"""Which of a step's results wait for the next step's launch, and that none overtakes another."""
+
+import asyncio
+import time
+
+import pytest
+
+from stagemesh.urgency import Urgency
+from stagemesh_services.engines.interface import Sampling, Token
+from stagemesh_services.engines.torch.job import Job, Sequence
+from stagemesh_services.engines.torch.outbox import Outbox
+
+LAST, FAILURE = Token(2, "stop"), ValueError()
+
+
+def job_with(slack, is_heard=True):
+    job = Job(Sequence(), [0], Sampling(9), None)
+    job.urgency = Urgency(is_heard=is_heard, runs_out_at=time.monotonic() + slack)
+    return job
+
+
+async def arrived(job):
+    await asyncio.sleep(0)
+    return [job.results.get_nowait() for _ in range(job.results.qsize())]
+
+
+@pytest.mark.parametrize(
+    ("may_hold", "slack", "is_heard", "results", "is_held"),
+    [
+        (True, 600, True, [Token(1)], True),
+        (False, 600, True, [Token(1)], False),
+        (True, 0.1, True, [Token(1)], False),
+        (True, float("inf"), True, [Token(1)], False),
+        (True, float("inf"), False, [Token(1)], False),
+        (True, 600, True, [Token(1), LAST], False),
+        (True, 600, True, [Token(1), FAILURE], False),
+    ],
+)
+def test_only_speech_that_is_ahead_and_goes_on_is_held(may_hold, slack, is_heard, results, is_held):
+    async def run():
+        outbox, job = Outbox(may_hold), job_with(slack, is_heard)
+        outbox.send_or_hold([(job, each) for each in results])
+        at_once = await arrived(job)
+        outbox.send()
+        return at_once, await arrived(job)
+
+    assert asyncio.run(run()) == (([], results) if is_held else (results, []))
+
+
+def test_what_is_held_leaves_before_anything_later():
+    async def run():
+        outbox, job = Outbox(may_hold=True), job_with(600)
+        for token in (1, 2):
+            outbox.send_or_hold([(job, Token(token))])
+        outbox.send([(job, FAILURE)])
+        return await arrived(job)
+
+    assert asyncio.run(run()) == [Token(1), Token(2), FAILURE]

@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.process.heap import keep_freed_memory
 from stagemesh.process.server import Server, stop_signal
 from stagemesh.telemetry import metrics
 from stagemesh.v1 import live_pb2, mesh_pb2, stage_pb2
@@ -37,6 +38,7 @@ async def coordinate(
 ) -> None:
     """Serves until a signal. With `starts_workers`, stages that have no `address` run here."""
     stopping = stop_signal()
+    keep_freed_memory()
     memberships = [
         Membership(each, _among_peers(each, security), each.name if len(pipelines) > 1 else "")
         for each in pipelines

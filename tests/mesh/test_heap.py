@@ -1,4 +1,4 @@
-"""A GPU stage's host memory is reused without page faults."""
+"""Freed memory is reused without page faults."""
 
 import platform
 import subprocess
@@ -8,10 +8,10 @@ import pytest
 
 COUNT_FAULTS = """
 import resource, threading
-from stagemesh_services.worker import heap
+from stagemesh.process import heap
 if {keeps}:
-    heap.keep_freed_memory()
-    heap.touch_spare_memory()
+    heap.keep_freed_memory(128 << 20, one_heap=True)
+    heap.touch_memory(128 << 20)
 faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 before = faults()
 thread = threading.Thread(target=lambda: [b"x" * (1 << 20) for _ in range(100)])

@@ -15,8 +15,10 @@ from grpc import StatusCode
 from prometheus_client import Metric, generate_latest
 
 from stagemesh.errors import MeshError
+from stagemesh.limits import MIB
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.process.children import Parent
+from stagemesh.process.heap import keep_freed_memory, touch_memory
 from stagemesh.process.server import ListenError, Server, stop_signal
 from stagemesh.right_of_way import Seat, take_seat
 from stagemesh.telemetry import metrics
@@ -25,13 +27,14 @@ from stagemesh.v1 import stage_pb2
 from stagemesh.wire.security import Security, SecurityError
 from stagemesh.wire.waiting import first_of
 from stagemesh_services.worker.gpu_gauges import watch_gpu_memory
-from stagemesh_services.worker.heap import keep_freed_memory, touch_spare_memory
 from stagemesh_services.worker.loading import LoadedStage, explain, load_stage
 from stagemesh_services.worker.service import Worker
 
 log = logging.getLogger("stagemesh_services")
 
 _CLOSE_SECONDS = 10
+# Of the host's memory, for a stage on a GPU.
+_SPARE_BYTES = 192 * MIB
 
 
 class _Labelled:
@@ -61,7 +64,7 @@ async def _load(parent: Parent) -> LoadedStage:
     # What is alive now stays alive, and scanning it all would pause requests for long.
     gc.freeze()
     if device == "cuda":
-        touch_spare_memory()
+        touch_memory(_SPARE_BYTES)
     log.info("ready on %s after %.1f s", device, time.monotonic() - started)
     return stage
 
@@ -126,7 +129,7 @@ async def _main() -> None:
     parent = Parent()
     start_logging(parent.settings["title"])
     if parent.settings["device"] == "cuda":
-        keep_freed_memory()
+        keep_freed_memory(_SPARE_BYTES, one_heap=True)
     status = 0
     try:
         await _work(parent)

@@ -11,19 +11,33 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stagemesh.urgency import FIRST_SOUND_SECONDS
+from stagemesh.urgency import FIRST_SOUND_SECONDS, Urgency
 
-# A seat is a process, and each of its engines has a cell: when the post lapses, slack and depth.
-_CELLS_A_SEAT, _CELL_NUMBERS = 8, 3
+
+class _Post(NamedTuple):
+    """What an engine says of its step."""
+
+    lapses_at: float
+    slack: float
+    depth: float
+    is_starting: float
+
+
+# A seat is a process, and each of its engines has a cell for its post.
+_CELLS_A_SEAT, _CELL_NUMBERS = 8, len(_Post._fields)
 # A process that has died or hung holds up nobody for longer.
 _POST_SECONDS = 0.25
 _POLL_SECONDS = 0.0002
 # An engine waits for at most this many times its own step, so that it is slowed and never stopped:
 # for a stage whose step is pressing, and for a later one that is as urgent.
 _PATIENCE, _COURTESY = 3, 1
+# With less slack than this, a step waits for nobody.
+_RESERVE_SECONDS = 0.2
 # Stages hear of one listener's slack at slightly different times.
 _SAME_SLACK = 0.1
 
@@ -60,32 +74,33 @@ def take_seat(seat: Seat) -> None:
 
 
 class RightOfWay:
-    """One engine's place on the board. Where its process has no seat, it never waits."""
+    """One engine's place on the board. Where its process has no seat, it never waits.
 
-    def __init__(self) -> None:
-        self._seat, self._feeds = _seat, False
+    An engine that `feeds` later stages also lets them work off what it has given them.
+    """
+
+    def __init__(self, feeds: bool = False) -> None:
+        self._seat, self._feeds = _seat, feeds
         self._cell = next(self._seat.free) if self._seat else 0
         self._step_seconds, self._waiting_since = 0.0, math.inf
 
-    def give_way(self, slack: float, has_news: Callable[[], bool], feeds: bool = False) -> bool:
+    def give_way(self, step: Iterable[Urgency], has_news: Callable[[], bool]) -> bool:
         """Whether it has waited, after which the step should be chosen again.
 
-        `slack` is the first number of the step's most urgent `rank`. A step that is pressing never
-        waits. With `feeds`, others also give way to later stages that are as urgent, which have no
-        need of more input yet. The engine's batches grow meanwhile.
+        `step` has the most urgent first.
         """
-        if self._seat is None:
+        if (seat := self._seat) is None:
             return False
-        now, numbers, cell = time.monotonic(), self._seat.numbers, self._cell
-        numbers[cell + 1], numbers[cell + 2] = slack, self._seat.depth
-        numbers[cell] = now + _POST_SECONDS
-        self._waiting_since, self._feeds = min(self._waiting_since, now), feeds
-        if not self._must_wait(self._seat, slack):
-            return False
-        time.sleep(_POLL_SECONDS)
-        while self._must_wait(self._seat, slack) and not has_news():
+        now, step = time.monotonic(), list(step)
+        is_starting = any(each.is_starting for each in step)
+        ours = _Post(now + _POST_SECONDS, step[0].rank(now)[0], seat.depth, is_starting)
+        seat.numbers[self._cell : self._cell + _CELL_NUMBERS] = memoryview(array("d", ours))
+        self._waiting_since = min(self._waiting_since, now)
+        feeds, has_waited = self._feeds and step[0].is_heard, False
+        while self._must_wait(seat, ours, feeds) and not (has_waited and has_news()):
             time.sleep(_POLL_SECONDS)
-        return True
+            has_waited = True
+        return has_waited
 
     def stepped(self, seconds: float) -> None:
         self._step_seconds, self._waiting_since = seconds, math.inf
@@ -96,19 +111,21 @@ class RightOfWay:
         if self._seat:
             self._seat.numbers[self._cell] = 0
 
-    def _must_wait(self, seat: Seat, slack: float) -> bool:
-        if slack <= FIRST_SOUND_SECONDS:
-            return False
+    def _must_wait(self, seat: Seat, ours: _Post, feeds: bool) -> bool:
         now, numbers = time.monotonic(), seat.numbers.tolist()
-        for cell in range(0, len(numbers), _CELL_NUMBERS):
-            if numbers[cell] > now and cell not in seat.own:
-                theirs, depth = numbers[cell + 1], numbers[cell + 2]
-                steps = self._steps_to_wait(slack, theirs, depth > seat.depth)
-                if now - self._waiting_since < steps * self._step_seconds:
-                    return True
-        return False
+        cells = (at for at in range(0, len(numbers), _CELL_NUMBERS) if at not in seat.own)
+        others = (_Post(*numbers[at : at + _CELL_NUMBERS]) for at in cells if numbers[at] > now)
+        steps = max((_steps_to_wait(ours, theirs, feeds) for theirs in others), default=0)
+        return now - self._waiting_since < steps * self._step_seconds
 
-    def _steps_to_wait(self, slack: float, theirs: float, is_later: bool) -> float:
-        if theirs <= FIRST_SOUND_SECONDS:
-            return _PATIENCE
-        return _COURTESY if self._feeds and is_later and theirs <= slack + _SAME_SLACK else 0
+
+def _steps_to_wait(ours: _Post, theirs: _Post, feeds: bool) -> float:
+    if ours.is_starting or ours.slack <= _RESERVE_SECONDS:
+        return 0
+    is_fed = feeds and theirs.depth > ours.depth
+    if ours.slack <= FIRST_SOUND_SECONDS:
+        return _PATIENCE if is_fed and theirs.is_starting else 0
+    if theirs.slack <= FIRST_SOUND_SECONDS:
+        return _PATIENCE
+    # They need no more input yet, and this engine's batches grow meanwhile.
+    return _COURTESY if is_fed and theirs.slack <= ours.slack + _SAME_SLACK else 0

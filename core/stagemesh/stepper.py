@@ -137,8 +137,8 @@ class Stepper(Generic[Job, Output]):
     def _drain(self) -> None:
         while entries := self._admit():
             began, waiting = time.monotonic(), len(self._waiting)
-            slack, *_ = entries[0].meter.urgency.rank(began)
-            if not self._right_of_way.give_way(slack, partial(self._has_more_than, waiting)):
+            urgencies = (each.meter.urgency for each in entries)
+            if not self._right_of_way.give_way(urgencies, partial(self._has_more_than, waiting)):
                 self._step(entries)
                 self._right_of_way.stepped(time.monotonic() - began)
         self._right_of_way.rest()

@@ -15,6 +15,8 @@ PRIORITIES = {0: NORMAL, 1: LOW, 2: HIGH}
 # the streams that are further ahead, and never before one that is about to run dry.
 FIRST_SOUND_SECONDS = 0.5
 _UNHEARD_SECONDS = 1.5
+# About what a first chunk takes, with the frame after it.
+_FIRST_CHUNK_SECONDS = 0.2
 
 Rank = tuple[float, int, int, float]
 
@@ -32,16 +34,35 @@ class Urgency:
     admitted_at: float = field(default_factory=time.monotonic)
     # When the listener will have played all it has. Infinite before a turn's first sound.
     runs_out_at: float = math.inf
+    # When the turn's sound began, once it has.
+    began_at: float = -math.inf
+    # The seconds of the turn's sound that later stages can make of this stage's output so far.
+    supplied: float = 0.0
+
+    def follow(self, slack: float, now: float) -> None:
+        """Takes the listener's slack, which is infinite once a turn's sound is complete."""
+        if self.runs_out_at == math.inf:
+            self.began_at = now
+        self.runs_out_at = now + slack
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether a caller's first sound waits for this stage."""
+        is_silent = self.is_heard and self.runs_out_at == math.inf and self.priority != LOW
+        return is_silent and self.supplied <= _FIRST_CHUNK_SECONDS
 
     def slack(self, now: float) -> float:
-        """The seconds until the listener needs more. Infinite where nobody is listening yet."""
-        return math.inf if self.priority == LOW else self.runs_out_at - now
+        """The seconds until the listener needs more of this stage. Infinite if nobody listens."""
+        if self.priority == LOW:
+            return math.inf
+        return max(self.runs_out_at, self.began_at + self.supplied) - now
 
     def rank(self, now: float) -> Rank:
         """The lowest goes first."""
         if (slack := self.slack(now)) == math.inf and self.priority != LOW:
             is_pressing = self.is_heard or self.priority == HIGH
             slack = FIRST_SOUND_SECONDS if is_pressing else _UNHEARD_SECONDS
+            slack += max(0.0, self.supplied - _FIRST_CHUNK_SECONDS)
         return slack, -self.priority, self.place, self.admitted_at
 
 

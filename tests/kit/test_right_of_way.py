@@ -1,6 +1,5 @@
 """Engines on one GPU, on a fake clock that only their waiting moves."""
 
-import math
 import os
 from types import SimpleNamespace
 
@@ -8,9 +7,11 @@ import pytest
 
 from stagemesh import right_of_way
 from stagemesh.right_of_way import RightOfWay, Seat, new_board
+from stagemesh.urgency import LOW, Urgency
 
 STEP = 0.01
-PRESSING, AHEAD = 0.2, 3.0
+DRY, PRESSING, AHEAD = 0.1, 0.4, 3.0
+STARTING, BATCH, TEXT = "starting", "batch", "text"
 
 
 @pytest.fixture
@@ -24,50 +25,65 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def engines(monkeypatch):
-    """Two in the process of the first stage, and one in that of the second."""
+    """Two in the process of the first stage, of which one feeds, and one in that of the second."""
     board, made = new_board(2), []
     for index, count in enumerate((2, 1)):
         monkeypatch.setattr(right_of_way, "_seat", Seat.on(board, index, depth=index))
-        made += [RightOfWay() for _ in range(count)]
+        made += [RightOfWay(feeds=not number) for number in range(count)]
     os.close(board)
     for each in made:
         each.stepped(STEP)
     return made
 
 
-def steps_waited(clock, engine, slack, feeds=False):
-    began = clock.now
-    while engine.give_way(slack, lambda: False, feeds):
+def step(clock, *jobs):
+    named = {
+        STARTING: Urgency(is_heard=True),
+        BATCH: Urgency(LOW, is_heard=True),
+        TEXT: Urgency(),
+    }
+    return [named.get(job) or Urgency(is_heard=True, runs_out_at=clock.now + job) for job in jobs]
+
+
+def steps_waited(clock, engine, *jobs):
+    began, urgencies = clock.now, step(clock, *jobs)
+    while engine.give_way(urgencies, lambda: False):
         pass
     return round((clock.now - began) / STEP)
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "feeds", "steps"),
+    ("ours", "theirs", "if_it_feeds", "otherwise"),
     [
-        (AHEAD, PRESSING, False, 3),
-        (math.inf, PRESSING, False, 3),
-        (0.4, PRESSING, True, 0),
-        (PRESSING, AHEAD, True, 0),
-        (AHEAD, AHEAD, False, 0),
-        (AHEAD, AHEAD, True, 1),
-        (math.inf, math.inf, True, 1),
-        (AHEAD, 2 * AHEAD, True, 0),
+        ([AHEAD], [PRESSING], 3, 3),
+        ([BATCH], [STARTING], 3, 3),
+        ([TEXT], [PRESSING], 3, 3),
+        ([PRESSING], [DRY], 0, 0),
+        ([PRESSING], [DRY, STARTING], 3, 0),
+        ([PRESSING, STARTING], [STARTING], 0, 0),
+        ([DRY], [STARTING], 0, 0),
+        ([AHEAD], [AHEAD], 1, 0),
+        ([BATCH], [BATCH], 1, 0),
+        ([TEXT], [TEXT], 0, 0),
+        ([AHEAD], [2 * AHEAD], 0, 0),
     ],
 )
-def test_how_long_an_engine_waits_for_a_later_stage(clock, engines, ours, theirs, feeds, steps):
-    first, _, later = engines
-    assert steps_waited(clock, later, theirs) == 0
-    for _ in range(2):
-        assert steps_waited(clock, first, ours, feeds) == steps
-        first.stepped(STEP)
+def test_how_long_an_engine_waits_for_a_later_stage(
+    clock, engines, ours, theirs, if_it_feeds, otherwise
+):
+    first, beside, later = engines
+    assert steps_waited(clock, later, *theirs) == 0
+    for engine, steps in [(first, if_it_feeds), (beside, otherwise)] * 2:
+        assert steps_waited(clock, engine, *ours) == steps
+        engine.stepped(STEP)
 
 
-def test_an_earlier_stage_goes_first_only_when_it_is_pressing(clock, engines):
+def test_an_earlier_stage_goes_first_only_before_one_that_is_well_ahead(clock, engines):
     first, _, later = engines
     steps_waited(clock, first, AHEAD)
-    assert steps_waited(clock, later, AHEAD, feeds=True) == 0
-    steps_waited(clock, first, PRESSING)
+    assert steps_waited(clock, later, AHEAD) == 0
+    steps_waited(clock, first, STARTING)
+    assert steps_waited(clock, later, PRESSING) == 0
     assert steps_waited(clock, later, AHEAD) == 3
 
 
@@ -76,8 +92,9 @@ def test_nobody_waits_for_its_own_process_or_for_one_that_rests_or_has_died(cloc
     steps_waited(clock, first, PRESSING)
     assert steps_waited(clock, beside, AHEAD) == 0
     first.rest()
+    beside.rest()
     assert steps_waited(clock, later, AHEAD) == 0
-    steps_waited(clock, first, PRESSING)
+    steps_waited(clock, first, DRY)
     clock.sleep(1)
     later.stepped(STEP)
     assert steps_waited(clock, later, AHEAD) == 0
@@ -86,5 +103,5 @@ def test_nobody_waits_for_its_own_process_or_for_one_that_rests_or_has_died(cloc
 def test_news_ends_a_wait_so_that_the_step_is_chosen_again(clock, engines):
     first, _, later = engines
     steps_waited(clock, later, PRESSING)
-    assert first.give_way(AHEAD, lambda: True) and clock.now < 100 + STEP / 10
-    assert not first.give_way(PRESSING, lambda: False)
+    assert first.give_way(step(clock, AHEAD), lambda: True) and clock.now < 100 + STEP / 10
+    assert not first.give_way(step(clock, STARTING, AHEAD), lambda: False)

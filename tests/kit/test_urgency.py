@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from stagemesh.urgency import HIGH, LOW, FairLine, Urgency
 
 NOW = 100.0
@@ -64,3 +66,18 @@ def test_a_client_with_no_requests_left_is_forgotten():
     for place in places:
         line.leave("a", place, was_served=False)
     assert line.join("a") == places[0]
+
+
+def test_a_stage_is_less_urgent_by_the_sound_that_it_has_supplied():
+    urgency = Urgency(is_heard=True, supplied=0.16)
+    assert urgency.is_starting and urgency.rank(100)[0] == 0.5
+    urgency.supplied = 1.2
+    assert not urgency.is_starting and urgency.rank(100)[0] == pytest.approx(1.5)
+    urgency.follow(0.1, now=100)
+    urgency.follow(0.3, now=100.5)
+    assert urgency.slack(100.5) == pytest.approx(0.7)
+    urgency.follow(2.0, now=101)
+    assert urgency.slack(101) == 2
+    urgency.follow(math.inf, now=102)
+    urgency.follow(0.1, now=200)
+    assert urgency.slack(200) == pytest.approx(1.2)

@@ -38,7 +38,27 @@ def picture(width, height):
 
 
 # In mel frames: around a chunk of 100, a window of 800, a decoded block of 3,000, and a pass.
-FRAMES = (3, 8, 9, 37, 50, 98, 99, 100, 101, 200, 437, 799, 800, 801, 842, 1600, 3123, 13_000)
+FRAMES = (
+    3,
+    8,
+    9,
+    37,
+    50,
+    98,
+    99,
+    100,
+    101,
+    200,
+    437,
+    799,
+    800,
+    801,
+    842,
+    1600,
+    3123,
+    12_801,
+    13_000,
+)
 SIZES = ((20, 20), (64, 64), (100, 70), (32, 900), (256, 256), (300, 420), (640, 480), (650, 470))
 MEDIA = [*map(sound, FRAMES), *(picture(*each) for each in SIZES)]
 
@@ -136,6 +156,15 @@ def test_in_company_it_equals_transformers(made, reference):
     if made.mode == "buckets":
         assert {(16, 104), (2, 1216), (4, 576)} <= set(made.passes)
     assert bool(made.passes) == (made.mode != "cuda")
+
+
+@pytest.mark.parametrize("frames", [1500, 13_000])
+def test_a_loud_start_sets_the_floor_of_a_quiet_end(made, reference, frames):
+    samples = sound(frames).samples() * 1e-3
+    samples[:1600] = 0.9 * np.sin(np.arange(1600))
+    given = Audio.from_samples(samples, 16_000)
+    [[media]] = encode(made, [given])
+    assert_same(media, reference(given))
 
 
 def test_a_picture_beyond_the_buckets_runs_unpadded(made, reference):

@@ -13,7 +13,7 @@ from stagemesh import Chunk, Conversation, Param, Request, Turn, invalid
 from stagemesh.chunk import CLIENT, Message
 from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.kit.answer_parser import END_THINK, THINK, AnswerParser, Reasoning
-from stagemesh_services.kit.answer_reader import AnswerReader, Calls
+from stagemesh_services.kit.answer_reader import TEXT_IDS, AnswerReader, Calls
 from stagemesh_services.kit.checkpoint import Checkpoint
 from stagemesh_services.kit.choices import merged
 from stagemesh_services.kit.dialect import Dialect, described
@@ -145,18 +145,25 @@ class ChatModel:
         before: Sequence[int] = (),
         *,
         text_ids: bool = False,
+        token_seconds: float = 0.0,
     ) -> AsyncGenerator[Chunk, None]:
         """One turn's answer as text, which joins the history.
 
         With `text_ids`, that key of data has the ids that are now known to be neither reasoning
-        nor a call.
+        nor a call. If each is good for `token_seconds` of sound in a later stage, the answer is
+        less urgent by as much as it is ahead.
         """
         if parser and (await self._wishes(request)).count > 1:
             raise invalid("this model writes one answer at a time", "n")
         make = (lambda: parser) if parser else None
+        urgency = current_meter().urgency
         async with aclosing(self._answers(request, turn, prompt, make, before, text_ids)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+            try:
+                async for chunk in chunks:
+                    urgency.supplied += token_seconds * len(chunk.data.get(TEXT_IDS, ()))
+                    yield chunk
+            finally:
+                urgency.supplied = 0.0
 
     async def _inputs(self, request: Request) -> AsyncIterator[Chunk]:
         await self._wishes(request)  # for its errors, before any input is read

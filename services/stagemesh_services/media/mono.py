@@ -74,9 +74,11 @@ def _mix(block: Samples, size: int) -> Samples:
     Each frame of `size` and each band decides for itself, since a voice may be inverted in only a
     part of a recording, or under a hum that is not.
     """
+    if block.shape[1] == 1:
+        return np.ascontiguousarray(block[:, 0])
     channels = np.ascontiguousarray(block.T)
     mean = channels.mean(axis=0)
-    if len(channels) == 1 or not len(block):
+    if not len(block):
         return mean
     spectra = np.fft.rfft(channels.reshape(len(channels), -1, size))
     bands = np.arange(0, spectra.shape[-1], _BINS_A_BAND)

@@ -139,7 +139,7 @@ class WorkerRequest:
     def _follow(self, listener: Listener) -> None:
         """Takes the listener's deadline, and passes it to the producers that are still at work."""
         slack = listener.slack_seconds if listener.HasField("slack_seconds") else math.inf
-        self.urgency.runs_out_at = time.monotonic() + slack
+        self.urgency.follow(slack, time.monotonic())
         for link in self._inbound:
             if link.peer != INPUT and not self._lanes[link.peer].ended:
                 link.send(Frame(key=self._key, listener=listener))

@@ -97,7 +97,7 @@ class TorchEngine:
             # The host's work is small from here on, and each thread's team would spin for it.
             torch.set_num_threads(1)
             self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
-        self._right_of_way = RightOfWay()
+        self._right_of_way = RightOfWay(feeds=True)
         self._outbox = Outbox(may_hold=runner.device.type == "cuda")
         self._slots = itertools.count()
         self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
@@ -189,9 +189,8 @@ class TorchEngine:
             self._outbox.send([(job, stopped_error()) for job in self._scheduler.jobs()])
 
     def _step(self, step: list[tuple[Job, int]]) -> None:
-        began, first = time.monotonic(), self._scheduler.running[0].urgency
-        slack, *_ = first.rank(began)
-        if self._right_of_way.give_way(slack, lambda: not self._commands.empty(), first.is_heard):
+        began, urgencies = time.monotonic(), (job.urgency for job in self._scheduler.running)
+        if self._right_of_way.give_way(urgencies, lambda: not self._commands.empty()):
             return
         self._batch_size.observe(len(step))
         self._outbox.send_or_hold(self._postprocess(step, self._run(step)))

@@ -16,6 +16,8 @@ from stagemesh_services.engines.torch.kv_cache import KVCache, cells_of
 from stagemesh_services.engines.torch.naming import names_of, renamed
 
 _MOST_TOUCHED_BYTES = 2048 * MIB
+# Fewer than this cost an event loop less than a trip to a thread and back.
+_FEW_NAMES = 512
 
 
 class Hits:
@@ -35,7 +37,11 @@ class Hits:
             table[: _MOST_TOUCHED_BYTES // table.itemsize].zero_()
 
     async def name(self, job: Job, origin: Origin) -> None:
-        if self._is_on and (job.embeds is not None or origin.positions):
+        if not self._is_on or (job.embeds is None and not origin.positions):
+            return
+        if origin.keys and len(job.prompt) < _FEW_NAMES:
+            job.names = names_of(job.prompt, job.embeds, origin)
+        else:
             job.names = await asyncio.to_thread(names_of, job.prompt, job.embeds, origin)
 
     def admit(self, sequence: Sequence) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 
 BLOCK_TOKENS = 16
@@ -14,10 +16,21 @@ def blocks_for(tokens: int) -> int:
 class KVCache:
     """A cell holds one token. Cell `c` belongs to block `c // BLOCK_TOKENS`."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, like: KVCache | None = None) -> None:
+        """With `like`, a cache that has been used, tables of one shape are parts of one tensor."""
         self.blocks = blocks
-        self._layers: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._states: torch.Tensor | None = None
+        tables = [each for layer in like._layers for each in layer] if like else []
+        forms = [(each.shape[1:], each.dtype, each.device) for each in tables]
+        pools = {
+            form: tables[forms.index(form)].new_empty(count, blocks * BLOCK_TOKENS, *form[0])
+            for form, count in Counter(forms).items()
+        }
+        # Each is [tables, cells, heads, width], so that a copy is one launch for all the layers.
+        self._pools = list(pools.values())
+        parts = {form: iter(pool) for form, pool in pools.items()}
+        own = [next(parts[form]) for form in forms]
+        self._layers = list(zip(own[::2], own[1::2], strict=True))
 
     def layer(
         self, index: int, key: torch.Tensor, value: torch.Tensor
@@ -31,6 +44,7 @@ class KVCache:
             self._layers.append(
                 (key.new_empty(cells, *key.shape[1:]), value.new_empty(cells, *value.shape[1:]))
             )
+            self._pools += [each[None] for each in self._layers[index]]
         return self._layers[index]
 
     @property
@@ -39,11 +53,8 @@ class KVCache:
 
     @torch.inference_mode()
     def copy(self, source: int, target: int) -> None:
-        tables = [each for layer in self._layers for each in layer]
-        # One launch for all the layers.
-        torch._foreach_copy_(
-            [each[_cells(target)] for each in tables], [each[_cells(source)] for each in tables]
-        )
+        for pool in self._pools:
+            pool[:, _cells(target)] = pool[:, _cells(source)]
         if self._states is not None:
             self._states[_cells(target)] = self._states[_cells(source)]
 

@@ -70,8 +70,7 @@ class Runner:
         if blocks < blocks_for(context_length or 1):
             needed = -(-blocks_for(context_length or 1) * self.cache.block_bytes // MIB)
             raise invalid(f"one full context needs a kv_cache_mib of {needed}, not {budget // MIB}")
-        self.cache = KVCache(blocks)
-        self.forward([Piece([0], 0, [0])])  # allocates the cache, so a lack of memory shows now
+        self.cache = KVCache(blocks, like=self.cache)
         self._context_length = context_length or min(self._longest, blocks * BLOCK_TOKENS)
         return self._context_length
 

@@ -1,8 +1,7 @@
-"""The audio encoder, on transformers' weights. Its unit is one window of attention."""
+"""The audio encoder, on transformers' weights. It attends within windows of 8 seconds."""
 
 from __future__ import annotations
 
-import asyncio
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,21 +12,21 @@ from transformers import AutoFeatureExtractor
 from stagemesh import Audio, invalid
 from stagemesh_services.kit import Checkpoint, Encoder, Windows
 from stagemesh_services.models.qwen3_omni.attention import attend, avoid_cudnn_attention, key_mask
+from stagemesh_services.models.qwen3_omni.mel import Mel
 from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared, check_room
 
 Count = TypeVar("Count", int, torch.Tensor)
 
 _ROWS_A_SECOND = 13
-# Of whole windows: one costs a GPU little more than reading the weights, however short it is.
-_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
+# By whole windows: one costs a GPU little more than reading the weights, however short it is.
+_BATCHES = {1: (1, 2, 4, 8), 2: (1, 2, 3, 4, 6, 8), 4: (1, 2, 4), 8: (1,), 16: (1,)}
 
 
 class Ears:
     def __init__(self, checkpoint: Checkpoint, tower: Any) -> None:
         avoid_cudnn_attention()
-        self._mel = AutoFeatureExtractor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self._taper = torch.hann_window(self._mel.n_fft)
-        self._filters = torch.from_numpy(self._mel.mel_filters).float()
+        extractor = AutoFeatureExtractor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._mel = Mel(extractor, checkpoint.device)
         self._tower = tower
         self._convs = tower.conv2d1, tower.conv2d2, tower.conv2d3
         for conv in self._convs:
@@ -36,56 +35,64 @@ class Ears:
         # In mel frames. The convolutions see one chunk, and attention sees one window.
         self._chunk = 2 * tower.n_window
         self._window = tower.n_window_infer // self._chunk * self._chunk
-        example = torch.zeros(1, tower.num_mel_bins), torch.zeros(1, dtype=torch.bool)
-        buckets = [(batch, self._window) for batch in _BATCHES]
+        extra = self._mel.extra
         self._encoder = Encoder(
-            self._forward, checkpoint.device, example, buckets, rows=self._rows, name="audio"
+            self._forward,
+            checkpoint.device,
+            (torch.zeros(1, self._mel.hop), torch.zeros(1)),
+            [(each, n * self._window + extra) for n, sizes in _BATCHES.items() for each in sizes],
+            rows=lambda hops: self._rows(hops - extra),
+            name="audio",
         )
+        # The most frames in an item.
+        self._longest = max(_BATCHES) * self._window
 
     def prepare(self, audio: Audio, room: int) -> Prepared:
         """It blocks. `room` is what the context has left."""
-        rate, parts = self._mel.sampling_rate, []
+        rate, parts = self._mel.rate, []
         windows = Windows(rate, 30)
         for window in windows.feed(audio):
             parts.append(window)
             check_room("audio", sum(map(len, parts)) * _ROWS_A_SECOND // rate, room)
         samples = np.concatenate([np.zeros(0, np.float32), *parts, *windows.flush()])
-        if len(samples) < self._mel.n_fft:
+        if len(samples) < self._mel.width:
             cause = f"the audio lasts {1000 * len(samples) // rate} ms, too short to hear"
             raise invalid(cause, "audio")
-        frames = self._log_mel(torch.from_numpy(samples))
-        is_short = torch.full((len(frames),), len(frames) < self._chunk)
-        return Prepared((frames, is_short), self._rows(len(frames)))
+        hops, frames = self._mel.hops(samples), len(samples) // self._mel.hop
+        peak = self._mel.peak(hops) if frames > self._longest else -torch.inf
+        return Prepared((hops, torch.full((len(hops),), peak)), self._rows(frames))
 
     async def encode(self, prepared: Prepared, digest: bytes) -> Media:
-        windows = list(zip(*(each.split(self._window) for each in prepared.tensors), strict=True))
-        rows: list[torch.Tensor] = []
-        # A pass at a time, so that a question does not wait behind all of a long recording.
-        for at in range(0, len(windows), _BATCHES[-1]):
-            rows += await asyncio.gather(
-                *(self._encoder(*each) for each in windows[at : at + _BATCHES[-1]])
-            )
+        (hops, peaks), extra = prepared.tensors, self._mel.extra
+        # One item at a time, so that others' passes can come in between.
+        starts = range(0, len(hops) - extra, self._longest)
+        spans = (slice(at, at + self._longest + extra) for at in starts)
+        rows = [await self._encoder(hops[each], peaks[each]) for each in spans]
         return Media(torch.cat(rows) if rows[1:] else rows[0], digest=digest)
-
-    def _log_mel(self, samples: torch.Tensor) -> torch.Tensor:
-        """`[frames, bins]`, as the feature extractor gives them in twice the time."""
-        mel = self._mel
-        if mel.dither:
-            samples = samples + mel.dither * torch.randn_like(samples)
-        spectra = samples.stft(mel.n_fft, mel.hop_length, window=self._taper, return_complex=True)
-        spectra = spectra.T[:-1]
-        power = spectra.real.square().addcmul_(spectra.imag, spectra.imag)
-        levels = (power @ self._filters).clamp_(min=1e-10).log10_()
-        return levels.clamp_(min=levels.max() - 8).add_(4).div_(4)
 
     def _rows(self, frames: Count) -> Count:
         return frames // self._chunk * _halved(self._chunk, 3) + _halved(frames % self._chunk, 3)
 
     def _forward(
+        self, lengths: torch.Tensor, hops: torch.Tensor, peaks: torch.Tensor
+    ) -> torch.Tensor:
+        """A peak of minus infinity marks an item that is a whole recording."""
+        lengths, peaks = lengths - self._mel.extra, peaks[:, 0]
+        frames = self._mel(hops, lengths, peaks)
+        size = min(self._window, frames.shape[1])
+        windows = F.pad(frames, (0, 0, 0, -frames.shape[1] % size)).unflatten(1, (-1, size))
+        left = lengths[:, None] - size * torch.arange(windows.shape[1], device=hops.device)
+        is_short = ((lengths < self._chunk) & peaks.isinf())[:, None].expand_as(left)
+        # A window past the end counts as full, since attention needs keys.
+        own = left.clamp(max=size).masked_fill_(left <= 0, size)
+        rows = self._encode_windows(own.flatten(), windows.flatten(0, 1), is_short.flatten())
+        return rows.reshape(len(hops), -1, rows.shape[2])
+
+    def _encode_windows(
         self, lengths: torch.Tensor, frames: torch.Tensor, is_short: torch.Tensor
     ) -> torch.Tensor:
         tower = self._tower
-        hidden = self._convolve(lengths, frames, is_short[:, 0])[:, : self._rows(frames.shape[1])]
+        hidden = self._convolve(lengths, frames, is_short)[:, : self._rows(frames.shape[1])]
         mask = key_mask(self._rows(lengths), hidden)
         for layer, qkv in zip(tower.layers, self._qkv, strict=True):
             attention = layer.self_attn

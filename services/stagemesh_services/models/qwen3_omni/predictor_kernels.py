@@ -9,14 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
+# From here on, cuBLAS adds to a residual more quickly.
+_FEW_ROWS = 16
 
-def _tile(count: int, writes: int) -> tuple[int, int, int, int]:
+
+def _tile(count: int, adds: bool) -> tuple[int, int, int, int]:
     """Rows, columns, depth and stages. The tiles are small, so that the whole GPU reads weights."""
-    if count <= 32:
-        return 16, 16 if writes <= 2048 else 32, 256, 4
-    if writes <= 2048:
-        return (32, 32, 256, 3) if count <= 128 else (64, 32, 128, 4)
-    return 64, 32 if count <= 64 else 64, 128, 3
+    if adds:
+        return _FEW_ROWS, 16, 256, 4
+    return (64, 32, 128, 3) if count <= 64 else (64, 64 if count <= 128 else 128, 64, 4)
 
 
 def product(
@@ -28,8 +29,10 @@ def product(
 ) -> torch.Tensor:
     """As the predictor's own `_product`."""
     (count, reads), writes = rows.shape, len(weight) // (1 + gated)
+    if add_to is not None and count > _FEW_ROWS:
+        return add_to.addmm_(rows, weight.T)
     output = rows.new_empty(count, writes) if add_to is None else add_to
-    lanes, columns, depth, stages = _tile(count, writes)
+    lanes, columns, depth, stages = _tile(count, add_to is not None)
     _product[triton.cdiv(count, lanes), triton.cdiv(writes, columns)](
         *(rows, weight, output, count, rows.stride(0), epsilon, gated, add_to is not None),
         *(reads, writes, lanes, columns, depth if rows.itemsize == 2 else 32),

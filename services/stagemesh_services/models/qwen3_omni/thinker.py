@@ -35,6 +35,8 @@ from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 from stagemesh_services.models.qwen3_omni.senses import Senses
 
 _CONTEXT = ("user_text", "user_media", "is_media", "positions", "header", "marks")
+# The talker reads one token for each frame.
+_FRAME_SECONDS = 0.08
 T = TypeVar("T")
 
 
@@ -86,7 +88,9 @@ class Thinker:
             prompt = await _run(partial(prompt_of, pieces), is_short)
             hidden: list[torch.Tensor] | None = []
             is_heard = self._speaks and request.targets != {"client"}
-            answer = self._chat.answer(request, turn, prompt, text_ids=is_heard)
+            answer = self._chat.answer(
+                request, turn, prompt, text_ids=is_heard, token_seconds=_FRAME_SECONDS
+            )
             async with aclosing(answer) as chunks:
                 async for chunk in chunks:
                     chunk.data.pop("hidden_start", None)

@@ -30,11 +30,9 @@ class KVCache:
         self._pools = list(pools.values())
         parts = {form: iter(pool) for form, pool in pools.items()}
         own = [next(parts[form]) for form in forms]
-        self._layers = list(zip(own[::2], own[1::2], strict=True))
+        self._layers: list[tuple[torch.Tensor, ...]] = list(zip(own[::2], own[1::2], strict=True))
 
-    def layer(
-        self, index: int, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def layer(self, index: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """A layer's keys and values, each [cells, heads, width].
 
         They take their shape from the first rows stored, which no config field gives reliably.

@@ -12,11 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from stagemesh.errors import stopped_error
 from stagemesh.right_of_way import RightOfWay
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import Meter, current_meter
+from stagemesh.urgency import Rank, Urgency
 
 Job = TypeVar("Job")
 Output = TypeVar("Output")
@@ -35,6 +37,12 @@ class _Entry:
     # What the reader awaits. A cancel shows here at once, before the reader runs again.
     ready: asyncio.Future[None] = field(default_factory=asyncio.Future)
     paused: bool = False
+    # Its place in line and its age, where those are not its request's.
+    behind: tuple[int, float] | None = None
+
+    def rank(self, now: float) -> Rank:
+        rank = self.meter.urgency.rank(now)
+        return (*rank[:2], *self.behind) if self.behind else rank
 
 
 class Stepper(Generic[Job, Output]):
@@ -64,6 +72,7 @@ class Stepper(Generic[Job, Output]):
         self._max_batch_size, self._name, self._size = max_batch_size, name, size
         self._waiting: dict[_Entry, None] = {}
         self._running: dict[_Entry, None] = {}
+        self._served: WeakSet[Urgency] = WeakSet()
         self._closed = self._draining = False
         self._right_of_way = RightOfWay()
         self._lock = threading.RLock()
@@ -73,6 +82,7 @@ class Stepper(Generic[Job, Output]):
         """Closing it ends the job. The request is charged `input_tokens`, and its time in line."""
         entry, done = _Entry(job, min(self._size(job), self._max_batch_size)), False
         entry.meter.input_tokens += input_tokens
+        self._take_turn(entry)
         self._enqueue(entry)
         try:
             while not done:
@@ -96,6 +106,13 @@ class Stepper(Generic[Job, Output]):
             self._closed = True
             self._deliver({entry: stopped_error() for entry in self._running | self._waiting})
         self._thread.shutdown()
+
+    def _take_turn(self, entry: _Entry) -> None:
+        """A request that comes back goes behind the next newcomer, so long ones starve none."""
+        with self._lock:
+            if (urgency := entry.meter.urgency) in self._served:
+                places = (each.meter.urgency.place for each in self._waiting if not each.behind)
+                entry.behind = max(urgency.place, min(places, default=0)), time.monotonic()
 
     def _enqueue(self, entry: _Entry) -> None:
         with self._lock:
@@ -130,6 +147,7 @@ class Stepper(Generic[Job, Output]):
                 self._waiting[entry] = None
             for entry in chosen:
                 self._remove(entry)
+                self._served.add(entry.meter.urgency)
             self._running = dict.fromkeys(chosen)
             self._draining = bool(self._running)
             return list(self._running)
@@ -192,7 +210,7 @@ class Stepper(Generic[Job, Output]):
 
 def _most_urgent(entries: list[_Entry], room: int) -> list[_Entry]:
     now, chosen = time.monotonic(), []
-    for entry in sorted(entries, key=lambda each: each.meter.urgency.rank(now)):
+    for entry in sorted(entries, key=lambda each: each.rank(now)):
         if (room := room - entry.size) < 0:
             break
         chosen.append(entry)

@@ -21,7 +21,7 @@ _FIRST_CHUNK_SECONDS = 0.2
 Rank = tuple[float, int, int, float]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Urgency:
     """One request's claim on a stage. The event loop writes it, and engines read it."""
 

@@ -40,6 +40,22 @@ def test_a_batch_is_the_most_urgent_of_those_that_wait():
     assert batches == [[0, 100], [200, 300], [400]]
 
 
+def test_long_requests_take_turns_with_newcomers_and_starve_none():
+    order = []
+    batcher = Batcher(lambda items: order.extend(items) or items, max_batch_size=1)
+
+    async def request(place):
+        METER.set(meter := Meter())
+        meter.urgency.place = place
+        for _ in range(30 if place < 3 else 1):
+            await batcher(place)
+
+    run_all(request, range(23))
+    assert sorted(order) == [0] * 30 + [1] * 30 + [2] * 30 + list(range(3, 23))
+    # In the order of their places alone, 60 calls and more would come before the first short one.
+    assert order.index(3) < 8
+
+
 def test_sizes_fill_a_batch_and_no_small_item_passes_a_large_one():
     batches = []
     batcher = Batcher(lambda items: batches.append(items) or items, 8, size=lambda item: item)

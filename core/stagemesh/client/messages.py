@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 Params = Mapping[str, Mapping[str, Any]]
 
 # Half a minute of speech. One message is quicker than a stream, whose end has to be confirmed.
-_WHOLE_INPUT_BYTES = MIB
+WHOLE_INPUT_BYTES = MIB
 PRIORITY_NAMES = {"low": PRIORITY_LOW, "normal": PRIORITY_UNSPECIFIED, "high": PRIORITY_HIGH}
 
 
@@ -124,7 +124,7 @@ def add_whole_input(request: GenerateRequest, inputs: Any) -> Iterable[Any] | No
             raise invalid(f"input is a string, a Chunk or several, got {type(inputs).__name__}")
         return inputs
     encoded = [encode_input(item) for item in inputs]
-    if sum(len(each.payload) + 4 for each in encoded) > _WHOLE_INPUT_BYTES:
+    if sum(len(each.payload) + 4 for each in encoded) > WHOLE_INPUT_BYTES:
         return encoded
     request.inputs.extend([codec.parse(each.payload) for each in encoded])
     return None

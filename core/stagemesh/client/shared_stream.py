@@ -17,11 +17,11 @@ import grpc
 from grpc import StatusCode
 
 from stagemesh.chunk import INPUT
+from stagemesh.client.messages import WHOLE_INPUT_BYTES
 from stagemesh.errors import MeshError
 from stagemesh.v1.mesh_pb2 import GenerateRequest, GenerateResponse
 from stagemesh.v1.stage_pb2 import Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Inbound
-from stagemesh.wire.fragments import FRAGMENT_BYTES
 from stagemesh.wire.link import Link
 from stagemesh.wire.security import Metadata
 from stagemesh.wire.signal import Signal
@@ -51,7 +51,7 @@ class SharedStream:
                 self._link = Link("coordinator", self._receive)
                 self._dialling = asyncio.create_task(self._dial(self._link))
             return None
-        if not link.greeted.is_set() or request.ByteSize() > FRAGMENT_BYTES:
+        if not link.greeted.is_set() or request.ByteSize() > WHOLE_INPUT_BYTES:
             return None
         frame = Frame(key=next(self._keys))
         frame.call.request.CopyFrom(request)

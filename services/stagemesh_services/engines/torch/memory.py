@@ -36,7 +36,7 @@ def default_sizes(
 
 def warm_pinned_memory() -> None:
     """torch keeps what it has pinned, in powers of two. Pinning more holds up a step."""
-    sizes = [1 << power for power in range(3, 24) for _ in range(8 if power < 20 else 2)]
+    sizes = [1 << power for power in range(3, 24) for _ in range(8 if power < 22 else 2)]
     held = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
     held.clear()
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from stagemesh import Chunk, invalid
-from stagemesh_services.kit import Checkpoint, Encoder, Prompt
+from stagemesh_services.kit import Checkpoint, Prompt, graphed
 from stagemesh_services.models.qwen3_omni.prompt import FEW_ROWS
 
-_BUCKETS = ((1, 256), (8, 256), (1, 1024), (4, 1024), (1, 4096))
+_BUCKETS = (256, 1024, 4096)
 _NO_CODE = -1
 
 
@@ -30,15 +30,16 @@ class TalkerPrompts:
 
     def __init__(self, checkpoint: Checkpoint, talker: Any) -> None:
         self._talker, self._config, self._dtype = talker, talker.config, checkpoint.dtype
-        rows = torch.zeros(1, self._config.thinker_hidden_size, dtype=self._dtype)
-        self._example = rows, torch.zeros(1, dtype=torch.bool), torch.full((1,), _NO_CODE)
-        self._encoder = Encoder(
-            self._project, checkpoint.device, self._example, _BUCKETS, name="projection"
+        self._is_on_gpu = talker.device.type == "cuda"
+        examples = (
+            (self._zeros(size), torch.zeros(size, dtype=torch.bool), torch.full((size,), _NO_CODE))
+            for size in _BUCKETS
         )
+        self._projected = graphed(self._project, checkpoint.device, examples)
 
     def example(self) -> Chunk:
         """A reply's first chunk, for a question of one word and one row of media."""
-        rows = self._example[0].expand(3, -1)
+        rows = self._zeros(3)
         data = {"user_text": rows[:1], "user_media": rows[:1], "header": rows, "marks": rows}
         data |= {"is_media": torch.tensor([0, 1]), "positions": torch.zeros(2, 3)}
         return Chunk(embeds=rows[:1], data=data)
@@ -49,8 +50,16 @@ class TalkerPrompts:
             tensors, keys, positions = self._order(first, voice)
         else:
             tensors, keys, positions = await asyncio.to_thread(self._order, first, voice)
-        rows = await self._encoder(*tensors)
-        return Prompt.of([rows], keys=keys, positions=positions, data=first.data)
+        if self._is_on_gpu:
+            # On the engine's stream, so nothing waits for it: a wait would lose the GPU to others.
+            rows = self._projected(*(each.pin_memory() for each in tensors))
+        else:
+            rows = await asyncio.to_thread(self._projected, *tensors)
+        # `of` copies the rows, which the next call writes over.
+        return Prompt.of([rows[: len(keys)]], keys=keys, positions=positions, data=first.data)
+
+    def _zeros(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, self._config.thinker_hidden_size, dtype=self._dtype)
 
     def _order(self, first: Chunk, voice: str) -> _Ordered:
         config, data = self._config, first.data
@@ -82,7 +91,7 @@ class TalkerPrompts:
         return _Ordered(tensors, keys, [] if is_usual else positions.tolist())
 
     def _project(
-        self, lengths: torch.Tensor, rows: torch.Tensor, is_media: torch.Tensor, codes: torch.Tensor
+        self, rows: torch.Tensor, is_media: torch.Tensor, codes: torch.Tensor
     ) -> torch.Tensor:
         """Both projections of every row, since picking rows would wait for the GPU."""
         talker = self._talker

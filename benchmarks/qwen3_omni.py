@@ -1,6 +1,6 @@
 """Qwen3-Omni on one GPU, with random weights at real size, spoken questions and default settings.
 
-    python -m benchmarks.qwen3_omni [--only CASE...] [--levels N...] [--tiny] [--out DIR]
+    python -m benchmarks.qwen3_omni [--only CASE...] [--levels N...] [--even-routing] [--out DIR]
 
 One launch serves every case, and each figure comes with a profile. The callers are those of
 `stagemesh bench`. `generate` times one typed request against transformers, if `--only` names it.
@@ -93,7 +93,6 @@ class Cases:
 
     def report(self, name: str, window: Window, offered: int) -> Figures:
         level = self.results[name] = figures(window, offered) | {"profile": self.profiler.last()}
-        level["missed"] = Targets().missed(level)
         lines = [f"{name}: {as_line(level)}", *profiles.as_lines(level["profile"])]
         print(*lines, *[stages_as_line(level)] * bool(level["stages"]), sep="\n  ", flush=True)
         wrong = wrong_lengths(window)
@@ -127,8 +126,9 @@ class Cases:
     async def listeners(self) -> None:
         async def measure(count: int) -> Figures:
             window = await listeners(self.load, count)
-            self.levels.append(self.report(f"{count} listeners", window, count))
-            return self.levels[-1]
+            self.levels.append(level := self.report(f"{count} listeners", window, count))
+            level["missed"] = Targets().missed(level)
+            return level
 
         for count in self.args.levels:
             await measure(count)
@@ -250,6 +250,7 @@ def arguments() -> argparse.Namespace:
     tiny, add = "--tiny" in sys.argv, parser.add_argument
     add("--only", nargs="+", choices=CASES, default=CASES[:-1], help="they run in this order")
     add("--tiny", action="store_true", help="a tiny model and a light load, to try this script")
+    add("--even-routing", action="store_true", help="sends every row to experts of its own")
     add("--set", action="append", default=[], help="overrides a pipeline key")
     add("--out", type=Path, metavar="DIR", help="gets the figures as JSON, and the plot")
     add("--rounds", type=int, default=2 if tiny else 5, help="of callers who come at once")
@@ -267,6 +268,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = write_checkpoint(Path(name), full_size=not args.tiny)
         overrides = [f"stages.{stage}.args.load_format=dummy" for stage in STAGES] + args.set
+        for stage in STAGES[:2] if args.even_routing else ():
+            overrides.append(f"stages.{stage}.plugin=benchmarks.even_routing:EvenRouting")
         start = time.perf_counter()
         with stagemesh.launch(folder, overrides=overrides) as client:
             print(f"ready after {time.perf_counter() - start:.0f} s", flush=True)

@@ -70,21 +70,22 @@ def test_every_caller_asks_something_new_and_gets_its_own_length(mesh, tmp_path)
 
 def test_a_stall_after_the_window_counts_and_the_load_goes_on_until_then(mesh):
     seen, window = level(mesh, stall=2.5)
-    assert (seen["answers"], seen["dry"], seen["dry_share"], seen["errors"]) == (10, 10, 1, {})
+    assert len(window.counted) == 10 < seen["dry"]  # Those of the ramp stall in the window too.
+    assert (seen["dry_share"], seen["errors"]) == (1, {})
     assert max(each.due for each in window.answers) > window.end + 1
 
 
-def test_refusals_are_apart_from_the_dry_share_of_those_admitted(mesh):
-    seen, window = level(mesh, (0.2, 1), fail="RESOURCE_EXHAUSTED", fail_over=6, stall=1.5)
-    long = sum(each.params["speak"]["frames"] > 6 for each in window.counted)
-    assert 0 < long < 10
-    assert (seen["refused_share"], seen["dry"], seen["dry_share"]) == (long / 10, 10 - long, 1)
-    assert seen["errors"] == {}
+def test_refusals_are_apart_from_the_dry_share_of_those_admitted(tmp_path):
+    with launch(write_pipeline(tmp_path, SPEAK, limits={"max_requests": 14})) as mesh:
+        seen, _ = level(mesh, stall=2.5)
+    assert 0 < seen["refused"] < 10
+    assert (seen["dry_share"], seen["errors"]) == (1, {})
 
 
 def test_speech_that_is_cut_off_is_dry_and_not_refused(mesh):
     seen, _ = level(mesh, fail="RESOURCE_EXHAUSTED", fail_at=1, stall=0.5)
-    assert (seen["refused"], seen["dry"], seen["errors"]) == (0, 10, {"RESOURCE_EXHAUSTED": 10})
+    assert seen["dry"] == seen["answers"] >= 10
+    assert (seen["refused"], seen["errors"]) == (0, {"RESOURCE_EXHAUSTED": seen["dry"]})
 
 
 def test_callers_who_hear_nothing_give_up_and_fail(mesh):

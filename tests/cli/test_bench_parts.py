@@ -3,6 +3,7 @@
 import asyncio
 import io
 import itertools
+import math
 import random
 import time
 import wave
@@ -10,8 +11,9 @@ import wave
 import numpy as np
 import PIL.Image
 import pytest
+from grpc import StatusCode
 
-from stagemesh import Image
+from stagemesh import Audio, Image, MeshError
 from stagemesh_coordinator.cli.bench.callers import arrivals, head_start
 from stagemesh_coordinator.cli.bench.capacity import Targets, capacity_of, search
 from stagemesh_coordinator.cli.bench.figures import as_line, figures
@@ -140,3 +142,19 @@ def test_the_search(most, first, tried, capacity):
 def test_a_lucky_level_above_a_failed_one_is_not_the_capacity():
     levels = [{"offered": n, "missed": ["dry"] * (n == 20)} for n in (10, 20, 30)]
     assert capacity_of(levels) == 10
+
+
+def test_a_ramps_stream_that_breaks_in_the_window_counts_and_so_does_a_stage_out_of_memory():
+    window = Window(time.monotonic(), math.inf)
+    whole, dry, earlier = (Answer(window.start - 1) for _ in range(3))
+    for answer, samples in ((whole, 10**6), (dry, 1), (dry, 1), (earlier, 1), (earlier, 1)):
+        answer.hear(Audio(pcm=bytes(2 * samples), sample_rate=10_000))
+        time.sleep(0.001)
+    earlier.dry_at = window.start - 0.5
+    full = MeshError(StatusCode.RESOURCE_EXHAUSTED, "no room")
+    broken = MeshError(StatusCode.RESOURCE_EXHAUSTED, "out of memory", "thinker")
+    window.answers += [whole, dry, earlier, Answer(window.start - 1, error=full)]
+    window.answers += [Answer(window.start, error=each) for each in (full, broken)]
+    window.end = time.monotonic()
+    got = figures(window, 3)
+    assert (got["dry"], got["refused"], got["errors"]) == (1, 1, {"RESOURCE_EXHAUSTED": 1})

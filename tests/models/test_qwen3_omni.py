@@ -317,10 +317,10 @@ def test_a_talker_that_loses_its_cache_says_the_same(
     evicted = []
     monkeypatch.setattr(scheduler, "schedule", evicting)
     got = asyncio.run(speak((stages[0], talker, stages[2]), PROMPTS[3], talk=talk))
+    undisturbed = run(talker, got[0], talk)
     talker.close()
     assert evicted == [3, 9]
     if is_drawn:
-        undisturbed = run(stages[1], got[0], talk)
         assert codes_of(got[1]) == codes_of(undisturbed) != codes_of(expected[3][1:2])
     else:
         assert_same(got, expected[3])

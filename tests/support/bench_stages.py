@@ -19,7 +19,6 @@ FRAME = Audio(pcm=b"\1\0" * round(RATE * FRAME_SECONDS), sample_rate=RATE)
     wait=Param(float, 0.0),
     stall=Param(float, 0.0),
     fail=Param(str, ""),
-    fail_over=Param(int, 0),
     fail_at=Param(int, 0),
     log=Param(str, ""),
 )
@@ -39,7 +38,7 @@ async def speak(request):
             print(json.dumps(heard), file=log)
     await asyncio.sleep(params["wait"])
     for at, frames in enumerate([params["frames"] - 1, 1]):
-        if params["fail"] and at == params["fail_at"] and params["frames"] > params["fail_over"]:
+        if params["fail"] and at == params["fail_at"]:
             raise MeshError(StatusCode[params["fail"]], "as asked")
         yield Chunk(audio=Audio(pcm=FRAME.pcm * frames, sample_rate=RATE))
         await asyncio.sleep(0 if at else params["stall"])

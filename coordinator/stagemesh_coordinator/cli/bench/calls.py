@@ -93,7 +93,7 @@ async def _hold(load: Load, window: Window, chance: random.Random) -> None:
         if answer and not answer.is_whole:
             answer.error = error
         # A call that is refused or lost at any time is one fewer in the window.
-        if answer not in window.counted or (answer and answer.is_whole):
+        if answer not in window.judged or (answer and answer.is_whole):
             window.answers.append(Answer(window.start, error=error))
 
 

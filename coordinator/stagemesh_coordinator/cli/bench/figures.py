@@ -25,7 +25,7 @@ def spread_ms(seconds: Iterable[float]) -> dict[str, float] | None:
 
 
 def figures(window: Window, offered: float) -> Figures:
-    counted, seconds = window.counted, window.end - window.start
+    counted, seconds = window.judged, window.end - window.start
     admitted = [each for each in counted if not each.is_refused]
     errors = [each.error for each in admitted if each.error]
     sounded = [(each, each.first_sound) for each in admitted if each.first_sound]

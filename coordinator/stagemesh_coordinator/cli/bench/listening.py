@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
@@ -31,15 +32,18 @@ class Answer:
     # When each piece came, when it began to play, and its seconds.
     pieces: list[tuple[float, float, float]] = field(default_factory=list)
     playback: Playback = field(default_factory=Playback)
+    # When it last ran dry.
+    dry_at: float = -math.inf
     is_whole: bool = False
     error: MeshError | None = None
     summary: Summary | None = None
 
     def hear(self, audio: Audio, turn: int = 0) -> None:
-        now, before = time.monotonic(), self.playback.seconds
+        now, before, gaps = time.monotonic(), self.playback.seconds, self.playback.underruns
         if (left := self.playback.add(audio, turn)) is not None:
             seconds = self.playback.seconds - before
             self.first_sound = self.first_sound or now
+            self.dry_at = now if self.playback.underruns > gaps else self.dry_at
             self.pieces.append((now, now + left - seconds, seconds))
 
     def end(self) -> None:
@@ -53,8 +57,10 @@ class Answer:
 
     @property
     def is_refused(self) -> bool:
-        code = self.error and self.error.code
-        return code is StatusCode.RESOURCE_EXHAUSTED and not self.pieces
+        """A stage that runs out of memory has the same status, and has failed."""
+        if self.error is None or self.error.stage or self.pieces:
+            return False
+        return self.error.code is StatusCode.RESOURCE_EXHAUSTED
 
     @property
     def ran_dry(self) -> bool:
@@ -69,7 +75,7 @@ class Answer:
 
 @dataclass
 class Window:
-    """`answers` has those of the ramp and the tail too. They load the mesh, and are not judged."""
+    """`answers` has those of the ramp and the tail too, which load the mesh."""
 
     start: float
     end: float
@@ -80,6 +86,12 @@ class Window:
     @property
     def counted(self) -> list[Answer]:
         return [each for each in self.answers if self.start <= each.due < self.end]
+
+    @property
+    def judged(self) -> list[Answer]:
+        """Also those of the ramp that failed, or ran dry once the window had begun."""
+        ramp = (each for each in self.answers if each.due < self.start and not each.is_refused)
+        return [*self.counted, *(each for each in ramp if each.error or each.dry_at >= self.start)]
 
     async def settle(self, patience: float) -> None:
         """Waits for the counted answers. One that is silent for `patience` seconds has failed."""

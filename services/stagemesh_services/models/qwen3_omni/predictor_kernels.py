@@ -80,6 +80,8 @@ def try_out(device: torch.device) -> None:
     heads = torch.zeros(1, 1, 3, 16, device=device)
     attend(heads, heads, heads, heads.new_zeros(2, 1, 2, 1, 16), 0, 1e-6)
     pick(heads[0, 0], heads[0, 0, :, 0], 2, 1.0)
+    rows = torch.zeros(256, 1024, dtype=torch.float16, device=device)
+    product(rows, rows, 1e-6, gated=True)  # The largest tiles, which not every GPU has room for.
 
 
 # fmt: off
@@ -92,7 +94,6 @@ def _product(
     row = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     result, up = tl.zeros([LANES, COLUMNS], tl.float32), tl.zeros([LANES, COLUMNS], tl.float32)
-    squares = tl.zeros([LANES, DEPTH], tl.float32)
     for start in range(0, READS, DEPTH):
         at = start + tl.arange(0, DEPTH)
         live, inside = (row < count) & (at < READS)[None, :], (at < READS)[:, None]
@@ -102,13 +103,17 @@ def _product(
         if GATED:
             second = tl.load(part + WRITES * READS, inside, 0.0)
             up = tl.dot(given, second, up, input_precision="ieee")
-        if not ADDS:
-            squares += given.to(tl.float32) * given.to(tl.float32)
     target, wanted = output + row * WRITES + column, (row < count) & (column < WRITES)
     if ADDS:
         result += tl.load(target, wanted, 0.0)
     else:
-        # The norm is a factor for each row, so it can follow the product.
+        # The norm is a factor for each row, so it can follow the product. It reads the rows again:
+        # Triton gives a tile with a second use too few buffers, so its product races a load.
+        squares = tl.zeros([LANES, DEPTH], tl.float32)
+        for start in tl.static_range(0, READS, DEPTH):
+            span = start + tl.arange(0, DEPTH)[None, :]
+            again = tl.load(rows + row * stride + span, (row < count) & (span < READS), 0.0)
+            squares += again.to(tl.float32) * again.to(tl.float32)
         factor = tl.rsqrt(tl.sum(squares, 1) / READS + epsilon)[:, None]
         result *= factor
         if GATED:

@@ -8,7 +8,8 @@ import re
 
 import pytest
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 

@@ -56,6 +56,8 @@ def server(tmp_path_factory):
         eventually(lambda: is_ready(client, "one") and is_ready(client, "two"), 60)
         http = client.describe(model="one").http_address
         tls = ssl.create_default_context(cafile=cert)
+        # This client reads and writes in two threads, and now and then hangs on 1.3's late tickets.
+        tls.maximum_version = ssl.TLSVersion.TLSv1_2
 
         def dial(model="two", **options):
             return connect(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu_kit import Rerunner, needs_gpu
+from gpu_kit import needs_gpu, pretend_graphs
 from stagemesh_services.engines import cuda_graph
 from stagemesh_services.kit import graphed
 
@@ -13,8 +13,7 @@ on_gpu = [pytest.mark.gpu, needs_gpu]
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setattr(cuda_graph, "_has_graphs", lambda device: True)
-        monkeypatch.setattr(cuda_graph, "Recorder", Rerunner)
+        pretend_graphs(monkeypatch)
     return request.param
 
 

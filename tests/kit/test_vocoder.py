@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gpu_kit import Rerunner, needs_gpu
+from gpu_kit import needs_gpu, pretend_graphs
 from stage_calls import Call, call, text_of
 from stagemesh import Chunk, MeshError
 from stagemesh.params import resolve
@@ -73,8 +73,7 @@ def device(request, monkeypatch):
         raise AssertionError("a pass ran without a graph")
 
     if request.param == "buckets":
-        monkeypatch.setattr(cuda_graph, "_has_graphs", lambda device: True)
-        monkeypatch.setattr(cuda_graph, "Recorder", Rerunner)
+        pretend_graphs(monkeypatch)
     if request.param != "cpu":
         monkeypatch.setattr(cuda_graph._Graphed, "plain", without_a_graph)
     return "cuda" if request.param == "cuda" else "cpu"

@@ -8,7 +8,7 @@ import torch
 from examples.tiny_qwen3_omni import write_checkpoint
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from gpu_kit import DEVICE, Rerunner, needs_gpu, needs_kernels
+from gpu_kit import DEVICE, needs_gpu, needs_kernels, pretend_graphs
 from stage_calls import call, loaded
 from stagemesh import Chunk
 from stagemesh_services.engines import cuda_graph
@@ -49,8 +49,7 @@ def folder(tmp_path_factory):
 def device(request, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if request.param == "buckets":
-        monkeypatch.setattr(cuda_graph, "_has_graphs", lambda device: True)
-        monkeypatch.setattr(cuda_graph, "Recorder", Rerunner)
+        pretend_graphs(monkeypatch)
     if request.param != "cpu":
         monkeypatch.setattr(cuda_graph._Graphed, "plain", without_a_graph)
     return torch.device("cuda" if request.param == "cuda" else "cpu")

@@ -10,11 +10,10 @@ import torch
 from examples.tiny_qwen3_omni import write_checkpoint
 from transformers import AutoFeatureExtractor, AutoImageProcessor
 
-from gpu_kit import Rerunner, needs_gpu
+from gpu_kit import needs_gpu, pretend_graphs
 from stage_calls import call, ids_of, loaded
 from stagemesh import Audio, Chunk, Image, MeshError
 from stagemesh.plugin import Batch, PluginRequest
-from stagemesh_services.engines import cuda_graph
 from stagemesh_services.kit import Checkpoint, decode_image, encode_png
 from stagemesh_services.models.qwen3_omni import eyes
 from stagemesh_services.models.qwen3_omni.network import load_part
@@ -111,8 +110,7 @@ def made(folder, request):
     (checkpoint, thinker), (_, talker) = (part(folder, n, device) for n in ("thinker", "talker"))
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "buckets":
-            patch.setattr(cuda_graph, "_has_graphs", lambda device: True)
-            patch.setattr(cuda_graph, "Recorder", Rerunner)
+            pretend_graphs(patch)
         senses, prompts = Senses(checkpoint, thinker, ARGS), TalkerPrompts(checkpoint, talker)
     passes = []
     for layer in (thinker.audio_tower.proj2, thinker.visual.merger, talker.text_projection):

@@ -32,6 +32,12 @@ class Rerunner:
         return replay, outputs
 
 
+def pretend_graphs(monkeypatch):
+    """Has `graphed` use its buckets on the CPU."""
+    monkeypatch.setattr("stagemesh_services.engines.cuda_graph._has_graphs", lambda device: True)
+    monkeypatch.setattr("stagemesh_services.engines.cuda_graph.Recorder", Rerunner)
+
+
 def pretend_gpu(monkeypatch):
     monkeypatch.setattr(
         "stagemesh_services.engines.torch.runner._wants_kernels", lambda device: True

@@ -10,6 +10,7 @@ from typing import Any
 from stagemesh.chunk import Chunk
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch_loaded
+from stagemesh.client.messages import PRIORITY_NAMES
 from stagemesh.media import Audio, Image
 from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
@@ -62,7 +63,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_priority_argument(parser: argparse.ArgumentParser) -> None:
     text = "who gives way when the mesh is busy (default: normal)"
-    parser.add_argument("--priority", choices=("low", "normal", "high"), help=text)
+    parser.add_argument("--priority", choices=PRIORITY_NAMES, help=text)
 
 
 def add_param_argument(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from examples.tiny_qwen3_omni import write_checkpoint
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels
@@ -21,6 +22,7 @@ from stagemesh_services.models.qwen3_omni.network import load_part
 from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
 pytest.importorskip("triton")
+from stagemesh_services.engines.torch.gpu import kernels, paged_attention
 from stagemesh_services.engines.torch.gpu.fusion import fuse
 from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
 from stagemesh_services.engines.torch.gpu.sampler import restrict, sample
@@ -40,7 +42,9 @@ def assert_near(got, wanted, dtype):
     ("heads", "key_heads", "width", "window", "softcap"),
     [(6, 2, 24, None, None), (8, 1, 128, 21, 2.0)],
 )
-def test_paged_attention_equals_packed(dtype, heads, key_heads, width, window, softcap):
+def test_paged_attention_equals_packed(
+    dtype, heads, key_heads, width, window, softcap, monkeypatch
+):
     torch.manual_seed(0)
     device, longest = torch.device(DEVICE), 70 if INTERPRETED else 3000
     each = blocks_for(longest + 4)
@@ -52,7 +56,10 @@ def test_paged_attention_equals_packed(dtype, heads, key_heads, width, window, s
             part.fill_(torch.nan)
     plan = torch.empty(plan_length(64, 3 * each), dtype=torch.long, device=device)
     starts = [0, 0, 0]
-    for counts, size in [((longest, 1, 3), None), ((1, 1, 1), 4), ((1, 35, 2), 64)]:
+    steps = [((longest, 1, 3), None), ((1, 1, 1), 4), ((1, 35, 2), 64), ((1, 2, 9), 48)]
+    for counts, size in steps:
+        if size == 48:  # One program reads all of a tile's keys.
+            monkeypatch.setattr(paged_attention, "_PROGRAMS", 1)
         pieces = [Piece([0] * n, *rest) for n, *rest in zip(counts, starts, tables, strict=True)]
         starts, rows = [piece.end for piece in pieces], sum(counts)
         states = torch.randn(size or rows, heads + 2 * key_heads, width).to(device, dtype)
@@ -80,6 +87,21 @@ def test_fused_experts_equal_the_models_own(dtype, rows):
     assert_near(block.experts(states, chosen, shares), wanted, dtype)
     states[0] = torch.nan
     assert block(states[None])[0].isnan().any(dim=1).tolist() == [True] + [False] * (rows - 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(3, 1, 24), (19, 17, 128)])
+def test_heads_that_share_a_program_are_normed_and_turned_each_alone(
+    dtype, heads, key_heads, width
+):
+    joined = torch.randn(2, 3, heads + key_heads + 1, width).to(DEVICE, dtype)
+    query, key, _ = joined.split([heads, key_heads, 1], dim=2)
+    weight, (cos, sin) = joined[0, 0, -1], torch.randn(2, 2, 3, width).to(joined)
+    wanted = torch.rms_norm(query, (width,), weight, 1e-6)
+    assert_near(kernels.rms_norm(query, weight, 1e-6), wanted, dtype)
+    inputs = query.transpose(1, 2), key.transpose(1, 2), cos, sin
+    for got, wanted in zip(kernels.rotate(*inputs), apply_rotary_pos_emb(*inputs), strict=True):
+        assert_near(got, wanted, dtype)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import triton.language as tl
 
 # Each expert in use multiplies every row, which is free only while reading it takes longer.
 MOST_EXPERT_ROWS = 16
+# Narrow rows share a program up to this many numbers, or a prompt would start tens of thousands.
+_SHARED_NUMBERS = 1024
 _SAMPLED_COLUMNS = 1024
 _MASKED_COLUMNS = 4096
 
@@ -20,10 +22,11 @@ def rms_norm(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torc
     grouped = states.reshape(-1, *states.shape[-2:]) if states.dim() > 1 else states[None, None]
     if grouped.stride(2) != 1:
         grouped = grouped.contiguous()
-    output = states.new_empty(states.shape)
-    _rms_norm[(states.numel() // width,)](
-        *(grouped, weight, output, grouped.shape[1], *grouped.stride()[:2]),
-        *(epsilon, width, triton.next_power_of_2(width)),
+    output, rows = states.new_empty(states.shape), states.numel() // width
+    padded, together = _shared(width)
+    _rms_norm[(triton.cdiv(rows, together),)](
+        *(grouped, weight, output, rows, grouped.shape[1], *grouped.stride()[:2]),
+        *(epsilon, width, padded, together),
     )
     return output
 
@@ -36,13 +39,19 @@ def rotate(
     key_heads = key.shape[1]
     output = query.new_empty(batch, rows, heads + key_heads, width)
     cos, sin = (each.expand(batch, rows, width).contiguous() for each in (cos, sin))
-    _rotate[batch * rows, heads + key_heads](
+    padded, together = _shared(width // 2)
+    _rotate[batch * rows, triton.cdiv(heads, together) + triton.cdiv(key_heads, together)](
         *(query, key, cos, sin, output, rows, *query.stride()[:3], *key.stride()[:3]),
-        *(heads, key_heads, width, triton.next_power_of_2(width)),
-        num_warps=1,
+        *(heads, key_heads, width, padded, together),
     )
     output = output.transpose(1, 2)
     return output[:, :heads], output[:, heads:]
+
+
+def _shared(width: int) -> tuple[int, int]:
+    """The width as a power of two, and how many such rows a program takes."""
+    padded = triton.next_power_of_2(width)
+    return padded, max(1, _SHARED_NUMBERS // padded)
 
 
 def route(logits: torch.Tensor, top: int, normalise: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -95,37 +104,48 @@ def restrict(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> N
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["members"])
+@triton.jit(do_not_specialize=["rows", "members"])
 def _rms_norm(
-    states, weight, output, members, group_stride, member_stride,
-    EPSILON: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    states, weight, output, rows, members, group_stride, member_stride,
+    EPSILON: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):
-    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    source = states + row // members * group_stride + row % members * member_stride
-    values = tl.load(source + at, at < WIDTH, 0.0).to(tl.float32)
-    factors = tl.load(weight + at, at < WIDTH, 0.0).to(tl.float32)
-    values = values * tl.rsqrt(tl.sum(values * values, 0) / WIDTH + EPSILON)
-    tl.store(output + row * WIDTH + at, values * factors, at < WIDTH)
+    row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    group, member = (row // members).to(tl.int64), (row % members).to(tl.int64)
+    source, inside = states + group * group_stride + member * member_stride, at < WIDTH
+    values = tl.load(source + at, (row < rows) & inside, 0.0).to(tl.float32)
+    factors = tl.load(weight + at, inside, 0.0).to(tl.float32)
+    values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + EPSILON)
+    tl.store(output + row.to(tl.int64) * WIDTH + at, values * factors, (row < rows) & inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rotate(
     query, key, cos, sin, output, rows,
     query_batch, query_head, query_row, key_batch, key_head, key_row,
-    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    HALF_PADDED: tl.constexpr, TOGETHER: tl.constexpr,
 ):
-    token, head, at = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
-    batch, row, inside = token // rows, token % rows, at < WIDTH
-    if head < HEADS:
+    """A program takes some of one token's query heads, or some of its key heads."""
+    HALF: tl.constexpr = WIDTH // 2
+    QUERY_PARTS: tl.constexpr = (HEADS + TOGETHER - 1) // TOGETHER
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    batch, row, at = token // rows, token % rows, tl.arange(0, HALF_PADDED)[None, :]
+    head = (part * TOGETHER + tl.arange(0, TOGETHER)[:, None]).to(tl.int64)
+    if part < QUERY_PARTS:
         source = query + batch * query_batch + head * query_head + row * query_row
+        live, place = head < HEADS, head
     else:
-        source = key + batch * key_batch + (head - HEADS) * key_head + row * key_row
-    own = tl.load(source + at, inside).to(tl.float32)
-    other = tl.load(source + (at + WIDTH // 2) % WIDTH, inside).to(tl.float32)
-    result = own * tl.load(cos + token * WIDTH + at, inside).to(tl.float32)
-    turned = tl.where(at < WIDTH // 2, -other, other)
-    result += turned * tl.load(sin + token * WIDTH + at, inside).to(tl.float32)
-    tl.store(output + (token * (HEADS + KEY_HEADS) + head) * WIDTH + at, result, inside)
+        head -= QUERY_PARTS * TOGETHER
+        source = key + batch * key_batch + head * key_head + row * key_row
+        live, place = head < KEY_HEADS, HEADS + head
+    inside, angle = at < HALF, token * WIDTH + at
+    left = tl.load(source + at, live & inside).to(tl.float32)
+    right = tl.load(source + HALF + at, live & inside).to(tl.float32)
+    target = output + (token * (HEADS + KEY_HEADS) + place) * WIDTH + at
+    new = left * tl.load(cos + angle, inside) - right * tl.load(sin + angle, inside)
+    tl.store(target, new, live & inside)
+    new = right * tl.load(cos + HALF + angle, inside) + left * tl.load(sin + HALF + angle, inside)
+    tl.store(target + HALF, new, live & inside)
 
 
 @triton.jit

@@ -101,20 +101,24 @@ class PagedBatch:
         tile_heads = 16 if self._tile_rows == 1 else min(triton.next_power_of_2(group), 4)
         head_tiles = key_heads * triton.cdiv(group, tile_heads)
         splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (self._tile_count * head_tiles)))
-        sums = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
+        if splits == 1:  # Its sums are the result. Nothing is written for a row of padding.
+            sums = query.new_zeros(rows, heads, value_width)
+        else:
+            sums = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
         scales = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)
         _attend[self._tile_count, head_tiles, splits](
             *(query, keys, values, self._tiles, self._blocks, sums, scales, *query.stride()[:2]),
             *(splits, scale or width**-0.5, softcap or 0.0, self._windows[layer] or 0),
             *(heads, key_heads, *widths, self._tile_rows, tile_heads, BLOCK_TOKENS),
             KEYS=64 if width <= 128 and query.itemsize == 2 else 16,
+            IS_SPLIT=splits > 1,
             num_stages=2,
         )
+        if splits == 1:
+            return sums
         output = query.new_empty(rows, heads, value_width)
-        most, warps = (1, 1) if splits == 1 else (_MOST_SPLITS, 4)
         _join_splits[rows, heads](
-            *(sums, scales, self._cells, output, splits, heads, value_width, widths[3], most),
-            num_warps=warps,
+            sums, scales, self._cells, output, splits, heads, value_width, widths[3], _MOST_SPLITS
         )
         return output
 
@@ -148,6 +152,7 @@ def _attend(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
 ):
     """A running softmax over one split of a tile's keys. `scales` gets its peak and its total."""
     GROUP: tl.constexpr = HEADS // KEY_HEADS
@@ -196,10 +201,13 @@ def _attend(
             peak = new_peak
 
         slot = (row * HEADS + head) * splits + split
+        if IS_SPLIT:
+            tl.store(scales + 2 * slot, peak, live)
+            tl.store(scales + 2 * slot + 1, total, live)
+        else:
+            summed /= tl.where(live, total, 1.0)[:, None]
         target = sums + slot[:, None] * VALUE_WIDTH + to
         tl.store(target, summed, live[:, None] & (to < VALUE_WIDTH))
-        tl.store(scales + 2 * slot, peak, live)
-        tl.store(scales + 2 * slot + 1, total, live)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -199,7 +199,7 @@ def test_a_pass_that_outlasts_its_request_leaves_nothing_for_the_slots_next(one_
     assert sound(asyncio.run(run(stage(slow, first_chunk_frames=2)))) == wanted(speech(9))
 
 
-@pytest.mark.parametrize(("waited", "first"), [(0, 1), (0.07, 1), (0.25, 2), (0.6, 3), (9, 4)])
+@pytest.mark.parametrize(("waited", "first"), [(0, 1), (0.07, 1), (0.3, 2), (0.6, 3), (9, 4)])
 def test_the_first_chunk_grows_with_the_callers_wait(waited, first, monkeypatch):
     monkeypatch.setattr(vocoder, "time", SimpleNamespace(monotonic=lambda: 100))
 
@@ -208,9 +208,31 @@ def test_the_first_chunk_grows_with_the_callers_wait(waited, first, monkeypatch)
         running.task.meter.urgency.admitted_at = 100 - waited
         return [sizes(await running.turn())[:2] for _ in range(2)]
 
-    assert asyncio.run(run()) == [[first, 2 * first], [2, 4]]
+    assert asyncio.run(run()) == [[first, 2 * first], [1, 2]]
     assert asyncio.run(run(first_chunk_frames=3)) == [[3, 6], [3, 6]]
     assert asyncio.run(run(chunk_frames=1)) == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("slack", "later", "first"),
+    [(0.08, 0, 1), (0, 0, 2), (-0.1, 0, 3), (-60, 0, 4), (-60, 30, 1), (math.inf, 0, 1)],
+)
+def test_the_first_chunk_covers_what_recent_listeners_lacked(slack, later, first, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(vocoder, "time", clock)
+
+    async def first_size(made, slack):
+        running = Call(made, *framed(speech(20)), END)
+        urgency = running.task.meter.urgency
+        urgency.admitted_at, urgency.runs_out_at = clock.monotonic(), clock.monotonic() + slack
+        return sizes(await running.turn())[0]
+
+    async def run(made):
+        assert await first_size(made, slack) == 1
+        clock.monotonic = lambda: 100 + later
+        return await first_size(made, math.inf)
+
+    assert asyncio.run(run(stage())) == first
 
 
 async def playing(slack):

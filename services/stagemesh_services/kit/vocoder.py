@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,17 +16,17 @@ import torch
 from stagemesh import Audio, Chunk, Param, Request, invalid
 from stagemesh.chunk import INPUT, has_content
 from stagemesh.telemetry.meter import current_meter
+from stagemesh.urgency import Urgency
+from stagemesh_services.kit.first_chunk import FirstChunk
 from stagemesh_services.kit.vocoder_passes import Codec, Codes, WithContext, WithState
 
 # A listener with less sound left than this gets each frame as it comes.
 _RESERVE_SECONDS = 0.25
 # The share of the slack above that reserve for which a chunk may gather frames.
 _GATHERING_SHARE = 0.5
-# A first chunk plays for this long, and for this share of the time that its caller has waited.
-_LEAST_FIRST_SECONDS, _SHARE_OF_WAIT = 0.03, 1 / 3
 _MOST_FIRST_FRAMES = 4
-# Nothing says how long a request's later turns have waited.
-_LATER_FIRST_FRAMES = 2
+# Only a turn's first few chunks say what the next turn should start with.
+_EARLY_CHUNKS = 4
 
 
 class Vocoder:
@@ -45,7 +46,7 @@ class Vocoder:
             int, None, "The most chunks in one pass. By default, what suits the device.", minimum=1
         ),
         "first_chunk_frames": Param(
-            int, None, "By default 1 to 4, by the caller's wait. Later chunks double.", minimum=1
+            int, None, "By default 1 to 4, by the load. Later chunks double.", minimum=1
         ),
         "chunk_frames": Param(int, 25, "The most frames in a chunk.", minimum=1),
         # One at least, since the end of a frame's sound may depend on the next frame.
@@ -70,6 +71,7 @@ class Vocoder:
         self._codec = Codec(groups, frame_samples, held_samples)
         self._codebook_size, self._rate = codebook_size, sample_rate
         self._first: int | None = args["first_chunk_frames"]
+        self._first_chunk = FirstChunk(self._seconds(_MOST_FIRST_FRAMES))
         self._largest: int = args["chunk_frames"]
         shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
         first, context = self._first or _MOST_FIRST_FRAMES, args["context_frames"]
@@ -88,16 +90,9 @@ class Vocoder:
             turn = _Turn(request.inputs, self._checked)
             await turn.gather(1)
             if turn.frames:
-                size = self._first or self._first_size(turn.number, urgency.admitted_at)
-                size = min(size, self._largest)
-                await turn.gather(size)
-                async with self._passes.stream() as decode:
-                    while turn.frames:
-                        audio = Audio(pcm=await decode(turn.take(size)), sample_rate=self._rate)
-                        yield Chunk(text=turn.take_text(), audio=audio)
-                        size, now = min(2 * size, self._largest), time.monotonic()
-                        spare = urgency.slack(now) - _RESERVE_SECONDS
-                        await turn.gather_until(size, now + spare * _GATHERING_SHARE)
+                async with aclosing(self._sound(turn, urgency)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
             if turn.closing is None:
                 if text := turn.take_text():
                     yield Chunk(text=text)
@@ -105,13 +100,30 @@ class Vocoder:
             reason = turn.closing.finish_reason
             yield Chunk(text=turn.take_text(), finish_reason=reason, segment_end=True)
 
-    def _first_size(self, turn: int, admitted_at: float) -> int:
-        """More, the longer the caller has waited: a slow start means slow frames."""
-        if turn:
-            return _LATER_FIRST_FRAMES
-        seconds = _LEAST_FIRST_SECONDS + _SHARE_OF_WAIT * (time.monotonic() - admitted_at)
-        samples = seconds * self._rate + self._codec.held_samples
-        return max(1, min(math.ceil(samples / self._codec.frame_samples), _MOST_FIRST_FRAMES))
+    async def _sound(self, turn: _Turn, urgency: Urgency) -> AsyncGenerator[Chunk, None]:
+        size = min(self._first or self._first_size(turn, urgency), self._largest)
+        head_start, sent = self._seconds(size), 0
+        await turn.gather(size)
+        async with self._passes.stream() as decode:
+            while turn.frames:
+                audio = Audio(pcm=await decode(turn.take(size)), sample_rate=self._rate)
+                if 0 < sent < _EARLY_CHUNKS:
+                    now = time.monotonic()
+                    self._first_chunk.note(head_start - urgency.slack(now), now)
+                yield Chunk(text=turn.take_text(), audio=audio)
+                size, sent, now = min(2 * size, self._largest), sent + 1, time.monotonic()
+                spare = urgency.slack(now) - _RESERVE_SECONDS
+                await turn.gather_until(size, now + spare * _GATHERING_SHARE)
+
+    def _first_size(self, turn: _Turn, urgency: Urgency) -> int:
+        now = time.monotonic()
+        # Nothing says how long a request's later turns have waited.
+        seconds = self._first_chunk.seconds(0 if turn.number else now - urgency.admitted_at, now)
+        return next(size for size in itertools.count(1) if self._seconds(size) >= seconds)
+
+    def _seconds(self, frames: int) -> float:
+        """Of sound, from a turn's first `frames`."""
+        return (frames * self._codec.frame_samples - self._codec.held_samples) / self._rate
 
     def _checked(self, codes: Any) -> Codes:
         groups, size = self._codec.groups, self._codebook_size

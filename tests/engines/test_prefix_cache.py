@@ -1,6 +1,7 @@
 """The torch engine's prefix cache: what it skips, and that it changes no answer."""
 
 import asyncio
+import gc
 import random
 import threading
 from collections import Counter
@@ -311,4 +312,25 @@ def test_blocks_are_accounted_for_whatever_requests_do(seed, blocks):
     for sequence in simulation.sequences:
         simulation.scheduler.release(sequence)
     assert sorted(simulation.cache.take() for _ in range(blocks)) == list(range(blocks))
-    assert not simulation.cache._root.children
+    assert not any(simulation.cache._tree.names) and not any(simulation.cache._tree._children)
+
+
+def test_a_full_cache_gives_the_garbage_collector_nothing_more_to_visit():
+    def tracked():
+        gc.collect()
+        return len(gc.get_objects())
+
+    def sequence_of(seed):
+        names = random.Random(seed).choices(range(1 << 60), k=10 * BLOCK_TOKENS + 1)
+        sequence = Sequence(slot=0)
+        sequence.tokens, sequence.names, sequence.shareable = names, names, len(names)
+        return sequence
+
+    cache = PrefixCache(5000, copy=None)
+    before = tracked()
+    for sequence in map(sequence_of, range(500)):
+        sequence.blocks, sequence.cached = [cache.take() for _ in range(10)], 10 * BLOCK_TOKENS
+        cache.cut(sequence, 0)
+    assert tracked() - before < 500
+    cache.catch_up(again := sequence_of(7))
+    assert again.cached == 10 * BLOCK_TOKENS

@@ -118,7 +118,7 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def shared_start(first: list[int], second: list[int]) -> int:
+def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens are the same from the start."""
     limit = min(len(first), len(second))
     return next((at for at in range(limit) if first[at] != second[at]), limit)

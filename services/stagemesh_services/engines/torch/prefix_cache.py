@@ -9,35 +9,49 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from operator import attrgetter
 
 from stagemesh_services.engines.interface import shared_start
 from stagemesh_services.engines.torch.job import Sequence
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, blocks_for
 
-_names = attrgetter("names")
+Names = tuple[int, ...]
+_ROOT = -1
 
 
-@dataclass(eq=False, slots=True)
-class _Filed:
-    block: int
-    # Fewer than a block's where a sequence ended. Such a block is only ever copied from.
-    names: list[int]
-    parent: _Filed | None
-    holders: int = 1
-    # In the order of their names, so the closest to any names is next to where those would go.
-    children: list[_Filed] = field(default_factory=list)
+class _Tree:
+    """Tables by block, with a last row for the root.
 
-    def place(self, names: list[int]) -> int:
-        return bisect_left(self.children, names, key=_names)
+    The garbage collector leaves alone what a worker made at load, and tuples of numbers. If filing
+    made any other object, a collection would stop every stream while it visited a full cache.
+    """
 
-    def closest(self, names: list[int]) -> tuple[_Filed, int]:
+    def __init__(self, blocks: int) -> None:
+        # Empty if it is not filed. Fewer than a block's where a sequence ended, and such a block is
+        # only ever copied from.
+        self.names: list[Names] = [()] * blocks
+        self._parents = [_ROOT] * blocks
+        # In the order of their names, so the closest to any names is next to where those would go.
+        self._children: list[list[int]] = [[] for _ in range(blocks + 1)]
+
+    def add(self, block: int, names: Names, parent: int) -> None:
+        self.names[block], self._parents[block] = names, parent
+        self._children[parent].insert(self._place(parent, names), block)
+
+    def remove(self, block: int) -> None:
+        assert not self._children[block]
+        parent = self._parents[block]
+        del self._children[parent][self._place(parent, self.names[block])]
+        self.names[block] = ()
+
+    def closest(self, parent: int, names: Names) -> tuple[int, int]:
         """The child that starts with the most of `names`, and how many those are."""
-        at = self.place(names)
-        near = self.children[max(0, at - 1) : at + 1]
-        found = ((each, shared_start(each.names, names)) for each in near)
-        return max(found, key=lambda pair: pair[1], default=(self, 0))
+        at = self._place(parent, names)
+        near = self._children[parent][max(0, at - 1) : at + 1]
+        found = ((each, shared_start(self.names[each], names)) for each in near)
+        return max(found, key=lambda pair: pair[1], default=(parent, 0))
+
+    def _place(self, parent: int, names: Names) -> int:
+        return bisect_left(self._children[parent], names, key=self.names.__getitem__)
 
 
 class PrefixCache:
@@ -48,11 +62,12 @@ class PrefixCache:
         self._copy = copy
         # A stack, so that a quiet server keeps touching the same few pages.
         self._empty = list(reversed(range(blocks)))
-        self._root = _Filed(-1, [], None)
-        self._filed: dict[int, _Filed] = {}
+        self._tree = _Tree(blocks)
+        # Of each filed block.
+        self._holders = [0] * blocks
         # Filed blocks that nobody holds, the least recently used first. Whoever holds a block holds
         # its parent and lets go of that later, so the first here has no children.
-        self._spare: OrderedDict[int, _Filed] = OrderedDict()
+        self._spare: OrderedDict[int, None] = OrderedDict()
 
     @property
     def available(self) -> int:
@@ -61,16 +76,15 @@ class PrefixCache:
     def take(self) -> int:
         if self._empty:
             return self._empty.pop()
-        block, oldest = self._spare.popitem(last=False)
-        assert oldest.parent and not oldest.children
-        del oldest.parent.children[oldest.parent.place(oldest.names)], self._filed[block]
+        block, _ = self._spare.popitem(last=False)
+        self._tree.remove(block)
         return block
 
     def catch_up(self, sequence: Sequence) -> None:
         """Skips what others have computed. The last token always runs, for its logits."""
         end = min(len(sequence.tokens) - 1, sequence.shareable)
         while sequence.cached < end:
-            found, count = self._last(sequence).closest(_next_names(sequence, end))
+            found, count = self._tree.closest(_last(sequence), _next_names(sequence, end))
             reach = sequence.filed * BLOCK_TOKENS + count
             if count == BLOCK_TOKENS:
                 self._join(sequence, found)
@@ -78,7 +92,7 @@ class PrefixCache:
                 continue
             # Part of a block is copied, since the sequence goes on to write the rest.
             if reach > sequence.cached and sequence.filed < len(sequence.blocks):
-                self._copy(found.block, sequence.blocks[sequence.filed])
+                self._copy(found, sequence.blocks[sequence.filed])
                 sequence.cached = reach
             return
 
@@ -86,14 +100,14 @@ class PrefixCache:
         """Offers others its full blocks, or with `whole` also the one that it was writing."""
         end = min(sequence.cached, sequence.shareable)
         while end - sequence.filed * BLOCK_TOKENS >= (1 if whole else BLOCK_TOKENS):
-            parent, names = self._last(sequence), _next_names(sequence, end)
-            found, count = parent.closest(names)
+            parent, names = _last(sequence), _next_names(sequence, end)
+            found, count = self._tree.closest(parent, names)
             if count == len(names):  # Another computed it meanwhile.
                 self._join(sequence, found)
                 continue
             block = sequence.blocks[sequence.filed]
-            self._filed[block] = _Filed(block, names, parent)
-            parent.children.insert(parent.place(names), self._filed[block])
+            self._tree.add(block, names, parent)
+            self._holders[block] = 1
             sequence.filed += 1
 
     def cut(self, sequence: Sequence, length: int) -> None:
@@ -108,27 +122,28 @@ class PrefixCache:
         del sequence.blocks[kept:]
         sequence.filed = min(sequence.filed, kept)
 
-    def _last(self, sequence: Sequence) -> _Filed:
-        return self._filed[sequence.blocks[sequence.filed - 1]] if sequence.filed else self._root
-
-    def _join(self, sequence: Sequence, found: _Filed) -> None:
+    def _join(self, sequence: Sequence, found: int) -> None:
         """Makes `found` its next filed block, in the place of any block of its own."""
-        found.holders += 1
-        self._spare.pop(found.block, None)
+        self._holders[found] += 1
+        self._spare.pop(found, None)
         place = slice(sequence.filed, sequence.filed + 1)
         self._empty += sequence.blocks[place]
-        sequence.blocks[place] = [found.block]
+        sequence.blocks[place] = [found]
         sequence.filed += 1
 
     def _let_go(self, block: int) -> None:
-        if not (filed := self._filed.get(block)):
+        if not self._tree.names[block]:
             self._empty.append(block)
             return
-        filed.holders -= 1
-        if not filed.holders:
-            self._spare[block] = filed
+        self._holders[block] -= 1
+        if not self._holders[block]:
+            self._spare[block] = None
 
 
-def _next_names(sequence: Sequence, end: int) -> list[int]:
+def _last(sequence: Sequence) -> int:
+    return sequence.blocks[sequence.filed - 1] if sequence.filed else _ROOT
+
+
+def _next_names(sequence: Sequence, end: int) -> Names:
     start = sequence.filed * BLOCK_TOKENS
-    return sequence.names[start : min(start + BLOCK_TOKENS, end)]
+    return tuple(sequence.names[start : min(start + BLOCK_TOKENS, end)])

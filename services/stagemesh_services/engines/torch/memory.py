@@ -31,7 +31,7 @@ def default_sizes(
         room = (int(fraction * total) - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES) // 2
     requests = max((mib * MIB if mib else room) // (_TOKENS_EACH * token_bytes), _LEAST_BATCH)
     batch = min(1 << requests.bit_length() - 1, _MOST_BATCH)
-    return batch, 1024 if batch == _MOST_BATCH else 512
+    return batch, 1536 if batch == _MOST_BATCH else 512
 
 
 def warm_pinned_memory() -> None:

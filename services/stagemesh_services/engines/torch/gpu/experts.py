@@ -28,9 +28,9 @@ def _tiles(pairs_each: float, itemsize: int) -> tuple[Tile, Tile]:
         return Tile(32, 32, 32, 4, 2), Tile(32, 32, 32, 4, 2)
     if pairs_each <= 8:
         return Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 3)
-    if pairs_each <= 48:
+    if pairs_each <= 56:
         return Tile(64, 64, 64, 4, 3), Tile(64, 128, 64, 4, 3)
-    return Tile(128, 64, 64, 8, 4), Tile(128, 128, 64, 8, 3)
+    return Tile(128, 64, 64, 8, 3), Tile(128, 128, 64, 8, 3)
 
 
 def grouped_experts(

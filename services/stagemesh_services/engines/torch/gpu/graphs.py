@@ -21,8 +21,8 @@ from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 
 logger = logging.getLogger(__name__)
 
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 768, 1024)
-_LARGEST = 1280
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536)
+_LARGEST = 1792
 # The inputs that can differ between replays, each with the axis of its rows.
 _ROW_AXES = {"inputs_embeds": 1, "position_ids": -1}
 _MOST_FORMS = 4

@@ -213,24 +213,53 @@ def test_the_first_chunk_grows_with_the_callers_wait(waited, first, monkeypatch)
     assert asyncio.run(run(chunk_frames=1)) == [[1, 1], [1, 1]]
 
 
+def test_the_first_chunk_plays_for_a_tenth_of_a_second_at_least():
+    made = Vocoder(with_context, "cpu", resolve(Vocoder.args, {}), **CODEC | {"sample_rate": 50})
+    made.tensors = "numpy"
+
+    async def run():
+        return await Call(made, *framed(speech(20)), END).turn()
+
+    assert sizes(asyncio.run(run()))[0] == 3  # Frames of 40 ms.
+
+
+# The slack that a listener has left when each chunk after its first comes.
+WHOLE, LATE, DRY = [0.09, 0.3, 0.6], [0.09, 0.02, 0.3], [-0.04, 0.1, 0.3]
+
+
 @pytest.mark.parametrize(
-    ("slack", "later", "first"),
-    [(0.08, 0, 1), (0, 0, 2), (-0.1, 0, 3), (-60, 0, 4), (-60, 30, 1), (math.inf, 0, 1)],
+    ("turns", "later", "first"),
+    [
+        ([WHOLE] * 2, 0, 1),
+        ([LATE] * 2, 0, 2),
+        ([DRY] * 2, 0, 3),
+        ([DRY] * 2, 11, 1),
+        ([[-60] * 3] * 2, 0, 4),
+        ([[-60] * 3], 0, 1),
+        ([WHOLE] * 18 + [DRY] * 2, 0, 1),
+        ([[*WHOLE, -60]] * 2, 0, 1),
+        ([[math.inf] * 3] * 20 + [DRY] * 2, 0, 3),
+    ],
 )
-def test_the_first_chunk_covers_what_recent_listeners_lacked(slack, later, first, monkeypatch):
+def test_the_first_chunk_covers_what_recent_listeners_lacked(turns, later, first, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100)
     monkeypatch.setattr(vocoder, "time", clock)
 
-    async def first_size(made, slack):
-        running = Call(made, *framed(speech(20)), END)
+    async def first_size(made, slacks):
+        running = Call(made, *framed(speech(120)), END)
         urgency = running.task.meter.urgency
-        urgency.admitted_at, urgency.runs_out_at = clock.monotonic(), clock.monotonic() + slack
-        return sizes(await running.turn())[0]
+        urgency.admitted_at = clock.monotonic()
+        heard = [await anext(running)]
+        for slack in slacks:
+            urgency.runs_out_at = clock.monotonic() + slack
+            await anext(running)
+        await running.turn()
+        return sizes(heard)[0]
 
     async def run(made):
-        assert await first_size(made, slack) == 1
+        assert [await first_size(made, each) for each in turns] == [1] * len(turns)
         clock.monotonic = lambda: 100 + later
-        return await first_size(made, math.inf)
+        return await first_size(made, [])
 
     assert asyncio.run(run(stage())) == first
 

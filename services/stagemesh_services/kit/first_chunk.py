@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 
-# As long as a crowd that arrives just after the first chunk can hold up the second.
+# For the prompts of a crowd that arrives just after the first chunk, which nothing foretells.
 _LEAST_SECONDS = 0.1
 # A slow start foretells slow frames.
 _SHARE_OF_WAIT = 0.4
-# The next listener may fall this many times further behind than the last ones did.
-_MARGIN = 1.25
-_MEMORY_SECONDS = 10.0
+# The worst lags may be their own clients' doing, so the rest count, with a margin.
+_WORST_SHARE, _MARGIN = 0.1, 2
+_RECENT_TURNS, _RECENT_SECONDS = 200, 10.0
 
 
 class FirstChunk:
-    """Learns from the turns that have just begun. A turn never starts with more than `most`."""
+    """Learns from the turns that have just begun."""
 
-    def __init__(self, most: float) -> None:
-        self._most = most
-        self._lag, self._noted_at = 0.0, -math.inf
+    def __init__(self) -> None:
+        self._lags: deque[tuple[float, float]] = deque(maxlen=_RECENT_TURNS)
 
     def seconds(self, waited: float, now: float) -> float:
-        wanted = max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * self._recent_lag(now))
-        return min(wanted, self._most)
+        return max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * self._usual_lag(now))
 
     def note(self, lag: float, now: float) -> None:
-        """`lag` is how much of its first chunk a listener had used up when a later one came."""
-        self._lag, self._noted_at = max(self._recent_lag(now), min(lag, self._most)), now
+        """`lag` is the most of its first chunk that a listener used up before the next few came."""
+        self._lags.append((now, lag))
 
-    def _recent_lag(self, now: float) -> float:
-        return self._lag * math.exp((self._noted_at - now) / _MEMORY_SECONDS)
+    def _usual_lag(self, now: float) -> float:
+        lags = sorted((lag for at, lag in self._lags if now - at < _RECENT_SECONDS), reverse=True)
+        return max(lags[math.ceil(_WORST_SHARE * len(lags)) :], default=0.0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -25,8 +24,8 @@ _RESERVE_SECONDS = 0.25
 # The share of the slack above that reserve for which a chunk may gather frames.
 _GATHERING_SHARE = 0.5
 _MOST_FIRST_FRAMES = 4
-# Only a turn's first few chunks say what the next turn should start with.
-_EARLY_CHUNKS = 4
+# How many of the chunks after a turn's first say what the next turn should start with.
+_EARLY_CHUNKS = 3
 
 
 class Vocoder:
@@ -71,7 +70,7 @@ class Vocoder:
         self._codec = Codec(groups, frame_samples, held_samples)
         self._codebook_size, self._rate = codebook_size, sample_rate
         self._first: int | None = args["first_chunk_frames"]
-        self._first_chunk = FirstChunk(self._seconds(_MOST_FIRST_FRAMES))
+        self._first_chunk = FirstChunk()
         self._largest: int = args["chunk_frames"]
         shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
         first, context = self._first or _MOST_FIRST_FRAMES, args["context_frames"]
@@ -102,14 +101,15 @@ class Vocoder:
 
     async def _sound(self, turn: _Turn, urgency: Urgency) -> AsyncGenerator[Chunk, None]:
         size = min(self._first or self._first_size(turn, urgency), self._largest)
-        head_start, sent = self._seconds(size), 0
+        head_start, least_slack, sent = self._seconds(size), math.inf, 0
         await turn.gather(size)
         async with self._passes.stream() as decode:
             while turn.frames:
                 audio = Audio(pcm=await decode(turn.take(size)), sample_rate=self._rate)
-                if 0 < sent < _EARLY_CHUNKS:
-                    now = time.monotonic()
-                    self._first_chunk.note(head_start - urgency.slack(now), now)
+                if sent:
+                    least_slack = min(least_slack, urgency.slack(now := time.monotonic()))
+                    if sent == _EARLY_CHUNKS and least_slack < math.inf:
+                        self._first_chunk.note(head_start - least_slack, now)
                 yield Chunk(text=turn.take_text(), audio=audio)
                 size, sent, now = min(2 * size, self._largest), sent + 1, time.monotonic()
                 spare = urgency.slack(now) - _RESERVE_SECONDS
@@ -119,7 +119,8 @@ class Vocoder:
         now = time.monotonic()
         # Nothing says how long a request's later turns have waited.
         seconds = self._first_chunk.seconds(0 if turn.number else now - urgency.admitted_at, now)
-        return next(size for size in itertools.count(1) if self._seconds(size) >= seconds)
+        enough = (size for size in range(1, _MOST_FIRST_FRAMES) if self._seconds(size) >= seconds)
+        return next(enough, _MOST_FIRST_FRAMES)
 
     def _seconds(self, frames: int) -> float:
         """Of sound, from a turn's first `frames`."""

@@ -214,7 +214,7 @@ def test_a_turn_that_is_too_long_is_not_decoded_to_its_end(made, monkeypatch):
     )
     [error] = encode(made, [picture(64 + each, 64) for each in range(12)], room=9)
     assert "the image takes 4 tokens or more, but the context has 1 left" in error.message
-    assert len(decoded) <= 4
+    assert len(decoded) == 3
 
 
 @pytest.mark.parametrize("kinds", ["", "tt", "m", "ttmmmtmmt", "t" * 3 + "m" * 600 + "t"])

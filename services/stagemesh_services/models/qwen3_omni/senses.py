@@ -16,7 +16,7 @@ from stagemesh import Audio, Image, MeshError, Request
 from stagemesh_services.kit import Checkpoint, MediaCache, encode_png
 from stagemesh_services.models.qwen3_omni.ears import Ears
 from stagemesh_services.models.qwen3_omni.eyes import Eyes
-from stagemesh_services.models.qwen3_omni.prompt import Media, check_room
+from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared, check_room
 
 _ANY_ROOM = 1 << 20
 
@@ -27,7 +27,20 @@ class _Room:
     def __init__(self, rows: int) -> None:
         self.left = rows
         # One is decoded at a time, so a turn that is too long is refused with the rest unread.
-        self.decoding = asyncio.Lock()
+        self._decoding = asyncio.Lock()
+        self._refusal: MeshError | None = None
+
+    async def decode(self, sense: Any, part: Audio | Image) -> Prepared:
+        async with self._decoding:
+            if self._refusal:  # The next in line has the lock before it is cancelled.
+                raise self._refusal
+            try:
+                prepared = await asyncio.to_thread(sense.prepare, part, self.left)
+                self.take(part, prepared.rows)
+            except MeshError as error:
+                self._refusal = error
+                raise
+            return prepared
 
     def take(self, part: Audio | Image, rows: int) -> None:
         check_room("image" if isinstance(part, Image) else "audio", rows, self.left)
@@ -84,7 +97,4 @@ class Senses:
 
     async def _encode(self, part: Audio | Image, digest: bytes, room: _Room) -> Media:
         sense: Any = self._eyes if isinstance(part, Image) else self._ears
-        async with room.decoding:
-            prepared = await asyncio.to_thread(sense.prepare, part, room.left)
-            room.take(part, prepared.rows)
-        return await sense.encode(prepared, digest)
+        return await sense.encode(await room.decode(sense, part), digest)

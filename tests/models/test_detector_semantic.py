@@ -138,7 +138,7 @@ def test_a_silent_stream_holds_constant_memory():
     async def scenario():
         live, held = Call(stage, params={"semantic": True}), []
         for _ in range(2):
-            live.send(*second * 20, *chunks_of(QUESTION, quiet(1)))
+            live.send(*second * 60, *chunks_of(QUESTION, quiet(1)))
             while (await anext(live)).data["event"] != "end":
                 pass
             held.append(tracemalloc.get_traced_memory()[0])
@@ -146,7 +146,8 @@ def test_a_silent_stream_holds_constant_memory():
 
     tracemalloc.start()
     try:
-        assert asyncio.run(scenario()) < quiet(4).nbytes
+        # The count is the whole process's. A stream that kept its minute would be far above this.
+        assert asyncio.run(scenario()) < quiet(12).nbytes
     finally:
         tracemalloc.stop()
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import wave
 
 import pytest
 
@@ -17,6 +18,7 @@ from realtime_kit import (
     WEATHER,
     connected,
     overheard,
+    sound_of,
     talk_over_an_answer,
     text_of,
     validated,
@@ -145,7 +147,6 @@ def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(
     assert words(said["user"]) == words("Tell me the weather in Paris.")
     assert said["tool"] == "Paris"
     assert tells_the_weather(said["assistant"])
-    assert likeness(transcript(mesh, Audio.from_file(sound)), said["assistant"]) > 0.6
 
     events = list(map(validated, received))
     # LiveKit's own cancel races with the server's, and it passes over this error if it loses.
@@ -154,6 +155,11 @@ def test_a_realtime_agent_greets_is_interrupted_and_calls_a_tool(
     greeting, call, answer = (e["response"] for e in events if e["type"] == "response.done")
     assert [each["type"] for each in call["output"]] == ["function_call"]
     assert words(text_of(answer)) == words(said["assistant"])
+    # The file begins with as much of the greeting as was played, whose broken word misleads.
+    size = len(sound_of(each for each in events if each.get("response_id") == answer["id"]))
+    with wave.open(str(sound)) as file:
+        played = Audio(pcm=file.readframes(file.getnframes())[-size:], sample_rate=RATE)
+    assert likeness(transcript(mesh, played), said["assistant"]) > 0.6
     # The client said how much of the greeting it had played, and the server took its word.
     (cut,) = (each for each in map(json.loads, sent) if each["type"].endswith("item.truncate"))
     assert cut["item_id"] == greeting["output"][0]["id"]

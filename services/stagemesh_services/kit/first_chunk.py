@@ -15,18 +15,20 @@ _RECENT_TURNS, _RECENT_SECONDS = 200, 10.0
 
 
 class FirstChunk:
-    """Learns from the turns that have just begun."""
+    """Learns from the turns that have just begun. No first chunk plays for more than `longest`."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest: float) -> None:
+        self._longest = longest
         self._lags: deque[tuple[float, float]] = deque(maxlen=_RECENT_TURNS)
 
     def seconds(self, waited: float, now: float) -> float:
-        return max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * self._usual_lag(now))
+        lags = sorted((lag for at, lag in self._lags if now - at < _RECENT_SECONDS), reverse=True)
+        usual = max(lags[math.ceil(_WORST_SHARE * len(lags)) :], default=0.0)
+        # An overloaded stage stalls too seldom for that. Two listeners are a sign of it, unless
+        # no first chunk could have saved them.
+        rare = max([lag for lag in lags if lag <= self._longest][1:], default=0.0)
+        return max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * usual, rare)
 
     def note(self, lag: float, now: float) -> None:
         """`lag` is the most of its first chunk that a listener used up before the next few came."""
         self._lags.append((now, lag))
-
-    def _usual_lag(self, now: float) -> float:
-        lags = sorted((lag for at, lag in self._lags if now - at < _RECENT_SECONDS), reverse=True)
-        return max(lags[math.ceil(_WORST_SHARE * len(lags)) :], default=0.0)

@@ -70,7 +70,7 @@ class Vocoder:
         self._codec = Codec(groups, frame_samples, held_samples)
         self._codebook_size, self._rate = codebook_size, sample_rate
         self._first: int | None = args["first_chunk_frames"]
-        self._first_chunk = FirstChunk()
+        self._first_chunk = FirstChunk(self._seconds(_MOST_FIRST_FRAMES))
         self._largest: int = args["chunk_frames"]
         shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
         first, context = self._first or _MOST_FIRST_FRAMES, args["context_frames"]

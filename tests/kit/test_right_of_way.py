@@ -1,13 +1,18 @@
 """Engines on one GPU, on a fake clock that only their waiting moves."""
 
+import asyncio
 import os
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
-from stagemesh import right_of_way
+import tiny
+from stagemesh import Stepper, right_of_way
 from stagemesh.right_of_way import RightOfWay, Seat, new_board
 from stagemesh.urgency import LOW, Urgency
+from stagemesh_services.engines.interface import Sampling
+from stagemesh_services.engines.torch.engine import TorchEngine
 
 STEP = 0.01
 DRY, PRESSING, AHEAD = 0.1, 0.4, 3.0
@@ -105,3 +110,22 @@ def test_news_ends_a_wait_so_that_the_step_is_chosen_again(clock, engines):
     steps_waited(clock, later, PRESSING)
     assert first.give_way(step(clock, AHEAD), lambda: True) and clock.now < 100 + STEP / 10
     assert not first.give_way(step(clock, STARTING, AHEAD), lambda: False)
+
+
+async def three_steps_of_a_stepper():
+    with closing(Stepper(lambda jobs: jobs, lambda job, _: (job.pop(), not job))) as stepper:
+        return [each async for each in stepper([1, 2, 3])]
+
+
+async def three_steps_of_the_torch_engine():
+    with closing(TorchEngine(tiny.causal_model())) as engine, closing(engine.session()) as session:
+        return [each async for each in session.generate([3, 4], Sampling(3))]
+
+
+@pytest.mark.parametrize("run", [three_steps_of_a_stepper, three_steps_of_the_torch_engine])
+@pytest.mark.parametrize(("theirs", "waits"), [(PRESSING, True), (AHEAD, False)])
+def test_the_kits_engines_give_way(clock, engines, run, theirs, waits):
+    """They are made in the second stage's process."""
+    steps_waited(clock, engines[0], theirs)
+    assert len(asyncio.run(run())) == 3
+    assert (clock.now > 100) == waits

@@ -15,7 +15,7 @@ _RECENT_TURNS, _RECENT_SECONDS = 200, 10.0
 
 
 class FirstChunk:
-    """Learns from the turns that have just begun. No first chunk plays for more than `longest`."""
+    """Learns from the turns that have just begun. `longest` is the most that a chunk can cover."""
 
     def __init__(self, longest: float) -> None:
         self._longest = longest
@@ -24,8 +24,8 @@ class FirstChunk:
     def seconds(self, waited: float, now: float) -> float:
         lags = sorted((lag for at, lag in self._lags if now - at < _RECENT_SECONDS), reverse=True)
         usual = max(lags[math.ceil(_WORST_SHARE * len(lags)) :], default=0.0)
-        # An overloaded stage stalls too seldom for that. Two listeners are a sign of it, unless
-        # no first chunk could have saved them.
+        # A stall may hit fewer turns than that. Two listeners are a sign of one, unless no first
+        # chunk could have saved them.
         rare = max([lag for lag in lags if lag <= self._longest][1:], default=0.0)
         return max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * usual, rare)
 

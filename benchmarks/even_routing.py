@@ -1,4 +1,4 @@
-"""A plugin that sends every row to experts of its own, which is the most that a step can cost.
+"""A plugin that spreads the rows evenly over the experts, so that a step reads many weights.
 
 Random weights make callers' rows alike, so they choose the same few experts, and a step reads far
 fewer weights than a trained model's would.

@@ -250,7 +250,7 @@ def arguments() -> argparse.Namespace:
     tiny, add = "--tiny" in sys.argv, parser.add_argument
     add("--only", nargs="+", choices=CASES, default=CASES[:-1], help="they run in this order")
     add("--tiny", action="store_true", help="a tiny model and a light load, to try this script")
-    add("--even-routing", action="store_true", help="sends every row to experts of its own")
+    add("--even-routing", action="store_true", help="spreads the rows evenly over the experts")
     add("--set", action="append", default=[], help="overrides a pipeline key")
     add("--out", type=Path, metavar="DIR", help="gets the figures as JSON, and the plot")
     add("--rounds", type=int, default=2 if tiny else 5, help="of callers who come at once")

@@ -50,10 +50,12 @@ SLOW_IDS = (
     "cli/test_(bench|breakpoint|talk).py",
     "live/test_grpc",
     "cli/test_check.py::.*took over",
-    "pipeline/test_placement.py::test_stages_on_one_gpu_load",
+    "pipeline/test_placement.py::test_(stages_on_one_gpu_load|vllm_loads)",
     # Each starts several meshes.
     "mesh/test_(several|standalone).py",
     "cli/test_quoted.py",
+    "pipeline/test_drivers.py",
+    "pipeline/test_shares.py::test_(the_table|check_and|a_plan_that)",
     "http/test_realtime",
     # A mesh of many processes for each seed.
     "mesh/test_random_graphs.py",

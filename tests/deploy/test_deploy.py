@@ -82,6 +82,27 @@ def test_services_that_may_share_a_gpu_load_one_after_another(tmp_path):
     assert gpus["c"]["depends_on"] == {"a": {"condition": "service_healthy"}}
 
 
+def test_vllm_services_divide_the_gpus_that_they_surely_share(tmp_path):
+    vllm = {**SINK, "uses": "chat", "model": "org/name", "engine": "vllm"}
+    stages = {
+        "a": vllm | {"engine": "auto", "devices": 0},  # Its image has no vLLM.
+        "b": vllm | {"devices": 0},
+        "c": vllm | {"devices": 0},
+        "d": vllm | {"replicas": 2},
+        "e": vllm,
+    }
+    _, gpus, _ = project(tmp_path / "out", write_pipeline(tmp_path, stages))
+    needs, share = "STAGEMESH_NEEDS_GPU=1", "STAGEMESH_GPU_SHARE="
+    assert {name: service.get("environment") for name, service in gpus.items()} == {
+        "a": [needs],
+        "b": [needs, f"{share}0.41"],
+        "c": [needs, f"{share}0.41"],
+        "d": [f"{share}0.46"],
+        "e": None,
+    }
+    assert "".join(gpus["a"]["depends_on"]) == "bcde"
+
+
 def test_any_stage_name_gets_a_host_of_its_own(tmp_path):
     names = ["coordinator", "Prometheus", "a_b", "a-b", "x" * 63, "x" * 62, "no"]
     path = write_pipeline(tmp_path, dict.fromkeys(names, SINK))

@@ -47,6 +47,8 @@ def test_the_objects_fit_together(manifests):
         assert container["args"][2:4] == [name, f"--listen=0.0.0.0:{port}"]
         assert container["startupProbe"]["grpc"] == {"port": int(port)}
         gpus[name] = container["resources"].get("limits", {}).get("nvidia.com/gpu")
+        needs_gpu = {"name": "STAGEMESH_NEEDS_GPU", "value": "1"} in container["env"]
+        assert needs_gpu == (name == "think")
     assert gpus == {"listen": 1, "think": 2, "speak": None, "detect": None}
     assert {name: each.get("replicas") for name, each in deployments.items()} == {
         "voice-coordinator": 2,

@@ -19,6 +19,7 @@ from stagemesh import Audio, Chunk, MeshError
 from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models import whisper
 from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, voice_files
+from stagemesh_services.models.piper.voice import Voice
 from voice_kit import RATE, call, collect, encode, likeness, run, steady_voice
 
 pytestmark = pytest.mark.models
@@ -280,6 +281,12 @@ def test_the_listener_with_the_least_sound_left_is_served_first(request, name, c
 def test_piper_imports_no_torch():
     code = "import sys, stagemesh_services.models.piper; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_piper_says_when_it_leaves_its_gpu_unused(monkeypatch, caplog):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
+    Voice.load(*voice_files(DEFAULT_VOICE), "cuda")
+    assert "runs on the CPU, not on its GPU: onnxruntime is built for CPUs only" in caplog.text
 
 
 def test_a_voice_is_a_name_or_a_file(tmp_path):

@@ -60,7 +60,8 @@ def test_a_stall_timeout_is_some_seconds(value):
             stages(share(0.4, "devices: 1, replicas: 3")),
             "1.2 on GPU 1, more than 1: 's0' takes 3 x",
         ),
-        (stages(share(0.1), "engine: vllm, devices: 0"), "0.92 (vLLM's default)"),
+        (stages(share(0.1), "engine: vllm, devices: 0"), None),
+        (stages(share(0.95), "engine: vllm, devices: 0"), "'s0' takes 0.95"),
         (stages(share(90)), ":2: stage 's0': `gpu_memory_utilization` must be a number"),
     ],
 )

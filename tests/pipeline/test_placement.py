@@ -1,10 +1,10 @@
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from drivers import with_driver
 from meshes import events, serving, write_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import parse_pipeline
@@ -85,7 +85,7 @@ def test_a_replica_alone_gets_every_core(host):
     host(gpus=2)
     two = pipeline(talk="[7, 1]", other="cpu")
     env = {"CUDA_VISIBLE_DEVICES": "1", **dict.fromkeys(THREADS, "8")}
-    assert place_replica(two, "talk", 1) == Placement("cuda", env)
+    assert place_replica(two, "talk", 1) == Placement("cuda", env, needs_gpu=True)
     with pytest.raises(PipelineError, match="no replica 2"):
         place_replica(two, "talk", 2)
     with pytest.raises(PipelineError, match="did you mean 'talk'"):
@@ -112,21 +112,9 @@ def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, c
     assert usable_cores(tmp_path) == cores
 
 
-def with_stub_driver(tmp_path, status=0):
-    """An environment in which the driver counts three GPUs."""
-    if sys.platform != "linux" or not shutil.which("cc"):
-        pytest.skip("needs cc on Linux")
-    source = f"int cuInit(int f) {{return {status};}} int cuDeviceGetCount(int *n) {{*n = 3; "
-    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
-    subprocess.run(build, input=source + "return 0;}", text=True, check=True)
-    env = os.environ | {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
-    env.pop("CUDA_VISIBLE_DEVICES", None)
-    return env
-
-
 @pytest.mark.parametrize(("status", "expected"), [(0, "['0', '1', '2']"), (100, "[]")])
 def test_gpus_are_counted_by_the_driver(tmp_path, status, expected):
-    env = with_stub_driver(tmp_path, status)
+    env = with_driver(tmp_path, status, gpus=3)
     code = "from stagemesh.pipeline.placement.machine import visible_gpus; print(visible_gpus())"
     output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
     assert output.strip() == expected
@@ -136,7 +124,7 @@ def test_stages_on_one_gpu_load_one_after_another(tmp_path):
     log = tmp_path / "log"
     stage = {"uses": "stages:SlowToLoad", "output": "text", "devices": 0}
     path = write_pipeline(tmp_path, {name: stage | {"args": {"log": str(log)}} for name in "ab"})
-    with serving(path, env=with_stub_driver(tmp_path)):
+    with serving(path, env=with_driver(tmp_path, gpus=3)):
         assert events(log) == ["loading-on-cuda", "loaded"] * 2
 
 
@@ -144,6 +132,23 @@ def test_stages_on_one_gpu_share_a_board_for_their_right_of_way(tmp_path):
     stage = {"uses": "stages:mark", "output": "data"}
     stages = {name: stage | {"devices": gpu} for name, gpu in zip("abc", (0, 1, 0), strict=True)}
     path = write_pipeline(tmp_path, stages, [{"from": "a", "to": "b"}, {"from": "b", "to": "c"}])
-    with serving(path, env=with_stub_driver(tmp_path)) as (_, client):
+    with serving(path, env=with_driver(tmp_path, gpus=3)) as (_, client):
         chunks = [each for each in client.generate("go", outputs=list("abc")) if each.data]
     assert {e.source: e.data["marks"] for e in chunks} == {"a": [1], "b": None, "c": [1, 3]}
+
+
+def test_vllm_loads_first_on_its_gpu(tmp_path):
+    stage = {"uses": "stages:SlowToLoad", "output": "text", "devices": 0}
+    logs = {name: {"args": {"log": str(tmp_path / name)}} for name in "ab"}
+    stages = {"a": stage | logs["a"], "b": stage | logs["b"] | {"engine": "vllm"}}
+    with serving(write_pipeline(tmp_path, stages), env=with_driver(tmp_path)):
+        assert (tmp_path / "b").stat().st_mtime < (tmp_path / "a").stat().st_mtime
+
+
+def test_a_container_is_told_its_share(host):
+    host(gpus=1, STAGEMESH_GPU_SHARE="0.46")
+    placement = place_replica(pipeline(a="auto"), "a")
+    assert (placement.gpu_share, placement.engine) == (0.46, "vllm")
+    host(gpus=1, STAGEMESH_GPU_SHARE="46")
+    with pytest.raises(PipelineError, match="STAGEMESH_GPU_SHARE must be a number"):
+        place_replica(pipeline(a="auto"), "a")

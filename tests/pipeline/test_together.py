@@ -9,7 +9,6 @@ from stagemesh.pipeline.load import parse_pipeline
 from stagemesh.pipeline.placement import machine
 from stagemesh.pipeline.placement.devices import place_served
 from stagemesh.pipeline.several import load_pipelines
-from stagemesh_services.worker.loading import load_stage
 
 
 def test_an_override_goes_where_its_stage_is_or_where_it_says():
@@ -89,12 +88,7 @@ def test_pipelines_share_the_memory_of_one_gpu(monkeypatch):
         placed(monkeypatch, 1, one=most, two=most)
     with pytest.raises(PipelineError, match=r"--set two:stages\.a\.devices=auto"):
         placed(monkeypatch, 1, one="", two="devices: 1")
-    shares = [each.gpu_share for each in placed(monkeypatch, 1, one=most, two="", three="")]
+    monkeypatch.setattr(machine, "card", lambda gpu: None)
+    vllm = "engine: vllm"
+    shares = [each.gpu_share for each in placed(monkeypatch, 1, one=most, two=vllm, three=vllm)]
     assert shares == [None, 0.16, 0.16]
-
-
-@pytest.mark.parametrize(("engine", "share"), [("vllm", 0.46), ("auto", None)])
-def test_only_vllm_is_given_the_share(engine, share):
-    stage = f"{{uses: 'param_stages:Model', engine: {engine}, output: data}}"
-    loaded = load_stage(parse_pipeline(f"stages: {{a: {stage}}}"), "a", "cpu", 0.46)
-    assert loaded.main.function.told["args"].get("gpu_memory_utilization") == share

@@ -10,12 +10,13 @@ from typing import Any
 
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.placement.gpu_memory import gpu_indices
+from stagemesh.pipeline.placement.gpu_memory import Tenant, gpu_indices
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan, tokens
 from stagemesh_coordinator.deploy.dashboard import dashboard_json
 from stagemesh_coordinator.deploy.folder import HEADER, STATIC, source_folder
+from stagemesh_coordinator.deploy.gpu_sharing import Sharer, sharing
 
 Service = dict[str, Any]
 
@@ -48,7 +49,7 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path) -> dict[str, s
     inside = plan.in_containers(pipeline, hosts)
     services = {"tokens": _tokens(context), "coordinator": _coordinator(options)}
     with_gpus = {}
-    gpus_of: dict[str, set[int]] = {}
+    on_gpus: dict[str, Sharer] = {}
     for stage in stages:
         host = hosts[stage.name]
         service = _stage(pipeline, stage, options, out)
@@ -67,9 +68,14 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path) -> dict[str, s
             if replicas > 1:
                 services[name]["deploy"] = {"replicas": replicas}
             if plan.wants_gpu(pipeline, stage, options):
-                gpus = set(gpu_indices(devices))
-                with_gpus[name] = _gpus(host, devices) | _after_sharers(gpus, gpus_of)
-                gpus_of[name] = gpus
+                with_gpus[name] = _gpus(host, devices)
+                # Of our images only `vllm` has it, and another's may.
+                has_vllm = bool(options.image(stage.name))
+                on_gpus[name] = Sharer(
+                    Tenant(pipeline, stage.name, False, has_vllm), devices, replicas
+                )
+    for name, more in sharing(on_gpus).items():
+        with_gpus[name] |= more
     document = {
         "name": f"stagemesh-{plan.dns_name(pipeline.name)}",
         "services": {**services, "prometheus": _prometheus(), "grafana": _grafana()},
@@ -179,14 +185,6 @@ def _gpus(host: str, devices: str) -> Service:
     device = {"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}
     # NCCL and vLLM need more than Docker's 64 MB.
     return {"shm_size": "8gb", "deploy": {"resources": {"reservations": {"devices": [device]}}}}
-
-
-def _after_sharers(gpus: set[int], earlier: dict[str, set[int]]) -> Service:
-    """One after another on a GPU, since an engine sizes its cache by the memory it finds."""
-    # No index means that a variable chooses the GPU later, so it may be any.
-    sharers = [name for name, theirs in earlier.items() if gpus & theirs or not (gpus and theirs)]
-    waits = {name: {"condition": "service_healthy"} for name in sharers}
-    return {"depends_on": waits} if waits else {}
 
 
 def _prometheus() -> Service:

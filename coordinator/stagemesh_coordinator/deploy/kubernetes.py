@@ -9,6 +9,7 @@ from typing import Any
 from stagemesh.pipeline.dump import dump_pipeline
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
+from stagemesh.pipeline.placement.devices import NEEDS_GPU_VARIABLE
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
 from stagemesh_coordinator.deploy import plan
@@ -77,6 +78,8 @@ class Manifests:
         container["resources"] = {"requests": {"cpu": "1"}}
         if plan.wants_gpu(pipeline, stage, self._options):
             container["resources"]["limits"] = {"nvidia.com/gpu": plan.gpu_count(stage)}
+            if "auto" not in stage.devices:
+                container["env"].append({"name": NEEDS_GPU_VARIABLE, "value": "1"})
             pod["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists"}]
             _mount(pod["spec"], "shm", "/dev/shm", emptyDir={"medium": "Memory"})
         service = {

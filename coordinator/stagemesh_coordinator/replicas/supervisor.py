@@ -38,14 +38,16 @@ class Supervisor:
     def __init__(
         self, memberships: Sequence[Membership], grace: float, reload: bool, starts_workers: bool
     ) -> None:
-        self._placements = place_served([each.pipeline for each in memberships])
+        pipelines = [each.pipeline for each in memberships]
+        self._placements = (
+            place_served(pipelines) if starts_workers else {each.name: {} for each in pipelines}
+        )
         for membership in () if starts_workers else memberships:
-            placements = self._placements[membership.pipeline.name]
-            for name in placements:
-                hint = f"--set stages.{name}.address=HOST:PORT"
-                membership.left_out.add(name)
-                membership.do_without(name, f"it has no address; give it one with {hint}")
-            placements.clear()
+            for name, stage in membership.pipeline.stages.items():
+                if not stage.addresses:
+                    hint = f"--set stages.{name}.address=HOST:PORT"
+                    membership.left_out.add(name)
+                    membership.do_without(name, f"it has no address; give it one with {hint}")
         self._memberships = memberships
         # Until its pipeline is here a worker's death stops the launch; afterwards it is restarted.
         self._launched: set[Membership] = set()
@@ -57,13 +59,15 @@ class Supervisor:
 
     async def run(self) -> None:
         """Never returns. Raises MeshError when a stage in a graph fails during the launch."""
-        keepers = (
-            self._keep_running(membership, name, placement)
+        replicas = [
+            (membership, name, placement)
             for membership in self._memberships
             for name, placements in self._placements[membership.pipeline.name].items()
             for placement in placements
-        )
-        await first_of(asyncio.Event().wait(), *keepers)
+        ]
+        # vLLM loads first: it needs its whole share free, and the rest make do with what they find.
+        replicas.sort(key=lambda replica: replica[2].engine != "vllm")
+        await first_of(asyncio.Event().wait(), *(self._keep_running(*each) for each in replicas))
 
     async def launched(self, membership: Membership) -> None:
         """Returns once each stage of the pipeline is ready, with all the replicas started here.
@@ -116,8 +120,7 @@ class Supervisor:
         settings = {
             "stage": name,
             "title": title,
-            "device": placement.device,
-            "gpu_share": placement.gpu_share,
+            "placement": placement.settings(),
             "seat": (seat := self._seats.get(id(placement))),
             "listen": "127.0.0.1:0",
             "http": "127.0.0.1:0",

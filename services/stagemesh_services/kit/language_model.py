@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from stagemesh import Chunk, ModelPlugin, Param, Request, invalid
 from stagemesh.pipeline.spec import ENGINES
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
-from stagemesh_services.engines.choice import has_vllm, wants_vllm
+from stagemesh_services.engines.choice import TORCH_HOOKS, has_vllm, wants_vllm
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings, Progress
 from stagemesh_services.engines.interface import (
@@ -38,6 +39,8 @@ from stagemesh_services.kit.sampling import (
     logprobs_entry,
     read_sampling,
 )
+
+log = logging.getLogger(__name__)
 
 
 class LanguageModel:
@@ -93,6 +96,8 @@ class LanguageModel:
         if fits_vllm and wants_vllm(args["engine"], checkpoint.device):
             self._engine = _on_vllm(checkpoint, args, vllm_model, hooks, self._grammars)
         else:
+            if wants_vllm(args["engine"], checkpoint.device):  # Its stage has logged otherwise.
+                log.warning("engine torch after all, since vLLM cannot run this model")
             network = (load or checkpoint.load)().to(checkpoint.device)
             sizes = {name: args[name] for name in ARGS}
             self._engine = TorchEngine(network, **sizes, hooks=hooks, grammars=self._grammars)
@@ -228,7 +233,7 @@ def _on_vllm(
 ) -> Engine:
     if not has_vllm():
         raise invalid("`engine: vllm` needs the package vllm: pip install 'stagemesh[vllm]'")
-    for hook in ("on_input", "ready"):
+    for hook in TORCH_HOOKS:
         if hooks.defines(hook):
             raise invalid(f"vLLM cannot run a plugin that defines {hook}; use `engine: torch`")
     from stagemesh_services.engines.vllm.engine import VllmEngine

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from stagemesh.chunk import CLIENT, INPUT, Chunk, narrowed
+from stagemesh.pipeline.placement.devices import Placement
 from stagemesh.pipeline.spec import Edge
 from stagemesh.wire import codec
 from stagemesh_services.verify import Case
@@ -21,7 +22,8 @@ async def run_twice(case: Case) -> tuple[Outputs, Outputs]:
     contexts = []
     try:
         for name in case.sources:
-            stage = await asyncio.to_thread(load_stage, case.pipeline, name, case.devices[name])
+            placement = Placement(case.devices[name], {})
+            stage = await asyncio.to_thread(load_stage, case.pipeline, name, placement)
             contexts.append(StageContext(case.pipeline, name, stage))
             await stage.call_hook("warmup")
         return await _run(case, contexts), await _run(case, contexts)

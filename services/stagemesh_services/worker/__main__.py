@@ -17,6 +17,7 @@ from prometheus_client import Metric, generate_latest
 from stagemesh.errors import MeshError
 from stagemesh.limits import MIB
 from stagemesh.pipeline.errors import PipelineError
+from stagemesh.pipeline.placement.devices import Placement
 from stagemesh.process.children import Parent
 from stagemesh.process.heap import keep_freed_memory, touch_memory
 from stagemesh.process.server import ListenError, Server, stop_signal
@@ -57,15 +58,15 @@ class _Labelled:
 
 async def _load(parent: Parent) -> LoadedStage:
     started = time.monotonic()
-    name, device = parent.settings["stage"], parent.settings["device"]
-    gpu_share = parent.settings.get("gpu_share")
-    stage = await asyncio.to_thread(load_stage, parent.pipeline, name, device, gpu_share)
+    placement = Placement(env={}, **parent.settings["placement"])
+    name = parent.settings["stage"]
+    stage = await asyncio.to_thread(load_stage, parent.pipeline, name, placement)
     await stage.call_hook("warmup")
     # What is alive now stays alive, and scanning it all would pause requests for long.
     gc.freeze()
-    if device == "cuda":
+    if stage.device == "cuda":
         touch_memory(_SPARE_BYTES)
-    log.info("ready on %s after %.1f s", device, time.monotonic() - started)
+    log.info("ready on %s after %.1f s", stage.device, time.monotonic() - started)
     return stage
 
 
@@ -82,7 +83,7 @@ async def _work(parent: Parent) -> None:
     metrics.prepare_to_serve(metrics.WORKER)
     metrics.WORKER_REQUESTS.set_function(lambda: worker.active_requests)
     metrics.WORKER_WAITING.set_function(lambda: worker.waiting_requests)
-    if settings["device"] == "cuda":
+    if settings["placement"]["device"] == "cuda":
         watch_gpu_memory()
     if seat := settings.get("seat"):
         board, index = seat
@@ -128,7 +129,7 @@ async def _work(parent: Parent) -> None:
 async def _main() -> None:
     parent = Parent()
     start_logging(parent.settings["title"])
-    if parent.settings["device"] == "cuda":
+    if parent.settings["placement"]["device"] == "cuda":
         keep_freed_memory(_SPARE_BYTES, one_heap=True)
     status = 0
     try:

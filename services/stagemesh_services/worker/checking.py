@@ -20,7 +20,7 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.spec import Pipeline, Stage
 from stagemesh.process.children import Parent
-from stagemesh_services.engines.choice import has_vllm
+from stagemesh_services.engines.choice import has_vllm, offer_of
 from stagemesh_services.worker import loading
 
 # Where a setting is written, and a call that raises if it is wrong, or returns a warning.
@@ -38,6 +38,16 @@ def _findings(pipeline: Pipeline, name: str) -> Iterator[tuple[Keys, str, bool]]
                 yield keys, error.message if isinstance(error, MeshError) else str(error), True
     except (PipelineError, ImportError) as error:
         yield ("stages", name, "uses"), f"not checked: {loading.explain(error)}", False
+
+
+def _offer(pipeline: Pipeline, stage: Stage) -> dict[str, Any]:
+    """What the stage's code says of its engine, if it can be imported."""
+    try:
+        target = import_target(stage.uses, pipeline.folder)
+        plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+    except PipelineError:
+        return {}
+    return {"offer": offer_of(loading.declared_by(target, "args"), plugin)}
 
 
 def _trials(pipeline: Pipeline, stage: Stage) -> Iterator[Trial]:
@@ -94,7 +104,8 @@ def _sets_params_when_made(stage: type) -> bool:
 def _try_args(stage: Stage, target: Any, plugin: Any) -> str | None:
     args, declared = loading.stage_args(stage, target, plugin), loading.declared_by(target, "args")
     can_use_vllm = "engine" in declared and "vllm" in declared["engine"].choices
-    may_get_vllm = can_use_vllm and stage.engine == "auto" and set(stage.devices) != {"cpu"}
+    is_open = stage.engine == "auto" and set(stage.devices) != {"cpu"}
+    may_get_vllm = is_open and bool((offer := offer_of(declared)) and offer.takes_vllm)
     for name in stage.args.keys() - declared.keys():
         # vLLM would be given this name, but has none so like one of the stage's own.
         if difflib.get_close_matches(name, declared, cutoff=0.8):
@@ -119,4 +130,5 @@ if __name__ == "__main__":
     parent = Parent()
     for each in parent.settings["stages"]:
         signal.alarm(parent.settings["seconds"])  # It ends the process.
-        parent.tell(findings=list(_findings(parent.pipeline, each)))
+        findings = list(_findings(parent.pipeline, each))
+        parent.tell(findings=findings, **_offer(parent.pipeline, parent.pipeline.stages[each]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,15 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.importing import import_target
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.placement import gpu_memory
+from stagemesh.pipeline.placement.devices import Placement
+from stagemesh.pipeline.placement.engines import asked_of
 from stagemesh.pipeline.spec import CodeSpec, Pipeline, Stage
 from stagemesh.request import Request
-from stagemesh_services.engines.choice import wants_vllm
+from stagemesh_services.engines.choice import choose, offer_of
+from stagemesh_services.worker import gpu_check
 from stagemesh_services.worker.quoted import as_declared, as_vllm_declares
+
+log = logging.getLogger(__name__)
 
 _TASKS = ("chat", "transcribe", "speak", "draw", "complete", "embed", "detect")
 
@@ -63,11 +69,21 @@ class LoadedStage:
                 await asyncio.to_thread(hook)
 
 
-def load_stage(
-    pipeline: Pipeline, name: str, device: str, gpu_share: float | None = None
-) -> LoadedStage:
+def load_stage(pipeline: Pipeline, name: str, placement: Placement) -> LoadedStage:
     """Blocks for as long as the model takes to load."""
-    stage = pipeline.stages[name]
+    stage, device = pipeline.stages[name], placement.device
+    # Transforms first: a typo there should not cost a model's loading time.
+    into = {edge.source: edge.receive for edge in pipeline.edges_into(name) if edge.receive}
+    out = {edge.target: edge.send for edge in pipeline.edges_from(name) if edge.send}
+    for transform in (*into.values(), *out.values()):
+        import_target(transform.uses, pipeline.folder)
+    target = import_target(stage.uses, pipeline.folder)
+    plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+    if placement.fault:
+        gpu_check.warn_of_cpu(placement.fault)
+    if device == "cuda":
+        # A build of vLLM for GPUs has no CPU to fall back on.
+        device = gpu_check.usable_device(target, placement.needs_gpu or asked_of(stage) == "vllm")
 
     def load_transform(transform: CodeSpec) -> Code:
         target = import_target(transform.uses, pipeline.folder)
@@ -75,19 +91,39 @@ def load_stage(
             return as_code(transform.uses, construct(target, None, device, transform.args), {})
         return as_code(transform.uses, target, transform.args)
 
-    # Transforms first: a typo there should not cost a model's loading time.
-    receive = {e.source: load_transform(e.receive) for e in pipeline.edges_into(name) if e.receive}
-    send = {e.target: load_transform(e.send) for e in pipeline.edges_from(name) if e.send}
-    target = import_target(stage.uses, pipeline.folder)
-    plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+    receive = {source: load_transform(transform) for source, transform in into.items()}
+    send = {consumer: load_transform(transform) for consumer, transform in out.items()}
     args = stage_args(stage, target, plugin)
-    if gpu_share and _gets_vllm(target, args, device):
-        args[gpu_memory.KEY] = gpu_share
     if isinstance(target, type):
         import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
 
+        args |= _engine_args(declared_by(target, "args"), plugin, args, device, placement)
         target = construct(target, model_location(pipeline, stage), device, args)
+    if device == "cuda":
+        gpu_check.warn_of_idle_torch()
     return LoadedStage(as_code(stage.uses, target, stage.params, plugin), receive, send, device)
+
+
+def _engine_args(
+    declared: Mapping[str, Param],
+    plugin: Any,
+    args: dict[str, Any],
+    device: str,
+    placement: Placement,
+) -> dict[str, Any]:
+    """Settles a stage's engine and its share of the GPU, and logs them."""
+    if not (offer := offer_of(declared, plugin)):
+        return {}
+    choice, more = choose(args.get("engine", "auto"), offer, device), dict[str, Any]()
+    if device != "cpu" and choice.engine == "torch" and "torch" in declared["engine"].choices:
+        more["engine"] = "torch"  # A `LanguageModel` does not see what its stage declares.
+    takes_share = choice.engine == "vllm" or gpu_memory.KEY in declared
+    is_planned = device != "cpu" and choice.engine == placement.engine
+    if placement.gpu_share and is_planned and takes_share and args.get(gpu_memory.KEY) is None:
+        more[gpu_memory.KEY] = placement.gpu_share
+    share = device != "cpu" and (args | more).get(gpu_memory.KEY)
+    log.info("%s%s", choice, f"; it has {share} of its GPU's memory" if share else "")
+    return more
 
 
 def stage_args(stage: Stage, target: Any, plugin: Any) -> dict[str, Any]:
@@ -136,9 +172,10 @@ def checked_args(owner: Any, given: dict[str, Any], device: str = "cpu") -> dict
 
 
 def _gets_vllm(owner: Any, args: Mapping[str, Any], device: str) -> bool:
-    engine = declared_by(owner, "args").get("engine")
-    is_offered = engine is not None and "vllm" in engine.choices
-    return is_offered and wants_vllm(args.get("engine", "auto"), device)
+    declared = declared_by(owner, "args")
+    if not (offer := offer_of(declared)) or "vllm" not in declared["engine"].choices:
+        return False
+    return choose(args.get("engine", "auto"), offer, device).engine == "vllm"
 
 
 def declared_by(owner: Any, attribute: str) -> Mapping[str, Param]:

@@ -12,14 +12,16 @@ from typing import Any
 
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.client.launch import import_path
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.document import Keys
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fingerprint import fingerprint
 from stagemesh.pipeline.importing import check_target, code_of
 from stagemesh.pipeline.load import NO_MODEL
-from stagemesh.pipeline.placement import gpu_memory
+from stagemesh.pipeline.placement.engines import Offer
 from stagemesh.pipeline.spec import Edge, Ignored, Pipeline, Stage
 from stagemesh.process.children import Child
+from stagemesh_coordinator.cli.engine_plan import engine_plan, placed_here, plan_lines
 
 _IMPORT_SECONDS = 60
 
@@ -35,11 +37,13 @@ def run(args: argparse.Namespace) -> int:
         return _refuse([error], (), args.json)
     errors, warnings, found = _find_code(pipeline)
     try:
-        gpu_memory.check_as_written(pipeline)
+        placed, doubts = placed_here(pipeline)
+        warnings += doubts
     except PipelineError as error:
         errors.append(error)
+    offers: dict[str, Offer | None] = {}
     # Importing can take seconds, so it waits until the rest is right.
-    for name, keys, message, is_error in () if errors else _check_settings(pipeline, found):
+    for name, keys, message, is_error in () if errors else _check_settings(pipeline, found, offers):
         assert pipeline.document is not None
         located = pipeline.document.error(keys, f"stage '{name}': {message}")
         if is_error:
@@ -50,10 +54,11 @@ def run(args: argparse.Namespace) -> int:
         warnings.append(NO_MODEL)
     if errors:
         return _refuse(errors, pipeline.ignored, args.json, warnings)
+    plan = engine_plan(pipeline, placed, offers)
     if args.json:
-        print(json.dumps(_describe(pipeline, warnings), indent=2))
+        print(json.dumps(_describe(pipeline, warnings) | {"engines": plan}, indent=2))
     else:
-        print(_draw(pipeline), end="\n\n" if pipeline.ignored else "\n")
+        print(_draw(pipeline, plan_lines(plan)), end="\n\n" if pipeline.ignored else "\n")
         _print_notes(pipeline.ignored, warnings)
     return 0
 
@@ -104,8 +109,13 @@ def _find_code(pipeline: Pipeline) -> tuple[list[PipelineError], list[str], list
     return errors, warnings, list(found)
 
 
-def _check_settings(pipeline: Pipeline, names: list[str]) -> Iterator[tuple[str, Keys, str, bool]]:
-    """Imports the stages in a child, and in another after each that ends its process."""
+def _check_settings(
+    pipeline: Pipeline, names: list[str], offers: dict[str, Offer | None]
+) -> Iterator[tuple[str, Keys, str, bool]]:
+    """Imports the stages in a child, and in another after each that ends its process.
+
+    Fills in `offers` with what each says of its engine.
+    """
     left = [name for name in names if _is_worth_importing(pipeline, pipeline.stages[name])]
     while left:
         settings = {"stages": left, "seconds": _IMPORT_SECONDS}
@@ -113,8 +123,10 @@ def _check_settings(pipeline: Pipeline, names: list[str]) -> Iterator[tuple[str,
         child = Child("stagemesh_services.worker.checking", pipeline.name, pipeline, settings, env)
         try:
             while left and (line := child.events.readline()):
-                name, said = left.pop(0), set()
-                for keys, message, is_error in json.loads(line)["findings"]:
+                name, said, told = left.pop(0), set(), json.loads(line)
+                if "offer" in told:
+                    offers[name] = Offer(*told["offer"]) if told["offer"] else None
+                for keys, message, is_error in told["findings"]:
                     if message not in said:  # A key's mistake shows again in later trials.
                         said.add(message)
                         yield name, tuple(keys), message, is_error
@@ -129,6 +141,7 @@ def _check_settings(pipeline: Pipeline, names: list[str]) -> Iterator[tuple[str,
 def _is_worth_importing(pipeline: Pipeline, stage: Stage) -> bool:
     """A built-in that is given nothing cannot be wrong, and would import torch."""
     is_set = stage.params or stage.plugin or stage.revision or stage.engine != "auto"
+    is_set = is_set or stage.uses not in builtins.builtin("stages")  # Only it knows its engine.
     return any(is_set or ":" in each.uses or each.args for each in code_of(pipeline, stage.name))
 
 
@@ -176,9 +189,9 @@ def _describe(pipeline: Pipeline, warnings: list[str]) -> dict[str, Any]:
     return json.loads(json.dumps(described), parse_constant=str)
 
 
-def _draw(pipeline: Pipeline) -> str:
+def _draw(pipeline: Pipeline, engines: list[str]) -> str:
     width = max(len(name) for name in (CLIENT, *pipeline.stages))
-    lines = [f"{pipeline.name}: valid", ""]
+    lines = [f"{pipeline.name}: valid", "", *engines, *[""] * bool(engines)]
     for name in (INPUT, *pipeline.stages):
         stage = pipeline.stages.get(name)
         lines.append(f"{name:{width + 6}}  {_stage_notes(stage) if stage else ''}")

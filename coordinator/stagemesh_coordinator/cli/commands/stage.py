@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {
         "stage": args.name,
         "title": args.name,
-        "device": placement.device,
+        "placement": placement.settings(),
         "listen": args.listen,
         "http": args.http,
         "grace": args.grace,

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.placement import gpu_memory, machine
+from stagemesh.pipeline.fields import as_number
+from stagemesh.pipeline.placement import gpu_memory, machine, shares
 from stagemesh.pipeline.placement.gpu_memory import Tenant
 from stagemesh.pipeline.spec import Pipeline, Stage
 
+# A container's file names no GPU and no neighbours, so whoever starts it says these.
+SHARE_VARIABLE, NEEDS_GPU_VARIABLE = "STAGEMESH_GPU_SHARE", "STAGEMESH_NEEDS_GPU"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -21,8 +26,18 @@ class Placement:
     device: str
     # To set before the replica imports anything that computes.
     env: dict[str, str]
-    # The default of vLLM's `gpu_memory_utilization`, on a GPU that other pipelines use too.
+    # The default of `gpu_memory_utilization` on a GPU that is shared.
     gpu_share: float | None = None
+    # The engine that it is expected to get on its GPU. The share is meant for no other.
+    engine: str | None = None
+    # Whether it was given its GPU, and so may not do without it.
+    needs_gpu: bool = False
+    # Why a replica that was left to choose has no GPU, where the machine should have had one.
+    fault: str = ""
+
+    def settings(self) -> dict[str, Any]:
+        """For the worker."""
+        return {name: value for name, value in vars(self).items() if name != "env"}
 
 
 def place(pipeline: Pipeline, names: Iterable[str]) -> dict[str, list[Placement]]:
@@ -32,8 +47,13 @@ def place(pipeline: Pipeline, names: Iterable[str]) -> dict[str, list[Placement]
     return {tenant.name: placed for tenant, placed in _place(tenants)}
 
 
-def place_served(pipelines: Sequence[Pipeline]) -> dict[str, dict[str, list[Placement]]]:
-    """By pipeline and stage, for all the stages that have no `address`."""
+def place_served(
+    pipelines: Sequence[Pipeline], as_if_idle: bool = False
+) -> dict[str, dict[str, list[Placement]]]:
+    """By pipeline and stage, for all the stages that have no `address`.
+
+    `as_if_idle` overlooks what other processes hold of the GPUs.
+    """
     tenants = [
         Tenant(pipeline, name, has_neighbours=len(pipelines) > 1)
         for pipeline in pipelines
@@ -41,7 +61,7 @@ def place_served(pipelines: Sequence[Pipeline]) -> dict[str, dict[str, list[Plac
         if not stage.addresses
     ]
     placements: dict[str, dict[str, list[Placement]]] = {each.name: {} for each in pipelines}
-    for tenant, placed in _place(tenants):
+    for tenant, placed in _place(tenants, as_if_idle):
         placements[tenant.pipeline.name][tenant.name] = placed
     return placements
 
@@ -53,7 +73,46 @@ def place_replica(pipeline: Pipeline, name: str, index: int = 0) -> Placement:
         raise PipelineError(
             f"stage '{name}' has no replica {index}; it has {stage.replicas}, counted from 0"
         )
-    return _share([(Tenant(pipeline, name), stage.devices[index])])[0]
+    devices = stage.devices[index]
+    if devices == "auto" and os.environ.get(NEEDS_GPU_VARIABLE) == "1":
+        if not machine.visible_gpus():
+            why = machine.driver_fault() or "none is visible here"
+            raise PipelineError(f"stage '{name}' needs a GPU ({NEEDS_GPU_VARIABLE}=1), but {why}")
+        devices = "0"
+    placement = _share([(Tenant(pipeline, name), devices)])[0]
+    given = os.environ.get(SHARE_VARIABLE)
+    if not given or placement.device == "cpu":
+        return placement
+    share = as_number(given)
+    if not isinstance(share, int | float) or not 0 < share <= 1:
+        raise PipelineError(f"{SHARE_VARIABLE} must be a number above 0 and up to 1, not {given!r}")
+    return replace(placement, gpu_share=share, engine="vllm")
+
+
+def place_as_written(pipeline: Pipeline) -> dict[str, list[Placement]]:
+    """The replicas whose GPUs the file names, whether or not this machine has those GPUs."""
+    local = [Tenant(pipeline, name) for name, s in pipeline.stages.items() if not s.addresses]
+    named = [
+        (tenant, indices)
+        for tenant in local
+        for devices in tenant.stage.devices
+        if (indices := gpu_memory.gpu_indices(devices))
+    ]
+    for tenant in local:
+        gpu_memory.claim(tenant)  # It refuses what is no fraction, on any device.
+    visible = machine.visible_gpus() if named else []
+    divided = shares.divide(named, partial(_card, visible, True))
+    placements: dict[str, list[Placement]] = {}
+    for (tenant, indices), share in zip(named, divided, strict=True):
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, indices))}
+        placed = Placement("cuda", env, share, tenant.engine, needs_gpu=True)
+        placements.setdefault(tenant.name, []).append(placed)
+    return placements
+
+
+def _card(visible: list[str], as_if_idle: bool, index: int) -> machine.Card | None:
+    card = machine.card(visible[index]) if index < len(visible) else None
+    return card._replace(free=card.total) if card and as_if_idle else card
 
 
 def _stage(pipeline: Pipeline, name: str) -> Stage:
@@ -62,26 +121,30 @@ def _stage(pipeline: Pipeline, name: str) -> Stage:
     return pipeline.stages[name]
 
 
-def _place(tenants: list[Tenant]) -> list[tuple[Tenant, list[Placement]]]:
-    placed = iter(_share([(tenant, each) for tenant in tenants for each in tenant.stage.devices]))
+def _place(tenants: list[Tenant], as_if_idle: bool = False) -> list[tuple[Tenant, list[Placement]]]:
+    replicas = [(tenant, each) for tenant in tenants for each in tenant.stage.devices]
+    placed = iter(_share(replicas, as_if_idle))
     return [(tenant, [next(placed) for _ in tenant.stage.devices]) for tenant in tenants]
 
 
-def _share(replicas: list[tuple[Tenant, str]]) -> list[Placement]:
+def _share(replicas: list[tuple[Tenant, str]], as_if_idle: bool = False) -> list[Placement]:
     """`replicas` are pairs of a stage and one entry of its devices."""
-    visible = machine.visible_gpus() if any(devices != "cpu" for _, devices in replicas) else []
-    placed = _choose_gpus(replicas, len(visible))
-    gpu_memory.check_fit(placed)
-    chosen = [",".join(visible[index] for index in indices) for _, indices in placed]
+    wants_gpus = any(devices != "cpu" for _, devices in replicas)
+    visible = machine.visible_gpus() if wants_gpus else []
+    fault = machine.driver_fault() if wants_gpus and not visible else ""
+    placed = _choose_gpus(replicas, len(visible), fault)
+    divided = shares.divide(placed, partial(_card, visible, as_if_idle))
     cores = _share_cores([(tenant.stage, bool(indices)) for tenant, indices in placed])
-    return [
-        Placement(
-            "cuda" if gpus else "cpu", {"CUDA_VISIBLE_DEVICES": gpus, **_threads(share)}, gpu_share
+    placements = []
+    for (tenant, devices), (_, indices), share in zip(replicas, placed, divided, strict=True):
+        gpus = ",".join(visible[index] for index in indices)
+        env = {"CUDA_VISIBLE_DEVICES": gpus, **_threads(next(cores))}
+        placements.append(
+            Placement("cuda", env, share, tenant.engine, needs_gpu=devices != "auto")
+            if gpus
+            else Placement("cpu", env, fault=fault if devices == "auto" else "")
         )
-        for gpus, share, gpu_share in zip(
-            chosen, cores, gpu_memory.spare_shares(placed), strict=True
-        )
-    ]
+    return placements
 
 
 def _share_cores(replicas: list[tuple[Stage, bool]]) -> Iterator[int]:
@@ -89,28 +152,32 @@ def _share_cores(replicas: list[tuple[Stage, bool]]) -> Iterator[int]:
     cores = machine.usable_cores()
     in_graph = [has_gpu for stage, has_gpu in replicas if not stage.standalone]
     on_cpu = in_graph.count(False)
-    shares = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
+    parts = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
     for stage, has_gpu in replicas:
         if stage.standalone:
             yield cores // len(replicas)
         else:
-            yield cores // len(in_graph) if has_gpu else next(shares)
+            yield cores // len(in_graph) if has_gpu else next(parts)
 
 
-def _choose_gpus(replicas: list[tuple[Tenant, str]], gpus: int) -> list[tuple[Tenant, list[int]]]:
+def _choose_gpus(
+    replicas: list[tuple[Tenant, str]], gpus: int, fault: str
+) -> list[tuple[Tenant, list[int]]]:
     load, claimed = [0] * gpus, [0.0] * gpus
     chosen: list[list[int]] = []
     for tenant, devices in replicas:
         chosen.append(gpu_memory.gpu_indices(devices))
         for index in chosen[-1]:
+            if fault:
+                raise PipelineError(f"stage '{tenant}' asks for GPU {index}, but {fault}")
             if index >= gpus:
                 raise PipelineError(_no_such_gpu(tenant, index, gpus))
             load[index] += 1
-            claimed[index] += gpu_memory.claim(tenant)
+            claimed[index] += gpu_memory.wish(tenant)
     # After the explicit ones, so that `auto` avoids them.
     for (tenant, devices), indices in zip(replicas, chosen, strict=True):
         if devices == "auto" and gpus:
-            claim = gpu_memory.claim(tenant)
+            claim = gpu_memory.wish(tenant)
             full = [taken + claim > gpu_memory.WHOLE for taken in claimed]
             _, _, index = min(zip(full, load, range(gpus), strict=True))
             indices.append(index)

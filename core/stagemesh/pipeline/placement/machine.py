@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from stagemesh.pipeline.errors import PipelineError
 
@@ -19,6 +20,36 @@ cuda, count = ctypes.CDLL({_DRIVER!r}), ctypes.c_int()
 failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
 print(0 if failed else count.value)
 """
+_START = f"""
+import ctypes
+cuda, words = ctypes.CDLL({_DRIVER!r}), ctypes.c_char_p()
+if (code := cuda.cuInit(0)) and hasattr(cuda, "cuGetErrorString"):
+    cuda.cuGetErrorString(code, ctypes.byref(words))
+print(code, (words.value or b"unknown").decode())
+"""
+_MEASURE = f"""
+import ctypes
+from ctypes import byref
+cuda, gpu, context = ctypes.CDLL({_DRIVER!r}), ctypes.c_int(), ctypes.c_void_p()
+free, total = ctypes.c_size_t(), ctypes.c_size_t()
+failed = (
+    cuda.cuInit(0)
+    or cuda.cuDeviceGet(byref(gpu), 0)
+    or cuda.cuDevicePrimaryCtxRetain(byref(context), gpu)
+    or cuda.cuCtxSetCurrent(context)
+    or cuda.cuMemGetInfo_v2(byref(free), byref(total))
+)
+failed or print(free.value, total.value)
+"""
+# What starting the driver gives when all is well, with a toolkit's stub, and with no GPU.
+_NO_FAULT = ("0", "34", "100")
+
+
+class Card(NamedTuple):
+    """A GPU's memory, in bytes."""
+
+    free: int
+    total: int
 
 
 def visible_gpus() -> list[str]:
@@ -32,18 +63,45 @@ def visible_gpus() -> list[str]:
 
 def gpu_count() -> int:
     try:
-        ctypes.CDLL(_DRIVER)
-    except OSError:
-        return 0
-    # In a child, since CUDA reads CUDA_VISIBLE_DEVICES once and this process may yet set it.
-    command = [sys.executable, "-I", "-S", "-c", _COUNT_GPUS]
-    try:
-        return int(subprocess.check_output(command, timeout=_DRIVER_TIMEOUT_S))
+        return int(_ask_driver(_COUNT_GPUS) or 0)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         raise PipelineError(
             f"the NVIDIA driver did not say how many GPUs there are ({type(error).__name__});"
             ' set CUDA_VISIBLE_DEVICES="" to run without them'
         ) from error
+
+
+def driver_fault() -> str:
+    """Why no GPU is visible, if that is because the driver is there and does not start."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return ""
+    code, _, words = (_ask_driver(_START) or "0").strip().partition(" ")
+    return "" if code in _NO_FAULT else f"the NVIDIA driver does not start: {words} (error {code})"
+
+
+def card(gpu: str) -> Card | None:
+    """For one of `visible_gpus`. None if the driver does not say."""
+    try:
+        free, total = map(int, _ask_driver(_MEASURE, CUDA_VISIBLE_DEVICES=gpu).split())
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+    return Card(free, total)
+
+
+def _ask_driver(program: str, **env: str) -> str:
+    """What the program prints, or nothing where there is no driver."""
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        return ""
+    # In a child, since CUDA reads CUDA_VISIBLE_DEVICES once and this process may yet set it.
+    return subprocess.check_output(
+        [sys.executable, "-I", "-S", "-c", program],
+        env=os.environ | env,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        timeout=_DRIVER_TIMEOUT_S,
+    )
 
 
 def usable_cores(root: Path = Path("/")) -> int:

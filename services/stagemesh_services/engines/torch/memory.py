@@ -12,6 +12,8 @@ from stagemesh.limits import MIB
 _CPU_CACHE_BYTES = 2048 * MIB
 # What a process holds on a GPU outside torch's allocator: the context, kernels and graphs.
 _CONTEXT_BYTES = 1024 * MIB
+# About the most that steps take, before one has been measured.
+_STEP_BYTES = 4096 * MIB
 # The batch is as large as lets each request keep this many tokens in the cache.
 _TOKENS_EACH = 256
 _LEAST_BATCH, _MOST_BATCH = 32, 256
@@ -27,8 +29,9 @@ def default_sizes(
     free, total = torch.cuda.mem_get_info(device)
     if fraction is None:
         room = free // 4
-    else:  # Half, since the steps and their graphs come out of the share too.
-        room = (int(fraction * total) - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES) // 2
+    else:  # The steps and their graphs come out of the share too.
+        room = int(fraction * total) - torch.cuda.memory_reserved(device) - _CONTEXT_BYTES
+        room -= min(room // 2, _STEP_BYTES)
     requests = max((mib * MIB if mib else room) // (_TOKENS_EACH * token_bytes), _LEAST_BATCH)
     batch = min(1 << requests.bit_length() - 1, _MOST_BATCH)
     return batch, 1536 if batch == _MOST_BATCH else 512

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import re
@@ -19,6 +20,8 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from stagemesh import Audio
 from stagemesh_services.kit import forced_cut, hub_files
+
+log = logging.getLogger(__name__)
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 VOICES_REPO = "rhasspy/piper-voices"
@@ -130,4 +133,8 @@ def _session(weights: Path, device: str) -> onnxruntime.InferenceSession:
     if device != "cpu" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         # Every sentence has a new shape, so searching for the best convolution never pays.
         providers.insert(0, ("CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC"}))
-    return onnxruntime.InferenceSession(str(weights), options, providers=providers)
+    session = onnxruntime.InferenceSession(str(weights), options, providers=providers)
+    if device != "cpu" and "CUDAExecutionProvider" not in session.get_providers():
+        why = "could not start CUDA" if providers[1:] else "is built for CPUs only"
+        log.warning("%s runs on the CPU, not on its GPU: onnxruntime %s", weights.name, why)
+    return session

@@ -20,6 +20,7 @@ from stagemesh.errors import invalid, unknown_name
 from stagemesh.limits import MIB
 from stagemesh.telemetry import metrics
 from stagemesh_services.engines.hooks import HookSettings
+from stagemesh_services.engines.vllm import flashinfer
 from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE
 from stagemesh_services.engines.vllm.lifeline import Lifelines
 
@@ -107,6 +108,7 @@ def start(
     arguments = engine_arguments(given, model_defaults, hooks, gpus)
     if device == "cpu" and not current_platform.is_cpu():
         raise invalid("this build of vLLM needs a GPU, and the stage has none; use `engine: torch`")
+    flashinfer.refuse_if_asked_for(arguments)
     _set_environment(bool(hooks))
     from stagemesh_services.engines.vllm.worker import register_models  # needs a platform
 

@@ -22,8 +22,11 @@ from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh.plugin import Batch, PluginRequest
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
+from stagemesh_services.engines.vllm import flashinfer
 from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE, frame, pack, unpack
 
+# Before vLLM's worker, some of whose modules import FlashInfer if they can.
+flashinfer.hide_if_unusable()
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as BaseWorker
 else:

@@ -24,7 +24,10 @@ def whole_prompt(config: Any, prompt: list[int], embeds: torch.Tensor | None) ->
     rows = torch.zeros(len(prompt), embeds.shape[1], dtype=config.dtype)
     rows[~is_id] = embeds.to(rows)
     # Ids for the rows too, or it would penalise whatever an earlier request left in its buffer.
-    ids = {"prompt_token_ids": [max(each, 0) for each in prompt], "is_token_ids": is_id.tolist()}
+    # It penalises these too: so one that the prompt has anyway, or the last, seldom a word.
+    filler = max(prompt) if is_id.any() else config.get_vocab_size() - 1
+    filled = [filler if each == EMBEDDED else each for each in prompt]
+    ids = {"prompt_token_ids": filled, "is_token_ids": is_id.tolist()}
     return {"type": "embeds", "prompt_embeds": rows, **ids}
 
 

@@ -57,6 +57,8 @@ class SparkConfig(PreTrainedConfig):
             if scaled or "rope_theta" not in rope:
                 raise invalid(f"Spark needs unscaled RoPE with a rope_theta; {kind} has {rope}")
         super().__post_init__(**others)
+        # transformers 5.17 adds a base beside the kinds of layer, and then trips on it under vLLM.
+        self.rope_parameters = {kind: self.rope_parameters[kind] for kind in self.layer_types}
 
     def window(self, layer: int) -> int | None:
         """How many positions the layer sees, its own included. None is all of them."""

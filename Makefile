@@ -47,6 +47,13 @@ release-protos:
 peers: $(INSTALLED)
 	benchmarks/relay/install_peers.sh
 
+.PHONY: vllm-bundle
+
+# For tests/support/vllm_gpu/run, on a GPU machine that cannot install vLLM.
+BUNDLE ?= ../vllm-bundle
+vllm-bundle: $(WITH_VLLM)
+	$(BIN)/python tests/support/vllm_gpu/bundle.py $(BUNDLE)
+
 .PHONY: test-voice-image
 
 # Builds an image of several gigabytes, and runs the root's compose file.

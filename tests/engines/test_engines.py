@@ -1,4 +1,4 @@
-"""One suite for both engines, through real meshes. vLLM is the real one, on the CPU."""
+"""One suite for both engines, through real meshes. vLLM is the real one, where vllm_kit says."""
 
 import os
 import signal
@@ -14,14 +14,18 @@ from grpc import StatusCode
 
 import stagemesh
 import tiny
+import vllm_kit
 import vllm_on_cpu
 from engine_kit import (
     BATCH,
     CONTEXT,
     ENDLESS,
+    HEAD,
     MODEL,
     PROMPT,
+    SHAPE,
     TOKENIZER,
+    TOLERANCE,
     ask,
     assert_added_and_removed_once,
     chat_prompt,
@@ -52,6 +56,7 @@ from stagemesh import Chunk
 
 # The first test waits for eight processes to import vLLM.
 pytestmark = pytest.mark.timeout(900)
+RANKS = 1 if vllm_kit.ON_GPU else 2
 
 
 @pytest.fixture(scope="module", params=vllm_on_cpu.ENGINES)
@@ -60,7 +65,7 @@ def mesh(request, tmp_path_factory):
     folder, engine = tmp_path_factory.mktemp("engines"), request.param
     (folder / "plugins.py").symlink_to(SUPPORT / "plugins.py")
     (folder / "steering.py").symlink_to(ROOT / "examples" / "steering.py")
-    checkpoint = tiny.causal_checkpoint(folder / "model", max_position_embeddings=CONTEXT)
+    checkpoint = tiny.causal_checkpoint(folder / "model", **SHAPE)
     log, address = folder / "log", free_address()
 
     def chat(args, vllm_args, **keys):
@@ -69,8 +74,8 @@ def mesh(request, tmp_path_factory):
             "uses": "chat",
             "model": checkpoint,
             "engine": engine,
-            "devices": "cpu",
-            "args": vllm_on_cpu.ARGS | vllm_args | args if engine == "vllm" else args,
+            "devices": vllm_kit.DEVICES if engine == "vllm" else "cpu",
+            "args": vllm_kit.ARGS | vllm_args | args if engine == "vllm" else args,
             "params": {"max_tokens": 8, "ignore_eos": True},
             "output": "text",
             **keys,
@@ -80,21 +85,21 @@ def mesh(request, tmp_path_factory):
         "plain": chat({}, {"enable_prefix_caching": True}),
         # Room for one full context, and little more.
         "probed": chat(
-            {"hidden_states": True, "kv_cache_mib": 1 + (engine == "vllm")},
+            {"hidden_states": True, "kv_cache_mib": (1 + (engine == "vllm")) * HEAD // 16},
             {},
             plugin={"uses": "plugins:Probe", "args": {"log": str(log)}},
         ),
         "relay": {"uses": "plugins:relay", "output": "data"},
         "steered": chat(
             {"hidden_states": True, "hidden_layer": 1},
-            {"tensor_parallel_size": 2},
+            {"tensor_parallel_size": RANKS},
             plugin={"uses": "steering:Steering", "args": {"layer": 0}},
             address=address,
         ),
     }
     path = write_pipeline(folder, stages, ["probed relay"])
     with ExitStack() as stack:
-        stack.enter_context(vllm_on_cpu.environment())
+        stack.enter_context(vllm_kit.environment())
         alone = stack.enter_context(
             background("stage", path, "steered", "--listen", address, "--http", "127.0.0.1:0")
         )
@@ -186,7 +191,7 @@ def test_a_bad_prompt_is_invalid(mesh, chunk, reason):
 def test_hidden_states_reach_the_next_stage(mesh):
     answer = list(ask(mesh, "relay", Chunk(token_ids=PROMPT)))
     expected = hidden_states(PROMPT + greedy(PROMPT)[:-1])
-    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=TOLERANCE, rtol=0)
     assert [chunk.data["hidden_start"] for chunk in answer] == [0, 32, *range(40, 47)]
 
 
@@ -208,7 +213,9 @@ def test_segments_are_appended_to_the_running_request(mesh, stage):
         # Each position ran once, so the KV cache was kept.
         ran = [at for bounds in logged(mesh, "run", name) for at in range(*bounds)]
         assert ran == list(range(len(sequence) - 1))
-        np.testing.assert_allclose(hidden_of(everything), hidden_states(sequence[:-1]), atol=1e-4)
+        np.testing.assert_allclose(
+            hidden_of(everything), hidden_states(sequence[:-1]), atol=TOLERANCE
+        )
         assert_added_and_removed_once(mesh, name)
 
 
@@ -227,7 +234,7 @@ def test_a_turn_that_rewrites_the_history_is_still_one_request(mesh):
     shared = len("?user\non")
     expected = hidden_states(chat_prompt("only") + ids_of(third)[:-1])[shared:]
     assert third[0].data["hidden_start"] == shared
-    np.testing.assert_allclose(hidden_of(third), expected, atol=1e-4)
+    np.testing.assert_allclose(hidden_of(third), expected, atol=TOLERANCE)
     assert_added_and_removed_once(mesh, name)
 
 
@@ -271,7 +278,7 @@ def test_a_preempted_request_gives_each_hidden_state_once(mesh):
     assert any([start for start, _ in logged(mesh, "run", name)].count(0) > 1 for name in names)
     for answer in answers:
         expected = hidden_states(prompt + ids_of(answer)[:-1])
-        np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+        np.testing.assert_allclose(hidden_of(answer), expected, atol=TOLERANCE)
 
 
 def test_dummy_run_comes_before_ready(mesh):
@@ -299,7 +306,7 @@ def test_tokens_come_from_what_postprocess_returns(mesh):
     with MODEL.model.norm.register_forward_hook(lambda _, __, rows: -rows):
         assert ids_of(answer) == greedy(PROMPT)
     expected = -hidden_states(PROMPT + ids_of(answer)[:-1])
-    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=TOLERANCE)
 
 
 def test_cancelling_stops_the_engine_and_removes_once(mesh):
@@ -332,7 +339,7 @@ def test_a_hook_that_raises_fails_its_own_request_alone(mesh, hook):
     answer = [first, *other]
     with MODEL.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows + shift):
         expected = hidden_states(PROMPT + ids_of(answer)[:-1])
-    np.testing.assert_allclose(hidden_of(answer), expected, atol=1e-4)
+    np.testing.assert_allclose(hidden_of(answer), expected, atol=TOLERANCE)
     if hook == "on_add_request":
         assert not logged(mesh, "remove", name)
     else:
@@ -347,7 +354,7 @@ def test_the_example_steers_and_a_chosen_layer_is_emitted(mesh):
         expected = greedy(PROMPT)
     assert ids_of(steered) == expected != ids_of(untouched) == greedy(PROMPT)
     layer = hidden_states(PROMPT + greedy(PROMPT)[:-1], layer=1)
-    np.testing.assert_allclose(hidden_of(untouched), layer, atol=1e-4)
+    np.testing.assert_allclose(hidden_of(untouched), layer, atol=TOLERANCE)
     error = failure(ask(mesh, "steered", Chunk(text="hi", data={"steer": vector[1:]})))
     assert (error.code, error.message) == (
         StatusCode.INVALID_ARGUMENT,
@@ -385,7 +392,7 @@ def test_vllms_processes_die_with_a_worker_that_has_no_supervisor(mesh):
     if mesh.engine == "torch":
         pytest.skip("the torch engine starts no process")
     processes = descendants(mesh.alone.pid)
-    assert len(processes) >= 3  # the core and two ranks
+    assert len(processes) >= 2 * RANKS - 1  # the core, which is the only rank or starts them
     mesh.alone.kill()
     eventually(lambda: not any(map(is_alive, processes)))
 

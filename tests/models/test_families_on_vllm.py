@@ -5,6 +5,7 @@ import pytest
 import spark_kit
 import stagemesh
 import vision_kit
+import vllm_kit
 import vllm_on_cpu
 from meshes import Talk, wait_until_idle, write_pipeline
 from stage_calls import ids_of, text_of
@@ -23,14 +24,16 @@ def smolvlm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory, smolvlm):
     spark = spark_kit.checkpoint(tmp_path_factory.mktemp("spark"))
-    on_vllm = {"engine": "vllm", "devices": "cpu", "args": vllm_on_cpu.ARGS, "output": "text"}
+    on_vllm = {"engine": "vllm", "devices": vllm_kit.DEVICES, "output": "text"}
+    on_vllm["args"] = vllm_kit.ARGS | {"max_batch_size": 8}
+    on_cpu = {"devices": "cpu", "args": {"dtype": "float32"}}
     stages = {
         "spark": {"uses": "spark", "model": spark, **on_vllm},
-        "see": {"uses": "smolvlm_encoder", "model": smolvlm, "args": {"dtype": "float32"}},
+        "see": {"uses": "smolvlm_encoder", "model": smolvlm, **on_cpu},
         "answer": {"uses": "smolvlm_language", "model": smolvlm, **on_vllm},
     }
     path = write_pipeline(tmp_path_factory.mktemp("mesh"), stages, ["see answer"])
-    with vllm_on_cpu.environment(), stagemesh.launch(path) as client:
+    with vllm_kit.environment(), stagemesh.launch(path) as client:
         yield client
 
 

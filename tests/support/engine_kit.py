@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import tiny
+import vllm_kit
 from meshes import (
     events,
     eventually,
@@ -13,7 +14,12 @@ from meshes import (
 from stagemesh import Chunk
 
 CONTEXT = 2048
-MODEL = tiny.causal_model(max_position_embeddings=CONTEXT)
+# vLLM's attention on a GPU takes no narrow heads.
+HEAD = 64 if vllm_kit.ON_GPU else 16
+SHAPE = {"max_position_embeddings": CONTEXT, "head_dim": HEAD}
+MODEL = tiny.causal_model(**SHAPE)
+# Of hidden states. A GPU rounds the angles of far positions otherwise than the reference's CPU.
+TOLERANCE = 2e-3 if vllm_kit.ON_GPU else 1e-4
 TOKENIZER = tiny.byte_tokenizer()
 PROMPT = list(range(10, 50))
 BATCH = 3

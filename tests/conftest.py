@@ -42,7 +42,7 @@ SLOW_IDS = (
     "kit/test_csm_example.py::test_it_streams",
     r"docs/test_tutorial.py::.*\[voice\]",
     # They run a whole tiny checkpoint beside its reference.
-    "models/test_(qwen3_omni|qwen3_omni_encoders|code2wav|dynin_codecs).py",
+    "models/test_(qwen3_omni|qwen3_omni_encoders|code2wav|dynin_codecs|whisper_steps).py",
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",

@@ -8,7 +8,7 @@ import pytest
 
 from paths import ROOT
 
-FILES = ("engines/test_gpu_kernels.py", "models/test_code2wav.py")
+FILES = ("engines/test_gpu_kernels.py", "models/test_code2wav.py", "models/test_whisper_kernels.py")
 
 
 def test_the_kernels_under_tritons_interpreter():

@@ -7,8 +7,8 @@ from sounds import RATE, silence
 from stagemesh_services.models.whisper import judgement
 from stagemesh_services.models.whisper.alignment import Timing
 from stagemesh_services.models.whisper.hearing import Passage
-from stagemesh_services.models.whisper.network import Guess, Job, Reading
 from stagemesh_services.models.whisper.phrases import Phrase, find_phrases
+from stagemesh_services.models.whisper.reading import Guess, Job, Reading
 from stagemesh_services.models.whisper.transcript import timed_words
 
 

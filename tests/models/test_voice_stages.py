@@ -87,7 +87,7 @@ def test_a_batch_equals_transformers_generate(listen, clips):
     model = WhisperForConditionalGeneration.from_pretrained(TINY, dtype=torch.float32)
     expected = processor.batch_decode(model.generate(features), skip_special_tokens=True)
     sizes = []
-    hook = listen._network.model.model.encoder.register_forward_pre_hook(
+    hook = listen._network.hearing.register_forward_pre_hook(
         lambda _, args: sizes.append(len(args[0]))
     )
 
@@ -119,7 +119,7 @@ def test_requests_with_other_prompts_and_temperatures_share_a_batch_unchanged(li
 
 
 def test_a_window_that_overflows_the_decoder_is_split(listen, story, clips, monkeypatch):
-    monkeypatch.setattr(listen._network.model.config, "max_target_positions", 40)
+    monkeypatch.setattr(listen._network.config, "max_target_positions", 40)
     assert (
         likeness(text_of(run(listen, spoken(np.concatenate(clips[:5])))), text_of(story[:5])) > 0.9
     )
@@ -207,7 +207,7 @@ def test_a_cancel_stops_decoding_at_the_next_step(listen, clips):
         cancelled.set()
         await listen.warmup()  # Queues behind whatever is still running.
 
-    with listen._network.model.model.decoder.register_forward_pre_hook(on_step):
+    with listen._network.writing.register_forward_pre_hook(on_step):
         asyncio.run(cancel())
     assert 2 < len(steps) < 20
 
@@ -250,7 +250,8 @@ def test_a_short_request_does_not_wait_for_a_long_one(speak):
 @pytest.mark.parametrize("name", ["listen", "speak"])
 def test_the_listener_with_the_least_sound_left_is_served_first(request, name, clips, monkeypatch):
     stage, served, go = request.getfixturevalue(name), [], threading.Event()
-    stepper, inputs = stage._batcher._stepper, spoken(clips[0])
+    batcher = (stage._network._encoder if name == "listen" else stage)._batcher
+    stepper, inputs = batcher._stepper, spoken(clips[0])
     step = stepper._step
 
     def noted(entries):

@@ -9,10 +9,10 @@ import pytest
 from sounds import RATE, not_speech, silence
 from stagemesh import MeshError
 from stagemesh_services.models.whisper import languages
-from stagemesh_services.models.whisper.alignment import Timing, align
+from stagemesh_services.models.whisper.alignment import Timing, _median_of_seven, align
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
-from stagemesh_services.models.whisper.network import Guess, Job, Reading
 from stagemesh_services.models.whisper.phrases import find_phrases
+from stagemesh_services.models.whisper.reading import Guess, Job, Reading
 from stagemesh_services.models.whisper.transcript import segments, timed_words
 
 SOUND = not_speech("melody", 2)
@@ -80,6 +80,13 @@ def test_tokens_are_aligned_in_order():
         (10, 40),
         (40, 60),
     ]
+
+
+def test_the_median_is_that_of_sorting():
+    scores = np.random.default_rng(0).integers(0, 9, (2, 3, 200))
+    padded = np.pad(scores, ((0, 0), (0, 0), (3, 3)), "edge")
+    sevens = np.lib.stride_tricks.sliding_window_view(padded, 7, axis=2)
+    assert (_median_of_seven(scores) == np.sort(sevens)[..., 3]).all()
 
 
 def test_words_and_segments_keep_letters_whole():

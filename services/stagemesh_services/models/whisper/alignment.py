@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 SAMPLES_A_STATE = 320  # The encoder gives 50 states a second.
 
@@ -22,14 +21,29 @@ def align(weights: np.ndarray) -> list[Timing]:
     """One for each token of `weights`, which is [heads, tokens, states] and has the end token."""
     # As Whisper's authors do: each state's weights are standardised, and then smoothed over time.
     scores = (weights - weights.mean(1, keepdims=True)) / (weights.std(1, keepdims=True) + 1e-9)
-    padded = np.pad(scores, ((0, 0), (0, 0), (3, 3)), "edge")
-    scores = np.sort(sliding_window_view(padded, 7, axis=2))[..., 3].mean(0)
+    scores = _median_of_seven(scores).mean(0)
     starts, looks = _best_path(scores), weights.mean(0)
     timings = []
     for start, stop, look in zip(starts, [*starts[1:], len(looks[0])], looks, strict=True):
         peak = start + int(look[start : stop + 1].argmax())
         timings.append(Timing(*(SAMPLES_A_STATE * each for each in (start, peak, stop))))
     return timings
+
+
+def _median_of_seven(scores: np.ndarray) -> np.ndarray:
+    """Along the last axis. Sorting each seven would take several times as long."""
+    padded, size = np.pad(scores, ((0, 0), (0, 0), (3, 3)), "edge"), scores.shape[2]
+    # Neither the least nor the greatest of five can be the median of seven. Both are dropped, the
+    # next one joins, and so on until one is left.
+    held = [padded[..., at : at + size] for at in range(4)]
+    for at in range(4, 7):
+        low, high = np.minimum(held[0], held[1]), np.maximum(held[0], held[1])
+        rest, held = [*held[2:], padded[..., at : at + size]], []
+        for each in rest:
+            low, each = np.minimum(low, each), np.maximum(low, each)
+            held.append(np.minimum(high, each))
+            high = np.maximum(high, each)
+    return held[0]
 
 
 def _best_path(scores: np.ndarray) -> list[int]:

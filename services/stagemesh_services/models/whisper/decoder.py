@@ -1,100 +1,157 @@
-"""Whisper's decoder, a step at a time, with where in the sound each step looked."""
+"""The decoder's steps. Each window has a slot, in which its keys and values stay where they are."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from stagemesh_services.kit import graphed
+from stagemesh_services.models.whisper import plain
+from stagemesh_services.models.whisper.alignment import SAMPLES_A_STATE
+from stagemesh_services.models.whisper.layers import DecoderLayers
+from stagemesh_services.models.whisper.streams import Stream
+from stagemesh_services.models.whisper.vocabulary import Vocabulary
+from stagemesh_services.models.whisper.writer import Writer
+
+# Tokens in a pass. The largest holds a whole text, which a window that lost its slot feeds again.
+_BUCKETS = (4, 16, 32, 64, 128, 256, 512)
+
+_Lines = list[tuple[int, ...]]
+
+
+def slot_bytes(config: Any, dtype: torch.dtype) -> int:
+    rows = 2 * config.max_source_positions + 3 * config.max_target_positions
+    return config.decoder_layers * rows * config.d_model * dtype.itemsize + 4 * config.vocab_size
+
 
 class Decoder:
-    """The decoder and its cache, over one batch of encoded sounds."""
+    """`forward` and `advance` are for a `Stepper` of at most `slots` writers.
 
-    def __init__(self, model: Any, encoded: torch.Tensor) -> None:
-        self._model = model
-        self._encoded = encoded
-        self._cache: Any = None
-        self._mask: torch.Tensor | None = None
-
-    def step(self, tokens: list[list[int]]) -> torch.Tensor:
-        """The logits after each row. Only in the first step may rows differ in length."""
-        device, width, padding = self._encoded.device, max(map(len, tokens)), {}
-        if self._mask is not None or any(len(row) < width for row in tokens):
-            rows = [[0] * (width - len(row)) + [1] * len(row) for row in tokens]
-            mask = torch.tensor(rows, device=device)
-            self._mask = mask if self._mask is None else torch.cat([self._mask, mask], 1)
-            positions = (self._mask.cumsum(1)[:, -width:] - 1).clamp(min=0)
-            padding = {"attention_mask": self._mask, "position_ids": positions}
-            tokens = [[0] * (width - len(row)) + row for row in tokens]
-        output = self._model.model.decoder(
-            input_ids=torch.tensor(tokens, device=device),
-            encoder_hidden_states=self._encoded,
-            past_key_values=self._cache,
-            use_cache=True,
-            **padding,
-        )
-        self._cache = output.past_key_values
-        return self._model.proj_out(output.last_hidden_state[:, -1]).float()
-
-    def keep(self, rows: list[int]) -> None:
-        indices = torch.tensor(rows, device=self._encoded.device)
-        self._encoded = self._encoded[indices]
-        self._mask = None if self._mask is None else self._mask[indices]
-        self._cache.batch_select_indices(indices)
-
-
-class Gaze:
-    """The attention heads that follow the sound as it is written down.
-
-    Their queries are noted while decoding, so that timing the tokens needs no second pass.
+    A writer's output is its attention scores, `[heads, tokens, states]`, once its text has ended.
     """
 
-    def __init__(self, model: Any, heads: list[list[int]] | None) -> None:
-        layers, count = model.model.decoder.layers, model.config.decoder_attention_heads
-        # A distilled checkpoint may list its teacher's. Its authors' default is the later half.
-        if not heads or any(layer >= len(layers) or head >= count for layer, head in heads):
-            heads = [[at, h] for at in range(len(layers) // 2, len(layers)) for h in range(count)]
-        numbers = sorted({layer for layer, _ in heads})
-        self._modules = [layers[number].encoder_attn for number in numbers]
-        self._heads = [[head for layer, head in heads if layer == number] for number in numbers]
-        self._latest: dict[Any, torch.Tensor] = {}
+    def __init__(
+        self,
+        layers: DecoderLayers,
+        ops: Any,
+        config: Any,
+        vocabulary: Vocabulary,
+        heads: list[list[int]] | None,
+        silence: torch.Tensor,
+        slots: int,
+    ) -> None:
+        self._layers, self._ops, self._start = layers, ops, vocabulary.start
+        self._states, device = len(silence), silence.device
+        self._slots: dict[Writer, int] = {}
+        # One more holds silence, has no noise, and takes what padding writes.
+        self._spare = slots
+        self._largest = max(_BUCKETS[-1], config.max_target_positions)
+        self._buckets = () if ops is plain else (*_BUCKETS[:-1], self._largest)
+        # Its steps are short, and would otherwise wait for whole passes of the encoder.
+        self._stream = Stream(device, -1)
+        with self._stream.entered():
+            depth, count = config.decoder_layers, config.decoder_attention_heads
+            size, positions = config.d_model // count, config.max_target_positions
+            self._sound = silence.new_empty(depth, slots + 1, 2, count, self._states, size)
+            self._past = silence.new_empty(depth, slots + 1, 3, count, positions, size)
+            self._noise = torch.zeros(slots + 1, vocabulary.size, device=device)
+            self._bars = vocabulary.bars().to(device)
+            self._telling = torch.tensor(vocabulary.telling, device=device)
+            self._heads = torch.tensor(_alignment_heads(heads, depth, count), device=device)
+            layers.listen(silence, self._sound[:, -1])
+            examples = [self._tables([], [], size) for size in self._buckets]
+            self._run = graphed(self._step, device, examples)
+            for example in examples:
+                self._run(*example)  # A graph's first replay uploads it.
+        self._stream.wait()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        def note(module: Any, _: Any, queries: torch.Tensor) -> None:
-            self._latest[module] = queries[:, -1]
+    def forward(self, writers: list[Writer]) -> list[np.ndarray]:
+        """For each writer, the lines of `choose` that it asked for."""
+        answers = []
+        with self._stream.entered():
+            self._seat(writers)
+            for rows, asks, counts in self._passes(writers):
+                size = next((each for each in self._buckets if each >= len(rows)), 0)
+                found, at = self._run(*self._tables(rows, asks, size)).cpu().numpy().copy(), 0
+                for count in counts:
+                    answers.append(found[at : at + count])
+                    at += count
+        return answers
 
-        with ExitStack() as hooks:
-            for module in self._modules:
-                hooks.enter_context(module.q_proj.register_forward_hook(note))
-            yield
+    def advance(self, writer: Writer, answers: np.ndarray) -> tuple[np.ndarray | None, bool]:
+        if not np.isfinite(answers[0, 1]):
+            raise FloatingPointError("the model's output is not a number; try `dtype: float32`")
+        if not writer.take(answers):
+            return None, False
+        text = range(writer.prefix - 1, len(writer.ids))
+        states = min(len(writer.job.samples) // SAMPLES_A_STATE, self._states)
+        with self._stream.entered():
+            slot = self._slots.pop(writer)
+            scores = self._ops.look(self._past, self._sound, self._heads, slot, text, states)
+            return scores.cpu().numpy(), True
 
-    def queries(self) -> torch.Tensor:
-        """Of the last step: [rows, layers, width]."""
-        return torch.stack([self._latest[module.q_proj] for module in self._modules], 1)
+    def _seat(self, writers: list[Writer]) -> None:
+        if not (newcomers := [each for each in writers if each not in self._slots]):
+            return
+        self._slots = {each: at for each, at in self._slots.items() if not each.is_abandoned}
+        free = sorted(set(range(self._spare)).difference(self._slots.values()), reverse=True)
+        for writer in newcomers:
+            if not free:  # Then one is held by a writer that has given way to the more urgent.
+                free.append(self._slots.pop(next(w for w in self._slots if w not in writers)))
+            self._layers.listen(writer.encoded, self._sound[:, free[-1]])
+            self._slots[writer], writer.fed = free.pop(), 0
 
-    def weights(self, queries: list[torch.Tensor], encoded: torch.Tensor) -> np.ndarray:
-        """How much each head looked at each frame of one sound: [heads, tokens, frames]."""
-        found = []
-        by_layer = torch.stack(queries).unbind(1)
-        for module, heads, asked in zip(self._modules, self._heads, by_layer, strict=True):
-            shape = (module.num_heads, module.head_dim)
-            keys = module.k_proj(encoded).unflatten(-1, shape)[:, heads].float()
-            scores = torch.einsum(
-                "thd,fhd->htf", asked.unflatten(-1, shape)[:, heads].float(), keys
-            )
-            found.append((scores * module.scaling).softmax(-1))
-        return torch.cat(found).cpu().numpy()
+    def _passes(self, writers: list[Writer]) -> Iterator[tuple[_Lines, _Lines, list[int]]]:
+        """The lines of `rows` and `asks`, and how many answers each writer gets."""
+        rows: _Lines = []
+        asks: _Lines = []
+        counts: list[int] = []
+        for writer in writers:
+            own = self._rows(writer)
+            if len(rows) + len(own) > self._largest:
+                yield rows, asks, counts
+                rows, asks, counts = [], [], []
+            rows += own
+            counts.append(1 if writer.ids else len(own))
+            rules = len(writer.ids) == writer.prefix, self._draw(writer)
+            asks += [(at, *rules) for at in range(len(rows) - counts[-1], len(rows))]
+        yield rows, asks, counts
+
+    def _rows(self, writer: Writer) -> _Lines:
+        slot, fed, states = self._slots[writer], writer.fed, self._states
+        if not writer.ids:
+            return [(self._start, slot, 0, 0, *view) for view in writer.views()]
+        tokens = enumerate(writer.ids[fed:])
+        return [(token, slot, fed + at, at, 0, states, states) for at, token in tokens]
+
+    def _draw(self, writer: Writer) -> int:
+        """The line of noise whose sum with the logits is highest at a token drawn by its odds."""
+        if writer.chance is None or not writer.ids:
+            return self._spare
+        noise = self._noise[self._slots[writer]].exponential_(generator=writer.chance)
+        noise.clamp_(min=1e-30).log_().mul_(-max(writer.job.temperature, 1e-3))
+        return self._slots[writer]
+
+    def _tables(self, rows: _Lines, asks: _Lines, size: int) -> list[torch.Tensor]:
+        """Padded to `size` here, since a graph would otherwise run its last step's lines again."""
+        tables = []
+        for lines, idle in (rows, (0, self._spare, 0, 0, 0, 1, 1)), (asks, (0, 0, self._spare)):
+            table = np.empty((max(size, len(lines)), len(idle)), np.int32)
+            table[: len(lines)], table[len(lines) :] = lines or idle, idle
+            tables.append(torch.from_numpy(table))
+        return tables
+
+    def _step(self, rows: torch.Tensor, asks: torch.Tensor) -> torch.Tensor:
+        logits = self._layers(rows, asks[:, 0], self._sound, self._past)
+        return self._ops.choose(logits, asks, self._bars, self._noise, self._telling)
 
 
-def use_eager_attention(decoder: Any) -> None:
-    # For one bfloat16 query on a CPU, the fused kernel takes seven times as long as two matmuls.
-    config = copy.deepcopy(decoder.config)
-    config._attn_implementation = "eager"
-    for module in decoder.modules():
-        if hasattr(module, "config"):
-            module.config = config
+def _alignment_heads(heads: list[list[int]] | None, depth: int, count: int) -> list[list[int]]:
+    """The heads that follow the sound as it is written down, as pairs of layer and head."""
+    # A distilled checkpoint may list its teacher's. Its authors' default is the later half.
+    if not heads or any(layer >= depth or head >= count for layer, head in heads):
+        return [[layer, head] for layer in range(depth // 2, depth) for head in range(count)]
+    return heads

@@ -11,8 +11,8 @@ import numpy as np
 
 from stagemesh_services.models.whisper import judgement
 from stagemesh_services.models.whisper.judgement import Part
-from stagemesh_services.models.whisper.network import Job, Reading
 from stagemesh_services.models.whisper.phrases import RATE, Phrase, find_phrases
+from stagemesh_services.models.whisper.reading import Job, Reading
 
 FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # Of a longer silence before or after the phrases, the model gets only this much.
@@ -51,9 +51,9 @@ class Hearing:
         last = min(last, job.phrases[-1].stop + _MARGIN)
         phrases = [Phrase(each.start - first, each.stop - first) for each in job.phrases]
         start, job = start + first, replace(job, samples=job.samples[first:last], phrases=phrases)
-        reading = await self._attempt(job)
+        reading = await self._read(job)
         if job.prompt and judgement.prompt_may_harm(job, reading):
-            plain = await self._attempt(replace(job, prompt=(), earlier=reading))
+            plain = await self._read(replace(job, prompt=(), earlier=reading))
             reading = plain if judgement.prompt_harmed(job, reading, plain) else reading
         parts = judgement.parts(job, reading)
         if len(parts) > 1 and (passages := await self._apart(start, job, parts)) is not None:
@@ -82,18 +82,11 @@ class Hearing:
             return None
         return sorted(found + await hear(missed=False), key=lambda passage: passage.start)
 
-    async def _attempt(self, job: Job) -> Reading:
-        job = replace(job)
-        try:
-            return await self._read(job)
-        finally:
-            job.abandoned = True
-
     async def _fall_back(self, job: Job, first: Reading) -> Reading | None:
         """The likeliest reading that does not fail. All the temperatures share one batch."""
         heats = [0.0] * bool(job.temperature) + list(FALLBACK_TEMPERATURES)
         job = replace(job, prompt=(), earlier=first)
-        others = await asyncio.gather(*(self._attempt(replace(job, temperature=t)) for t in heats))
+        others = await asyncio.gather(*(self._read(replace(job, temperature=t)) for t in heats))
         sound = [each for each in others if not judgement.failed(job, each)]
         if sound or not judgement.loops(job, first):
             return max(sound, key=lambda each: each.logprob, default=first)

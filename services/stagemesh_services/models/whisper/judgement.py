@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.alignment import Timing
-from stagemesh_services.models.whisper.network import NO_SPEECH_PROBABILITY, Guess, Job, Reading
 from stagemesh_services.models.whisper.phrases import RATE, Phrase, quietest_near
+from stagemesh_services.models.whisper.reading import NO_SPEECH_PROBABILITY, Guess, Job, Reading
 
 # These two limits are those of Whisper's authors.
 MAX_COMPRESSION_RATIO = 2.4

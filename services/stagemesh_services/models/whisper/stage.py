@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stagemesh import Batcher, Chunk, Param, Request, invalid, unknown_name
+from stagemesh import Chunk, Param, Request, invalid, unknown_name
 from stagemesh_services.kit import Checkpoint, Windows, tokenize
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
-from stagemesh_services.models.whisper.network import Job, Network
+from stagemesh_services.models.whisper.network import Network
 from stagemesh_services.models.whisper.phrases import RATE, Phrase
+from stagemesh_services.models.whisper.reading import Job
 from stagemesh_services.models.whisper.transcript import segments, timed_words
 
 DEFAULT_MODEL = "openai/whisper-base"
@@ -30,7 +31,12 @@ class Whisper:
     openai_tasks = ("transcribe",)
     args: ClassVar[dict[str, Param]] = {
         **Checkpoint.args,
-        "max_batch_size": Param(int, 8, "The most windows transcribed at once.", minimum=1),
+        "max_batch_size": Param(
+            int,
+            None,
+            "The most windows at once. By default, what suits the device.",
+            minimum=1,
+        ),
     }
     params: ClassVar[dict[str, Param]] = {
         "language": Param(str, None, "The spoken language, such as 'en'. Detected by default."),
@@ -48,20 +54,24 @@ class Whisper:
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         auto = None if device == "cpu" else "float16"  # Whisper was trained in it.
-        self._network = Network(
-            Checkpoint(model or DEFAULT_MODEL, device, args, model_type="whisper", auto_dtype=auto)
+        checkpoint = Checkpoint(
+            model or DEFAULT_MODEL, device, args, model_type="whisper", auto_dtype=auto
         )
-        self._batcher = Batcher(self._network.read, args["max_batch_size"])
+        self._network = Network(checkpoint, args["max_batch_size"])
 
     async def warmup(self) -> None:
-        await self._batcher(Job(np.zeros(RATE // 10, np.float32), [Phrase(0, RATE // 10)]))
+        job = Job(np.zeros(RATE // 10, np.float32), [Phrase(0, RATE // 10)], temperature=1)
+        await self._network.read(job)
+
+    def close(self) -> None:
+        self._network.close()
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         wishes, turn = await self._wishes(request.params), None
         async for chunk in request.inputs:
             turn = turn or _Turn(
                 Windows(RATE, self._network.window_seconds),
-                Hearing(self._batcher, wishes),
+                Hearing(self._network.read, wishes),
                 request.params,
             )
             if chunk.audio is not None:
@@ -80,7 +90,7 @@ class Whisper:
             if each not in GRANULARITIES:
                 message = unknown_name("granularity", str(each), GRANULARITIES)
                 raise invalid(message, "timestamp_granularities")
-        known = self._network.languages
+        known = self._network.vocabulary.languages
         one = languages.code_of(params["language"], known, "language")
         several = [languages.code_of(each, known, "languages") for each in params["languages"]]
         seed = params["seed"]
@@ -101,7 +111,8 @@ class Whisper:
             raise invalid("parameter 'keywords' must be a list of strings", "keywords")
         if not (text := f"{prompt.strip()} {', '.join(keywords)}".strip()[-_PROMPT_CHARACTERS:]):
             return ()
-        return tuple(await asyncio.to_thread(tokenize, self._network.tokenizer, " " + text))
+        tokenizer = self._network.vocabulary.tokenizer
+        return tuple(await asyncio.to_thread(tokenize, tokenizer, " " + text))
 
 
 class _Turn:

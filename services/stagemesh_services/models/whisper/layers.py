@@ -1,0 +1,126 @@
+"""The encoder and the decoder as functions of tensors, on the weights that transformers loaded."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stagemesh_services.models.whisper import plain
+
+log = logging.getLogger(__name__)
+
+
+def operations(device: torch.device) -> Any:
+    """The module `kernels` where it works, and otherwise `plain`."""
+    if device.type == "cuda":
+        try:
+            from stagemesh_services.models.whisper import kernels
+
+            rows = torch.ones(2, 1, 32, device=device)
+            kernels.add_norm(rows[0], rows[1], nn.LayerNorm(32, device=device))
+            return kernels
+        except Exception as error:  # Triton needs a C compiler, which a slim image lacks.
+            log.warning("Triton does not work here, so the decoder has no CUDA graphs: %s", error)
+    return plain
+
+
+class EncoderLayers(nn.Module):
+    """From whole windows of samples to their states."""
+
+    def __init__(self, encoder: Any, features: Any, ops: Any) -> None:
+        super().__init__()
+        self._ops, self._heads = ops, encoder.config.encoder_attention_heads
+        self._positions = encoder.embed_positions.weight
+        device, self._hop = self._positions.device, features.hop_length
+        self._window = torch.hann_window(features.n_fft, device=device)
+        self._filters = torch.from_numpy(features.mel_filters).to(device, torch.float32)
+        # As products, which are faster than cuDNN's convolutions and need no plan for each shape.
+        self.convolutions = nn.ModuleList(
+            _linear(each.weight.transpose(1, 2).flatten(1), each.bias)
+            for each in (encoder.conv1, encoder.conv2)
+        )
+        self.layers, self.norm = encoder.layers, encoder.layer_norm
+        for layer in self.layers:
+            _fuse(layer.self_attn, "qkv")
+
+    def forward(self, samples: Tensor) -> Tensor:
+        ops, batch = self._ops, len(samples)
+        x = self._features(samples).to(self._positions.dtype)
+        for stride, convolution in enumerate(self.convolutions, 1):
+            taps = functional.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).transpose(2, 3)
+            x = ops.expand(taps.contiguous().view(-1, 3 * x.shape[2]), convolution)
+            x = x.unflatten(0, (batch, -1))
+        x, delta = x.flatten(0, 1), self._positions.repeat(batch, 1)
+        for layer in self.layers:
+            x, normed = ops.add_norm(x, delta, layer.self_attn_layer_norm)
+            qkv = layer.self_attn.qkv(normed).view(batch, len(self._positions), 3, self._heads, -1)
+            found = ops.attend_all(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).reshape(x.shape)
+            x, normed = ops.add_norm(x, layer.self_attn.out_proj(found), layer.final_layer_norm)
+            delta = layer.fc2(ops.expand(normed, layer.fc1))
+        return ops.add_norm(x, delta, self.norm)[1].unflatten(0, (batch, -1))
+
+    def _features(self, samples: Tensor) -> Tensor:
+        """The log-mel spectrogram, as `[batch, frames, bands]`."""
+        # Float files may exceed full scale.
+        samples = samples / samples.abs().amax(1, keepdim=True).clamp(min=1)
+        size = len(self._window)
+        waves = torch.stft(samples, size, self._hop, window=self._window, return_complex=True).mT
+        power = waves.real[:, :-1].square() + waves.imag[:, :-1].square()
+        levels = (power @ self._filters).clamp(min=1e-10).log10()
+        return (torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8) + 4) / 4
+
+
+class DecoderLayers(nn.Module):
+    def __init__(self, decoder: Any, head: nn.Linear, ops: Any) -> None:
+        super().__init__()
+        self._ops, self._heads = ops, decoder.config.decoder_attention_heads
+        self.tokens, self.positions = decoder.embed_tokens, decoder.embed_positions.weight
+        self.layers, self.norm = decoder.layers, decoder.layer_norm
+        # cuBLAS has its fast kernels only for a width that is a round number.
+        self.head = _linear(functional.pad(head.weight, (0, 0, 0, -len(head.weight) % 64)), None)
+        if head.weight is self.tokens.weight:
+            self.tokens.weight = self.head.weight
+        for layer in self.layers:
+            _fuse(layer.self_attn, "qkv")
+            _fuse(layer.encoder_attn, "kv")
+
+    def listen(self, encoded: Tensor, sound: Tensor) -> None:
+        """Writes a window's keys and values into its slot, `[layers, 2, heads, states, size]`."""
+        for layer, kept in zip(self.layers, sound, strict=True):
+            both = layer.encoder_attn.kv(encoded).view(len(encoded), 2, self._heads, -1)
+            kept.copy_(both.permute(1, 2, 0, 3))
+
+    def forward(self, rows: Tensor, asked: Tensor, sound: Tensor, past: Tensor) -> Tensor:
+        """The logits after the rows that are `asked`. `plain.py` describes the others."""
+        ops = self._ops
+        x, delta = self.tokens(rows[:, 0]), functional.embedding(rows[:, 2], self.positions)
+        for layer, heard, kept in zip(self.layers, sound, past, strict=True):
+            own, cross = layer.self_attn, layer.encoder_attn
+            x, normed = ops.add_norm(x, delta, layer.self_attn_layer_norm)
+            delta = own.out_proj(ops.attend_text(own.qkv(normed), kept, rows))
+            x, normed = ops.add_norm(x, delta, layer.encoder_attn_layer_norm)
+            delta = cross.out_proj(ops.attend_sound(cross.q_proj(normed), heard, kept, rows))
+            x, normed = ops.add_norm(x, delta, layer.final_layer_norm)
+            delta = layer.fc2(ops.expand(normed, layer.fc1))
+        return self.head(ops.add_norm(x, delta, self.norm)[1].index_select(0, asked))
+
+
+def _fuse(attention: nn.Module, name: str) -> None:
+    """Replaces the projections that the letters of `name` stand for with one."""
+    parts = [getattr(attention, f"{letter}_proj") for letter in name]
+    biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
+    setattr(attention, name, _linear(torch.cat([p.weight for p in parts]), torch.cat(biases)))
+    for letter in name:
+        delattr(attention, f"{letter}_proj")
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], len(weight), bias is not None, device="meta")
+    linear.weight = nn.Parameter(weight.detach().contiguous(), requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.detach(), requires_grad=False)
+    return linear

@@ -1,0 +1,93 @@
+"""The operations of the layers in plain torch. `kernels.py` has the same ones for a GPU.
+
+A step of the decoder is two tables of integers:
+
+- `rows` has a line for each token fed: the token, its slot, its position, how many lines just above
+  hold its earlier tokens, and the three numbers of a `View`.
+- `asks` has a line for each answer: its row, its line of `bars`, and its line of `noise`.
+
+A layer's `sound` is `[slots, 2, heads, states, size]`: the keys and values of each window, with
+silence in the last slot. Its `past` is `[slots, 3, heads, positions, size]`: the keys and values of
+the text, and the queries with which the text looked at the sound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def add_norm(x: Tensor, delta: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+    """The sum, which may be written over `x`, and its norm."""
+    x = x.add_(delta)
+    if x.dtype == torch.float16:
+        x = x.clamp_(-64504, 64504)  # A large encoder can overflow it.
+    return x, norm(x)
+
+
+def expand(x: Tensor, linear: nn.Linear) -> Tensor:
+    return functional.gelu(linear(x))
+
+
+def attend_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v)
+
+
+def attend_text(qkv: Tensor, past: Tensor, rows: Tensor) -> Tensor:
+    """Adds the rows to `past`, and has each attend to its text so far."""
+    _, _, heads, _, size = past.shape
+    parts, found = qkv.view(-1, 3, heads, size).permute(1, 2, 0, 3), []
+    for run, (_, slot, start, *_) in _runs(rows):
+        stop = start + run.stop - run.start
+        past[slot, :2, :, start:stop] = parts[1:, :, run]
+        found.append(_attend(parts[0, :, run], past[slot, :2, :, :stop], start))
+    return torch.cat(found, 1).transpose(0, 1).flatten(1)
+
+
+def attend_sound(q: Tensor, sound: Tensor, past: Tensor, rows: Tensor) -> Tensor:
+    """Notes the queries in `past`, and has each attend to its view."""
+    _, _, heads, states, size = sound.shape
+    queries, found = q.view(-1, heads, size).transpose(0, 1), []
+    for run, (_, slot, start, _, first, count, total) in _runs(rows):
+        past[slot, 2, :, start : start + run.stop - run.start] = queries[:, run]
+        seen = sound[slot, :, :, first : first + count]
+        if count < total:
+            seen = torch.cat([seen, sound[-1, :, :, states - total + count :]], 2)
+        found.append(_attend(queries[:, run], seen))
+    return torch.cat(found, 1).transpose(0, 1).flatten(1)
+
+
+def choose(logits: Tensor, asks: Tensor, bars: Tensor, noise: Tensor, telling: Tensor) -> Tensor:
+    """For each: a token, its log probability, the chance of no speech, and of each language."""
+    logits = logits[:, : bars.shape[1]].float()
+    logprobs = (logits + bars[asks[:, 1]]).log_softmax(-1)
+    picks = (logprobs + noise[asks[:, 2]]).argmax(-1, keepdim=True)
+    guesses = logits.softmax(-1)[:, telling[:1]], logits[:, telling[1:]].softmax(-1)
+    return torch.cat([picks.float(), logprobs.gather(1, picks), *guesses], 1)
+
+
+def look(past: Tensor, sound: Tensor, heads: Tensor, slot: int, text: range, states: int) -> Tensor:
+    """The scores, as `[heads, text, states]`, of pairs of layer and head. Here, of all layers."""
+    layer, head = heads.unbind(1)
+    queries = past[:, slot, 2, :, text.start : text.stop][layer, head].float()
+    keys = sound[:, slot, 0, :, :states][layer, head].float()
+    return queries @ keys.mT * past.shape[-1] ** -0.5
+
+
+def _runs(rows: Tensor) -> Iterator[tuple[slice, list[int]]]:
+    """The rows that follow each other in one text, and the first one's line."""
+    lines = rows.tolist()
+    starts = [at for at, line in enumerate(lines) if not line[3]]
+    return ((slice(a, b), lines[a]) for a, b in pairwise([*starts, len(lines)]))
+
+
+def _attend(queries: Tensor, seen: Tensor, position: int | None = None) -> Tensor:
+    # For one bfloat16 query on a CPU, the fused kernel takes seven times as long as two matmuls.
+    scores = queries * queries.shape[-1] ** -0.5 @ seen[0].mT
+    if position is not None and queries.shape[1] > 1:
+        scores += torch.full_like(scores[0], -torch.inf).triu(position + 1)
+    return scores.softmax(-1) @ seen[1]

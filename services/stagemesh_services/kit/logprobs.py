@@ -28,6 +28,8 @@ class Logprobs:
 
     def take(self, sent: float) -> list[Entry]:
         """Those that start within the first `sent` characters."""
+        if not self._waiting:
+            return []
         due = [entry for start, entry in self._waiting if start < sent]
         del self._waiting[: len(due)]
         return due

@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
+
+from tokenizers.decoders import ByteLevel
+from transformers import PreTrainedTokenizerFast
 
 from stagemesh import Chunk, invalid
 from stagemesh_services.kit.logprobs import Logprobs
@@ -34,21 +37,22 @@ async def text_chunks(
     have text. `before` are the ids that the text carries on from. An answer that finishes with
     "stop" ends in `end_ids` ids that have no text.
     """
-    decode = partial(_decode, tokenizer, None if parser else shown)
+    visible = None if parser else frozenset(shown)
+    decode, pieces = partial(_decode, tokenizer, visible), _known_pieces(tokenizer, visible)
     detokenizer, logprobs, written, sent = None, Logprobs(tokenizer), 0, 0
     async with aclosing(chunks):
         stop_strings = StopStrings(stop)
         async for chunk in chunks:
             ids, reason = chunk.token_ids, chunk.finish_reason
             # Not sooner: only now has an engine checked the prompt's ids.
-            detokenizer = detokenizer or Detokenizer(decode, list(before))
+            detokenizer = detokenizer or Detokenizer(decode, list(before), pieces)
             entries, text = chunk.data.pop("logprobs", ()), ""
             for at, token in enumerate(ids[: len(ids) - end_ids] if reason == "stop" else ids):
                 if entries and decode([token, token]):
                     logprobs.add(entries[at], written + len(text))
                 text += detokenizer.push(token)
             text += detokenizer.flush() if reason else ""
-            chunk.text = stop_strings.push(text, last=bool(reason))
+            chunk.text = stop_strings.push(text, last=bool(reason)) if stop else text
             written, sent = written + len(text), sent + len(chunk.text)
             if due := logprobs.take(math.inf if reason and not stop_strings.found else sent):
                 chunk.data["logprobs"] = due
@@ -68,25 +72,43 @@ def _decode(tokenizer: Any, shown: Collection[int] | None, ids: list[int]) -> st
     return decode([t for t in ids if t in shown or decode([t, t], skip_special_tokens=True)])
 
 
+@lru_cache(32)
+def _known_pieces(tokenizer: Any, shown: frozenset[int] | None) -> dict[int, str] | None:
+    """A place for the text of each token, if no token's text depends on its neighbours."""
+    is_plain = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
+    return {} if is_plain and isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel) else None
+
+
 class Detokenizer:
     """Decodes a short window of tokens each time, and holds back half a character.
 
     The window starts with tokens whose text is already out, since a token's spacing can depend
-    on the one before. `before` is the first such context.
+    on the one before. `before` is the first such context. With `pieces`, a token of whole
+    characters needs no context, and its text is kept there.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], before: list[int]) -> None:
-        self._decode = decode
-        self._sent = 0
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        before: list[int],
+        pieces: dict[int, str] | None = None,
+    ) -> None:
+        self._decode, self._pieces = decode, pieces
+        self._sent = self._held = 0
         self._restart([] if _BROKEN in decode(before) else before)
 
     def push(self, token: int) -> str:
+        if self._pieces is not None and not self._held:
+            if (piece := self._pieces.get(token)) is None:
+                piece = self._pieces[token] = self._decode([token])
+            if _BROKEN not in piece:
+                return piece
         # A special token has no text and is no context. Twice, as a lone space may be trimmed.
         if not self._decode([token, token]):
             return ""
         self._window.append(token)
         text = self._decode(self._window)
-        held = len(text) - len(text.rstrip(_BROKEN))
+        self._held = held = len(text) - len(text.rstrip(_BROKEN))
         overlong = len(self._window) > _LONGEST_WINDOW
         if overlong:
             held = min(held, _LONGEST_PART)

@@ -1,168 +1,239 @@
-"""python -m benchmarks.decode_step: the torch engine's step on a GPU, beside transformers'.
+"""python -m benchmarks.decode_step: the torch engine on a GPU, beside what the hardware allows.
 
-Weights are random, in bfloat16. A step's time is the mean gap between the tokens that a reader
-gets, so it includes scheduling, sampling and delivery. Each figure is the median of three runs.
+The built-in `chat` pipeline serves random weights of a real size in bfloat16, with its default
+settings, to one Python client. A step is the mean gap between a stream's tokens while all streams
+decode. No prompt repeats, unless the case is about that. Each figure is the median of its runs.
 """
+
+from __future__ import annotations
 
 import argparse
 import asyncio
 import random
 import statistics
+import tempfile
 import time
-from contextlib import closing
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
+from examples.tiny_qwen3_omni import make_tokenizer
 from transformers import AutoConfig
 
+import stagemesh
 from stagemesh_services.engines.interface import Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
 from stagemesh_services.kit.checkpoint import random_model
 
-MODELS = {
-    "llama-0.37b": {
-        "model_type": "llama",
-        "vocab_size": 32000,
-        "hidden_size": 1024,
-        "intermediate_size": 2816,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 16,
-    },
-    "llama-8b": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-    },
-    "qwen3-30b-a3b": {
-        "model_type": "qwen3_moe",
-        "vocab_size": 152064,
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 48,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-    },
+_QWEN = {"vocab_size": 151_936, "num_attention_heads": 32, "head_dim": 128}
+_QWEN |= {"max_position_embeddings": 40_960}
+MODELS: dict[str, dict[str, Any]] = {
+    "qwen3-8b": _QWEN
+    | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12_288}
+    | {"num_hidden_layers": 36, "num_key_value_heads": 8},
+    "qwen3-30b-a3b": _QWEN
+    | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
+    | {"num_hidden_layers": 48, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+    # To try the benchmark on a CPU.
+    "tiny": _QWEN
+    | {"model_type": "qwen3", "hidden_size": 16, "intermediate_size": 16, "vocab_size": 4096}
+    | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16},
 }
-PROMPT_TOKENS, LONG_PROMPT_TOKENS, RUNS = 64, 8192, 3
-GREEDY = Sampling(65)
-SAMPLED = Sampling(65, temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.05)
-NUCLEUS = Sampling(65, temperature=0.9, top_p=0.9)
+# What one H200 reaches in a copy and in a large product.
+BYTES_A_SECOND, FLOPS = 4.3e12, 790e12
+PROMPT, ANSWER = 64, 128
+
+# Takes a prompt, the answer's length and a top_p (None is greedy). Gives when each token came.
+Ask = Callable[[list[int], int, float | None], Awaitable[list[float]]]
 
 
-def build(name):
-    config = AutoConfig.for_model(**MODELS[name], max_position_embeddings=16384)
-    return random_model(config, torch.bfloat16, "cuda")
+def prompt_of(length: int) -> list[int]:
+    return random.choices(range(3, 4000), k=length)
 
 
-def prompt_of(length):
-    return random.choices(range(3, 32000), k=length)
-
-
-def report(what, run):
-    seconds = statistics.median(run() for _ in range(RUNS))
-    print(f"{what:58} {seconds * 1000:8.2f} ms", flush=True)
-    return seconds
-
-
-def mean_gap(times):
-    return (times[-1] - times[0]) / (len(times) - 1)
-
-
-async def arrivals(engine, length, sampling):
-    with closing(engine.session()) as session:
-        return [time.perf_counter() async for _ in session.generate(prompt_of(length), sampling)]
-
-
-def step(engine, batch, sampling, length=PROMPT_TOKENS):
-    async def main():
-        return await asyncio.gather(*(arrivals(engine, length, sampling) for _ in range(batch)))
-
-    streams = asyncio.run(main())
-    # Only while all of them decode.
+async def step(ask: Ask, batch: int, top_p: float | None = None, length: int = PROMPT) -> float:
+    streams = await asyncio.gather(*(ask(prompt_of(length), ANSWER, top_p) for _ in range(batch)))
     first, last = max(each[0] for each in streams), min(each[-1] for each in streams)
-    return mean_gap([at for at in streams[0] if first <= at <= last])
+    spans = ([at for at in each if first <= at <= last] for each in streams)
+    return statistics.fmean((each[-1] - each[0]) / (len(each) - 1) for each in spans)
 
 
-def first_token(engine, length):
-    start = time.perf_counter()
-    return asyncio.run(arrivals(engine, length, Sampling(1)))[0] - start
+async def whole(ask: Ask, count: int, length: int, tokens: int) -> float:
+    prompts, start = [prompt_of(length) for _ in range(count)], time.perf_counter()
+    streams = await asyncio.gather(*(ask(prompt, tokens, None) for prompt in prompts))
+    return max(each[-1] for each in streams) - start
 
 
-def longest_gap_beside_a_long_prompt(engine):
-    async def main():
-        stream = arrivals(engine, PROMPT_TOKENS, Sampling(24))
-        return await asyncio.gather(stream, arrivals(engine, LONG_PROMPT_TOKENS, Sampling(1)))
-
-    return max(b - a for a, b in pairwise(asyncio.run(main())[0]))
-
-
-def measure_engine(engine):
-    alone = report("step, batch 1", lambda: step(engine, 1, GREEDY))
-    report("step, batch 1, top-k, top-p and a penalty", lambda: step(engine, 1, SAMPLED))
-    report("step, batch 1, top-p alone", lambda: step(engine, 1, NUCLEUS))
-    report("step, batch 1, 8192 in context", lambda: step(engine, 1, GREEDY, LONG_PROMPT_TOKENS))
-    report("step, batch 10", lambda: step(engine, 10, GREEDY))
-    report("step, batch 32", lambda: step(engine, 32, GREEDY))
-    report("step, batch 32, top-k, top-p and a penalty", lambda: step(engine, 32, SAMPLED))
-    for length in (PROMPT_TOKENS, 512):
-        report(f"first token of a prompt of {length}", lambda n=length: first_token(engine, n))
-    report("longest gap beside a prompt of 8192", lambda: longest_gap_beside_a_long_prompt(engine))
-    return alone
+async def after_a_shared_prefix(ask: Ask) -> float:
+    shared = prompt_of(4096)
+    await ask(shared + prompt_of(16), 1, None)
+    prompt, start = shared + prompt_of(16), time.perf_counter()
+    return (await ask(prompt, 1, None))[0] - start
 
 
-def measure_transformers(model):
-    class Clock(list):
-        def put(self, tokens):
-            self.append(time.perf_counter())
-
-        def end(self):
-            pass
-
-    def run(tokens=17):
-        ids, clock = torch.tensor([prompt_of(PROMPT_TOKENS)], device="cuda"), Clock()
-        settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
-        model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings)
-        return mean_gap(clock[1:])  # the first entry is the prompt
-
-    run()  # attention plans each new length once
-    return report("transformers' generate, batch 1", run)
+async def longest_gap(ask: Ask) -> float:
+    stream, _ = await asyncio.gather(
+        ask(prompt_of(PROMPT), 24, None), ask(prompt_of(8192), 1, None)
+    )
+    return max(b - a for a, b in pairwise(stream))
 
 
-def print_profile(engine, batch, length, tokens):
-    async def main():
-        await asyncio.gather(*(arrivals(engine, length, Sampling(tokens)) for _ in range(batch)))
+def floor(config: Any, rows: int, keys: int, sampled: int, pairs: int) -> float:
+    """The seconds of a step that reads `keys` from the cache and attends over `pairs`.
 
+    The products are bound by memory or by arithmetic, and so is attention. Rows choose their
+    experts evenly.
+    """
+    width, layers = config.hidden_size, config.num_hidden_layers
+    queries, shared = (
+        n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
+    )
+    read = used = 3 * width * config.intermediate_size
+    if experts := getattr(config, "num_experts", 0):
+        one, top = 3 * width * config.moe_intermediate_size, config.num_experts_per_tok
+        read, used = one * experts * (1 - (1 - top / experts) ** rows), one * top
+    around, head = 2 * width * (queries + shared), width * config.vocab_size
+    parts = [
+        (layers * (around + read) + head, layers * (around + used) * rows + head * sampled),
+        (layers * 2 * shared * keys, layers * 2 * queries * pairs),
+    ]
+    return sum(max(2 * size / BYTES_A_SECOND, 2 * work / FLOPS) for size, work in parts)
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[Ask], Awaitable[float]]
+    floor: float
+    runs: int = 3
+    # With these, the figure is tokens a second.
+    tokens: int = 0
+
+
+def cases(config: Any) -> list[Case]:
+    def decoding(batch: int, context: int = PROMPT) -> float:
+        keys = batch * (context + ANSWER // 2)
+        return floor(config, batch, keys, batch, keys)
+
+    def reading(length: int, cached: int = 0) -> float:
+        return floor(config, length, cached + length, 1, length * (cached + length // 2))
+
+    few = [
+        Case("a step at batch 1", partial(step, batch=1), decoding(1)),
+        Case("a step at batch 32", partial(step, batch=32), decoding(32)),
+    ]
+    many = partial(whole, count=256, length=1024, tokens=ANSWER)
+    least = 256 * reading(1024) + (ANSWER - 1) * decoding(256, 1024)
+    return (
+        few
+        if hasattr(config, "num_experts")
+        else [
+            *few,
+            Case(
+                "a step at batch 256, with top-p",
+                partial(step, batch=256, top_p=0.9),
+                decoding(256),
+            ),
+            Case("256 requests of 1,024 in and 128 out", many, least, 1, 256 * ANSWER),
+            Case(
+                "first token after a shared prefix of 4,096",
+                after_a_shared_prefix,
+                reading(16, 4096),
+            ),
+            Case(
+                "first token of a prompt of 32,768",
+                partial(whole, count=1, length=32_768, tokens=1),
+                reading(32_768),
+                1,
+            ),
+            Case(
+                "a step at batch 1, after 32,768",
+                partial(step, batch=1, length=32_768),
+                decoding(1, 32_768),
+                1,
+            ),
+            Case(
+                "longest gap beside a prompt of 8,192",
+                longest_gap,
+                reading(1536, 8192 - 1536 - 512),
+            ),
+        ]
+    )
+
+
+@asynccontextmanager
+async def through_a_mesh(config: Any, overrides: list[str]) -> AsyncIterator[Ask]:
+    async def ask(prompt: list[int], tokens: int, top_p: float | None) -> list[float]:
+        params = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0.8 if top_p else 0}
+        params |= {"top_p": top_p or 1, "top_k": 0}
+        chunks = client.generate(stagemesh.Chunk(token_ids=prompt), params={"chat": params})
+        times = [time.perf_counter() async for chunk in chunks if chunk.token_ids]
+        if len(times) != tokens:
+            raise RuntimeError(f"asked for {tokens} tokens, got {len(times)}")
+        return times
+
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        make_tokenizer(config.vocab_size).save_pretrained(folder)
+        own = ["stages.chat.engine=torch", "stages.chat.args.load_format=dummy"]
+        with stagemesh.launch("chat", overrides=own + overrides, model=folder) as mesh:
+            async with stagemesh.AsyncClient(mesh.address) as client:
+                yield ask
+
+
+@asynccontextmanager
+async def directly(config: Any) -> AsyncIterator[Ask]:
+    async def ask(prompt: list[int], tokens: int, top_p: float | None) -> list[float]:
+        sampling = Sampling(tokens, 0.8, top_p) if top_p else Sampling(tokens)
+        with closing(engine.session()) as session:
+            return [time.perf_counter() async for _ in session.generate(prompt, sampling)]
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with closing(TorchEngine(random_model(config, config.dtype, device))) as engine:
+        yield ask
+
+
+async def print_kernels(case: Case, ask: Ask) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        asyncio.run(main())
-    kernels = sorted(profile.key_averages(), key=lambda each: -each.device_time_total)
-    total = sum(each.device_time_total for each in kernels) / tokens
-    print(f"batch {batch}, prompts of {length}: {total:.0f} us of kernels a step")
-    for each in kernels[:14]:
-        calls, micros = each.count / tokens, each.device_time_total / tokens
-        print(f"  {micros:8.0f} us {calls:6.1f} calls  {each.key[:90]}")
+        await case.run(ask)
+    totals: dict[str, list[int]] = {}
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            totals.setdefault(event.name(), []).append(event.duration_ns())
+    print(f"  {sum(map(sum, totals.values())) / 1e6:.1f} ms of kernels in one run")
+    for name, times in sorted(totals.items(), key=lambda each: -sum(each[1]))[:16]:
+        each = f"{len(times):6} calls, median {statistics.median(times) / 1e3:7.1f} us"
+        print(f"  {sum(times) / 1e6:8.1f} ms {each}  {name[:70]}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="llama-0.37b")
-    parser.add_argument("--profile", action="store_true", help="list the kernels' times")
-    args = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.model}")
-    model = build(args.model)
-    theirs, start = measure_transformers(model), time.perf_counter()
-    with closing(TorchEngine(model, kv_cache_mib=4096)) as engine:
-        print(f"the engine started in {time.perf_counter() - start:.1f} s", flush=True)
-        print(f"{theirs / measure_engine(engine):.1f} times faster at batch 1")
-        for work in [(1, 1, 4), (10, 1, 4), (1, 512, 1)] if args.profile else ():
-            print_profile(engine, *work)
+async def measure(options: argparse.Namespace) -> None:
+    config, start = (
+        AutoConfig.for_model(**MODELS[options.model], dtype="bfloat16"),
+        time.monotonic(),
+    )
+    async with directly(config) if options.direct else through_a_mesh(config, options.set) as ask:
+        print(f"{options.model} is ready after {time.monotonic() - start:.0f} s", flush=True)
+        for case in (each for each in cases(config) if options.only in each.name):
+            seconds = statistics.median([await case.run(ask) for _ in range(case.runs)])
+            figures = (
+                f"{case.tokens / each:,.0f} tokens/s" if case.tokens else f"{1e3 * each:,.2f} ms"
+                for each in (seconds, case.floor)
+            )
+            print(f"{case.name:44} {next(figures):>15}, floor {next(figures)}", flush=True)
+            if options.direct and torch.cuda.is_available():
+                await print_kernels(case, ask)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model", choices=MODELS, default="qwen3-8b")
+    parser.add_argument("--only", default="", help="the cases with these words in their names")
+    parser.add_argument("--set", action="append", default=[], help="overrides a pipeline key")
+    parser.add_argument("--direct", action="store_true", help="no mesh; lists the kernels' times")
+    asyncio.run(measure(parser.parse_args()))
 
 
 if __name__ == "__main__":

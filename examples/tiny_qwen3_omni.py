@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, full_size: bool = False, speaks: bool = True)
     def size(tiny: Any, full: Any) -> Any:
         return full if full_size else tiny
 
-    tokenizer = _tokenizer(size(320, 152_064))
+    tokenizer = make_tokenizer(size(320, 152_064))
     tokenizer.save_pretrained(folder)
     config = _config(size, tokenizer)
     config.enable_audio_output = speaks
@@ -73,7 +73,7 @@ def write_checkpoint(folder: Path, full_size: bool = False, speaks: bool = True)
     return folder
 
 
-def _tokenizer(size: int) -> Any:
+def make_tokenizer(size: int) -> Any:
     """Bytes, the three roles, the special tokens, and made-up words up to `size`."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *MEDIA_TOKENS.values()]
     special += ["<tts_pad>", "<tts_text_bos>", "<tts_text_eod>"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import linecache
 import warnings
 from contextlib import closing, contextmanager
 
@@ -50,7 +51,7 @@ def complaints(caplog):
 
 @contextmanager
 def waits_for_the_gpu():
-    """Gives a list, which afterwards has the place of each."""
+    """Gives a list, which afterwards has the place of each but the one for a step's tokens."""
     waits, set_mode = [], (lambda mode: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -59,7 +60,9 @@ def waits_for_the_gpu():
             yield waits
         finally:
             set_mode("default")
-    waits += [(w.filename, w.lineno) for w in caught if "called a synchronizing" in str(w.message)]
+    found = (each for each in caught if "called a synchronizing" in str(each.message))
+    places = (linecache.getline(each.filename, each.lineno) for each in found)
+    waits += [each for each in places if "synchronize()" not in each]
 
 
 class Stretch(ModelPlugin):
@@ -106,6 +109,16 @@ def test_every_step_is_a_replay_and_equals_generate(start, caplog, family, setti
     engine = start(model)
     assert together(engine, requests) == expected
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
+
+
+def test_layers_that_keep_only_a_window_pass_through_a_replay(start, caplog):
+    kinds = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
+    settings = kinds | {"use_sliding_window": True, "sliding_window": 5, "head_dim": 16}
+    model, prompt = tiny.causal_model("qwen3", **settings).to(DEVICE), prompt_of(57)
+    expected = tiny.greedy(model, prompt, 3, eos_token_id=None)
+    engine = start(model, prefill_tokens=34)
+    assert together(engine, [(prompt, Sampling(3))] * 2) == [expected] * 2
+    assert (engine._runner.cache.groups, eager_steps(engine), complaints(caplog)) == (3, 0, [])
 
 
 @pytest.mark.parametrize("declares", [True, False])
@@ -157,7 +170,7 @@ def test_a_step_waits_for_the_gpu_once(start, caplog, hooks):
         answers = together(engine, [(prompt_of(130), each) for each in settings])
         whole_answer(engine, [5, EMBEDDED, EMBEDDED], Sampling(2), torch.randn(2, 64))
     assert [len(answer) - answer.count(None) for answer in answers] == [9] * 3
-    assert len(waits) == len(engine.steps), set(waits)
+    assert not waits
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
 
 
@@ -173,7 +186,7 @@ def test_a_grammar_and_offsets_give_the_cpus_tokens_and_add_no_wait(start, caplo
     engine = start(tiny.causal_model().to(DEVICE), grammars=grammars)
     with waits_for_the_gpu() as waits:
         assert together(engine, requests) == expected
-    assert len(waits) == (0 if INTERPRETED else len(engine.steps)), waits
+    assert not waits
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
 
 
@@ -195,7 +208,7 @@ def test_shared_blocks_and_their_states_pass_through_a_replay_and_add_no_wait(st
     assert ([token.id for token in again[-3:]], len(engine.steps) - before) == (expected[0], 3)
     states = torch.cat([token.output.hidden for token in again])
     torch.testing.assert_close(states, wanted, atol=1e-3, rtol=1e-3)
-    assert len(waits) == (0 if INTERPRETED else len(engine.steps)), waits
+    assert not waits
     assert (eager_steps(engine), complaints(caplog)) == (0, [])
 
 

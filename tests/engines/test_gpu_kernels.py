@@ -11,7 +11,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 import tiny
 from gpu_kit import DEVICE, INTERPRETED, needs_gpu, needs_kernels
 from stagemesh_services.engines.interface import BANNED, Sampling
-from stagemesh_services.engines.torch.attention import PackedBatch, Piece
+from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece
 from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
@@ -22,9 +22,9 @@ from stagemesh_services.models.qwen3_omni.network import load_part
 from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
 pytest.importorskip("triton")
-from stagemesh_services.engines.torch.gpu import kernels, paged_attention
+from stagemesh_services.engines.torch.gpu import kernels, paged_batch
 from stagemesh_services.engines.torch.gpu.fusion import fuse
-from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
+from stagemesh_services.engines.torch.gpu.paged_batch import PagedBatch, plan_length
 from stagemesh_services.engines.torch.gpu.sampler import restrict, sample
 from stagemesh_services.models.qwen3_omni import predictor_kernels, vision_kernels
 
@@ -40,26 +40,25 @@ def assert_near(got, wanted, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "key_heads", "width", "window", "softcap"),
-    [(6, 2, 24, None, None), (8, 1, 128, 21, 2.0)],
+    [(6, 2, 24, None, None), (2, 1, 128, 21, 2.0), *[(18, 1, 256, None, None)] * (not INTERPRETED)],
 )
 def test_paged_attention_equals_packed(
     dtype, heads, key_heads, width, window, softcap, monkeypatch
 ):
     torch.manual_seed(0)
-    device, longest = torch.device(DEVICE), 70 if INTERPRETED else 3000
+    device, longest = torch.device(DEVICE), 70 if INTERPRETED else 5000
+    monkeypatch.setattr(paged_batch, "_LEAST_SHARE", 32)
     each = blocks_for(longest + 4)
     order = random.Random(0).sample(range(3 * each), 3 * each)
     tables = [order[n::3] for n in range(3)]
     caches = KVCache(3 * each), KVCache(3 * each)
     for cache in caches:
-        for part in cache.layer(0, *torch.empty(2, 1, key_heads, width, dtype=dtype).to(device)):
+        for part in cache.layer(0, *torch.empty(2, 1, key_heads, width).to(device, dtype))[:2]:
             part.fill_(torch.nan)
-    plan = torch.empty(plan_length(64, 3 * each), dtype=torch.long, device=device)
+    plan = torch.empty(plan_length(caches[1], 64, 3, 16 * each), dtype=torch.long, device=device)
     starts = [0, 0, 0]
-    steps = [((longest, 1, 3), None), ((1, 1, 1), 4), ((1, 35, 2), 64), ((1, 2, 9), 48)]
+    steps = [((longest, 1, 3), None), ((1, 1, 1), 4), ((1, 35, 2), 64), ((2, 2, 3), 8)]
     for counts, size in steps:
-        if size == 48:  # One program reads all of a tile's keys.
-            monkeypatch.setattr(paged_attention, "_PROGRAMS", 1)
         pieces = [Piece([0] * n, *rest) for n, *rest in zip(counts, starts, tables, strict=True)]
         starts, rows = [piece.end for piece in pieces], sum(counts)
         states = torch.randn(size or rows, heads + 2 * key_heads, width).to(device, dtype)
@@ -70,6 +69,22 @@ def test_paged_attention_equals_packed(
         got = paged.attend(0, *parts, None, softcap)
         assert_near(got[:rows], wanted, dtype)
         assert not got[rows:].any()
+
+
+@needs_gpu
+def test_shares_of_long_contexts_join_the_same_whichever_ends_last():
+    device, cache = torch.device(DEVICE), KVCache(8 * 256)
+    states = torch.randn(8, 48, 128).to(device, torch.bfloat16).split([32, 8, 8], dim=1)
+    for part in cache.layer(0, *states[1:])[:2]:
+        part.normal_()
+    pieces = [Piece([0], 500 * n + 300, list(range(256 * n, 256 * n + 256))) for n in range(8)]
+    wanted = PackedBatch(pieces, cache, [None], device).attend(0, *states, None, None)
+    batch, results = PagedBatch(pieces, cache, [None], device), []
+    for sign in (1, -1) * 200:  # So that what an earlier call left in a buffer is wrong.
+        batch.attention_calls = 0
+        results.append(batch.attend(0, sign * states[0], *states[1:], None, None))
+    assert_near(results[0], wanted, torch.bfloat16)
+    assert all(torch.equal(each, results[at % 2]) for at, each in enumerate(results))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -119,6 +134,49 @@ def test_only_parts_that_compute_the_same_are_fused(family, rotary, norm):
     assert_near(model(ids).logits, wanted, torch.float32)
 
 
+def fused_blocks(family, dtype=torch.float32, **settings):
+    """The model, and whether its attention, its MLP and its whole layer were replaced."""
+    model = tiny.causal_model(family, head_dim=16, num_hidden_layers=1, **settings)
+    for name, weight in model.named_parameters():
+        weight.data += torch.rand_like(weight) * ("norm" in name)
+    model.to(DEVICE, dtype).set_attn_implementation(IMPLEMENTATION)
+    fuse(model)
+    layer = model.model.layers[0]
+    forwards = (vars(each).get("forward") for each in (layer.self_attn, layer.mlp, layer))
+    return model, tuple(getattr(each, "__module__", "").endswith("blocks") for each in forwards)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("family", "settings", "wanted"),
+    [
+        ("qwen3", {}, (True, True, True)),
+        ("llama", {"hidden_act": "gelu"}, (True, False, True)),
+        ("granite", {"residual_multiplier": 1.001}, (True, True, False)),
+        # It clips only values that no trial has.
+        ("olmo", {"clip_qkv": 1e4}, (False, True, False)),
+    ],
+)
+def test_only_the_usual_blocks_are_replaced_whole(family, settings, wanted, dtype):
+    assert fused_blocks(family, dtype, **settings)[1] == wanted
+
+
+@torch.no_grad()
+def test_a_later_hook_on_a_part_that_the_kernels_skip_still_runs():
+    model, _ = fused_blocks("qwen3")
+    layer, seen = model.model.layers[0], []
+
+    def logits():
+        batch = PagedBatch([Piece([5, 6], 0, [0])], KVCache(1), [None], torch.device(DEVICE))
+        return model(batch.token_ids[None], use_cache=False, packed_batch=batch).logits
+
+    fused = logits()
+    for part in (layer.self_attn.k_norm, layer.mlp.down_proj, layer.post_attention_layernorm):
+        with part.register_forward_hook(lambda module, *_: seen.append(module)):
+            assert_near(logits(), fused, torch.float32)
+        assert seen.pop() is part
+
+
 def test_draws_follow_the_distribution_that_transformers_samples():
     torch.manual_seed(0)
     logits, count = 2 * torch.randn(1, 40), 100 if INTERPRETED else 10_000
@@ -130,6 +188,22 @@ def test_draws_follow_the_distribution_that_transformers_samples():
         expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
         assert expected[drawn].all()
         assert (drawn.bincount(minlength=40) / count - expected).abs().max() < 1.6 / count**0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cutoff_keeps_the_last_token_that_transformers_keeps_and_no_more(dtype):
+    """So hot that all which are kept are about as likely. In bfloat16 some of them tie."""
+    random, count = torch.Generator().manual_seed(0), 3 if INTERPRETED else 400
+    logits = torch.randn(1, 1500 if INTERPRETED else 151_936, generator=random) - 9
+    logits[0, [3, 1400, 700, 1030]] = torch.tensor([0.02, -1.0, -1.001, -1.02])
+    logits = logits.to(dtype).float()
+    for top_k, top_p in [(2, 1.0), (4, 0.45)]:
+        scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits / 50))
+        kept = set((logits[0] >= logits[scores.isfinite()].min()).nonzero()[:, 0].tolist())
+        draws = [Draw(Sampling(1, 50.0, top_p, top_k), [0], seed) for seed in range(count)]
+        drawn = set(sample(logits.repeat(count, 1).to(DEVICE), draws).tolist())
+        assert len(kept) == 2 + (dtype == torch.bfloat16)
+        assert drawn <= kept if INTERPRETED else drawn == kept
 
 
 def test_no_pick_depends_on_the_rest_of_the_batch():

@@ -47,6 +47,32 @@ def test_only_speech_that_is_ahead_and_goes_on_is_held(may_hold, slack, is_heard
     assert asyncio.run(run()) == (([], results) if is_held else (results, []))
 
 
+@pytest.mark.parametrize(("readers", "each_step"), [(60, 60), (128, 64), (400, 100)])
+def test_many_readers_of_text_take_turns_but_no_first_or_last_token_waits(readers, each_step):
+    async def run():
+        outbox = Outbox(may_hold=True, holds_text=True)
+        got = {job_with(float("inf"), is_heard=False): [] for _ in range(readers)}
+
+        async def woken():
+            await asyncio.sleep(0)
+            jobs = [job for job in got if not job.results.empty()]
+            for job in jobs:
+                got[job] += await arrived(job)
+                job.read = len(got[job])
+            return len(jobs)
+
+        for number, token in enumerate(tokens):
+            outbox.send_or_hold([(job, token) for job in got])
+            assert await woken() == (readers if token in (tokens[0], LAST) else 0)
+            outbox.send_next()
+            assert await woken() == each_step or number < 5 or token is LAST
+            assert min(job.read for job in got) >= number - 2
+        assert list(got.values()) == [tokens] * readers
+
+    tokens = [*map(Token, range(12)), LAST]
+    asyncio.run(run())
+
+
 def test_what_is_held_leaves_before_anything_later():
     async def run():
         outbox, job = Outbox(may_hold=True), job_with(600)

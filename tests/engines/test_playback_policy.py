@@ -64,13 +64,15 @@ class Engine:
         """Gives the jobs that it ran."""
         step = self.scheduler.schedule()
         assert step, "nobody can run"
-        self.now += STEP + sum(ROW if count == 1 else count * PROMPT_TOKEN for _, count in step)
+        seconds = STEP + sum(ROW if count == 1 else count * PROMPT_TOKEN for _, count in step)
+        self.now += seconds
         for job, count in step:
             self.callers[job].pieces += [count] * (count > 1)
             self.scheduler.advance(job.sequence, count)
+            self.scheduler.confirm(job.sequence)
             if not job.sequence.uncached:
                 self._write(job, self.callers[job])
-        self.scheduler.end_step()
+        self.scheduler.pace.note(self.scheduler.prompt_tokens, seconds)
         return [job for job, _ in step]
 
     def _write(self, job, caller):

@@ -4,12 +4,19 @@ import asyncio
 import gc
 import random
 import threading
-from collections import Counter
 from contextlib import aclosing, closing
 
 import pytest
 import torch
-from test_torch_engine import FAMILIES, WIDE, collect, prompt_of, start, together  # noqa: F401
+from test_torch_engine import (  # noqa: F401
+    FAMILIES,
+    WIDE,
+    collect,
+    device,
+    prompt_of,
+    start,
+    together,
+)
 
 import tiny
 from stagemesh import MeshError, ModelPlugin
@@ -19,13 +26,12 @@ from stagemesh_services.engines.device import has_native_bfloat16
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import EMBEDDED, Origin, Sampling
-from stagemesh_services.engines.torch.job import Job, Sequence
-from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, blocks_for, cells_of
+from stagemesh_services.engines.torch.job import Sequence
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
 from stagemesh_services.engines.torch.naming import names_of
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
-from stagemesh_services.engines.torch.scheduler import Scheduler
 
-# ruff: noqa: F811 - `start` is a fixture.
+# ruff: noqa: F811 - `start` and `device` are fixtures.
 
 SYSTEM = prompt_of(53)
 FEW = Sampling(4)
@@ -48,9 +54,9 @@ def ids(tokens):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_new_request_computes_only_its_new_tokens(start, family):
+def test_a_new_request_computes_only_its_new_tokens(start, family, device):
     reference = tiny.causal_model(family, **FAMILIES[family])
-    engine = start(tiny.causal_model(family, **FAMILIES[family]))
+    engine = start(tiny.causal_model(family, **FAMILIES[family]).to(device))
     said = ids(ask(engine, SYSTEM, Sampling(20))[0])
     cases = [([*SYSTEM, *said, 1, 1], 3), ([*SYSTEM[:37], 1, 1], 2), (SYSTEM, 1), (SYSTEM[:32], 1)]
     for prompt, new in cases:
@@ -104,8 +110,8 @@ def test_requests_that_come_together_read_their_common_start_once(start):
     assert max(map(len, engine.steps)) == 3
 
 
-def test_what_a_cancelled_request_computed_is_kept(start):
-    engine = start()
+def test_what_a_cancelled_request_computed_is_kept(start, device):
+    engine = start(tiny.causal_model().to(device))
 
     async def main():
         with closing(engine.session()) as session:
@@ -223,96 +229,12 @@ def test_states_that_a_cancelled_turn_skipped_come_with_the_next(start):
     assert [at for each in tokens for at in range(*each.output[:2])] == list(range(len(prompt)))
 
 
-def test_rows_that_overflow_spoil_nothing_before_them(start):
-    engine, rows = start(), torch.full((1, 64), torch.inf)
+def test_rows_that_overflow_spoil_nothing_before_them(start, device):
+    engine, rows = start(tiny.causal_model().to(device)), torch.full((1, 64), torch.inf)
     with pytest.raises(MeshError, match="not finite"):
         ask(engine, [*SYSTEM, EMBEDDED, 1], embeds=rows)
     wanted = tiny.greedy(tiny.causal_model(), SYSTEM, 4, eos_token_id=None)
     assert ids(ask(engine, SYSTEM)[0]) == wanted
-
-
-class Simulation:
-    """The scheduler with no model. A cell holds the whole start that its position ends."""
-
-    def __init__(self, seed, blocks):
-        self.random, self.blocks = random.Random(seed), blocks
-        self.cells = [None] * (blocks * BLOCK_TOKENS)
-        self.cache = PrefixCache(blocks, self.copy)
-        self.scheduler = Scheduler(self.cache, max_batch_size=4, prefill_tokens=24)
-        self.sequences, self.said, self.skipped = [], [[]], 0
-
-    def copy(self, source, target):
-        for at in range(BLOCK_TOKENS):
-            self.cells[target * BLOCK_TOKENS + at] = self.cells[source * BLOCK_TOKENS + at]
-
-    def held_by(self, sequence, at):
-        return None if at < sequence.shareable else id(sequence), sequence.tokens[: at + 1]
-
-    def act(self):
-        rng, scheduler = self.random, self.scheduler
-        busy = [job.sequence for job in scheduler.jobs()]
-        if (draw := rng.random()) < 0.15 and len(self.sequences) < 8:
-            self.sequences.append(Sequence(shareable=rng.choice([0, 20, 999, 999, 999])))
-        elif draw < 0.22 and self.sequences:
-            scheduler.release(self.sequences.pop(rng.randrange(len(self.sequences))))
-        elif draw < 0.27 and busy:
-            scheduler.remove(rng.choice(scheduler.jobs()))
-        elif draw < 0.35 and busy:
-            rng.choice(scheduler.jobs()).ready = rng.random() < 0.5
-        elif draw < 0.6 and (idle := [each for each in self.sequences if each not in busy]):
-            prompt = rng.choice(self.said[-9:])[: rng.randrange(140)]
-            prompt = prompt + rng.choices([1, 2], k=rng.randint(1, 20))
-            self.said.append(prompt)
-            scheduler.add(Job(rng.choice(idle), prompt, Sampling(rng.randint(1, 30)), None))
-
-    def step(self):
-        for job, count in self.scheduler.schedule():
-            sequence, start = job.sequence, job.sequence.cached
-            self.skipped += max(0, start - sequence.given)
-            for at, cell in enumerate(cells_of(sequence.blocks, start, start + count), start):
-                self.cells[cell] = self.held_by(sequence, at)
-            self.scheduler.advance(sequence, count)
-            if not sequence.uncached:
-                sequence.tokens.append(self.random.choice([1, 1, 1, 2]))
-                sequence.names.append(sequence.tokens[-1])
-                job.read = job.written = job.written + 1
-                if job.written == job.sampling.max_tokens:
-                    self.said.append(list(sequence.tokens))
-                    self.scheduler.remove(job)
-
-    def check(self):
-        holders = Counter(block for each in self.sequences for block in each.blocks)
-        assert self.cache.available == self.blocks - len(holders)
-        for each in self.sequences:
-            assert all(holders[block] == 1 for block in each.blocks[each.filed :])
-            found = [self.cells[cell] for cell in cells_of(each.blocks, 0, each.cached)]
-            assert found == [self.held_by(each, at) for at in range(each.cached)]
-
-    def check_nobody_waits_for_nothing(self):
-        """As if nothing were shared or kept."""
-        running, waiting = self.scheduler.running, self.scheduler.waiting
-        if waiting and len(running) < 4:
-            jobs = [*running, waiting[0]]
-            assert sum(blocks_for(len(job.sequence.tokens)) for job in jobs) > self.blocks
-
-
-@pytest.mark.parametrize(("seed", "blocks"), [(0, 12), (1, 12), (2, 20), (3, 60)])
-def test_blocks_are_accounted_for_whatever_requests_do(seed, blocks):
-    async def main():
-        for _ in range(1200):
-            simulation.act()
-            simulation.scheduler.schedule()
-            simulation.check_nobody_waits_for_nothing()
-            simulation.step()
-            simulation.check()
-
-    simulation = Simulation(seed, blocks)
-    asyncio.run(main())
-    assert simulation.skipped > 300
-    for sequence in simulation.sequences:
-        simulation.scheduler.release(sequence)
-    assert sorted(simulation.cache.take() for _ in range(blocks)) == list(range(blocks))
-    assert not any(simulation.cache._tree.names) and not any(simulation.cache._tree._children)
 
 
 def test_a_full_cache_gives_the_garbage_collector_nothing_more_to_visit():

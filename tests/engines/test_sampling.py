@@ -12,8 +12,9 @@ import torch
 from grpc import StatusCode
 
 import tiny
+import vllm_kit
 import vllm_on_cpu
-from gpu_kit import needs_gpu
+from gpu_kit import needs_gpu, run_ahead
 from stagemesh import MeshError
 from stagemesh.params import resolve
 from stagemesh_services.kit import Checkpoint, LanguageModel, Prompt
@@ -33,7 +34,11 @@ CODE = "[a-z]{4,9}-[0-9]{2,5}"
 
 @pytest.fixture(
     scope="module",
-    params=[*vllm_on_cpu.ENGINES, pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])],
+    params=[
+        *vllm_on_cpu.ENGINES,
+        "ahead",
+        pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
+    ],
 )
 def served(request, tmp_path_factory):
     """Its cache holds 256 tokens on the torch engine, and 512 on vLLM."""
@@ -42,11 +47,13 @@ def served(request, tmp_path_factory):
     args = resolve(LanguageModel.args, given | {"engine": "torch"})
     with ExitStack() as stack:
         if request.param == "vllm":
-            stack.enter_context(vllm_on_cpu.environment())
-            args |= vllm_on_cpu.ARGS | {"engine": "vllm", "kv_cache_mib": 2}
+            stack.enter_context(vllm_kit.environment())
+            args |= vllm_kit.ARGS | {"engine": "vllm", "kv_cache_mib": 2}
         run = stack.enter_context(asyncio.Runner()).run
-        device = "cuda" if request.param == "cuda" else "cpu"
+        device = {"cuda": "cuda", "vllm": vllm_kit.DEVICE}.get(request.param, "cpu")
         with pytest.MonkeyPatch.context() as patch:
+            if request.param == "ahead":
+                run_ahead(patch)
             patch.setenv("TORCHDYNAMO_DISABLE", "1")  # Or vLLM compiles C++ for its first logprobs.
             model = LanguageModel(Checkpoint(folder, device, args), args)
         stack.callback(model.close)
@@ -219,7 +226,8 @@ def test_forced_tokens_share_a_step_and_change_nothing(served, monkeypatch, most
     expected = [float(table[token]) for table, token in zip(tables, answer, strict=True)]
     assert [each["logprob"] for each in entries] == pytest.approx(expected, abs=1e-2)
     assert [each["id"] for each in entries[2]["top_logprobs"]] == [answer[2]]
-    assert not runner or 0 < len(steps) < len(answer) / 3
+    # A step that was launched before they were known reads only the sampled token.
+    assert not runner or 0 < len(steps) < len(answer) / (2 if runner.runs_ahead else 3)
 
 
 def test_a_grammar_may_name_a_token(served):

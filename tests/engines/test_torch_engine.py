@@ -10,15 +10,15 @@ from grpc import StatusCode
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import tiny
+from gpu_kit import needs_gpu, run_ahead
 from stagemesh import MeshError
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import METER, Meter
+from stagemesh_services.engines.hooks import HookSettings
 from stagemesh_services.engines.interface import Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
 from stagemesh_services.engines.torch.scheduler import MAX_UNREAD
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
 FAMILIES = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
@@ -57,6 +57,13 @@ def together(engine, requests):
     return asyncio.run(main())
 
 
+@pytest.fixture(params=["cpu", "ahead", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+def device(request, monkeypatch):
+    if request.param == "ahead":
+        run_ahead(monkeypatch)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
 @pytest.fixture
 def start():
     """Starts an engine whose `steps` lists the length of each piece in each forward pass."""
@@ -80,7 +87,6 @@ def start():
         engine.close()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_equals_generate_alone_and_in_a_batch(start, family, device):
     model = tiny.causal_model(family, **FAMILIES[family]).to(device)
@@ -112,7 +118,6 @@ def test_a_model_that_mixes_rows_outside_attention_is_refused():
         TorchEngine(model)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_repetition_penalty_equals_generate(start, device):
     model, prompt = tiny.causal_model().to(device), prompt_of(40)
     expected = tiny.greedy(model, prompt, 30, repetition_penalty=1.5)
@@ -120,7 +125,6 @@ def test_repetition_penalty_equals_generate(start, device):
     assert together(start(model), [(prompt, greedy(30, repetition_penalty=1.5))]) == [expected]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch(start, device):
     engine = start(tiny.causal_model().to(device))
     requests = [
@@ -146,7 +150,6 @@ def test_draws_follow_the_distribution_that_transformers_samples(start, top_k, t
     assert max(abs(counts[token] / draws - p) for token, p in enumerate(expected)) < 0.05
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_long_prompt_is_read_in_pieces_while_others_decode(start, device):
     engine = start(tiny.causal_model().to(device), prefill_tokens=32)
     together(engine, [(prompt_of(1), Sampling(200)), (prompt_of(320), Sampling(1))])
@@ -154,7 +157,6 @@ def test_a_long_prompt_is_read_in_pieces_while_others_decode(start, device):
     assert [1, 32] in engine.steps
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shares", [False, True])
 def test_a_full_cache_queues_and_changes_no_answer(start, device, shares):
     model = tiny.causal_model(**WIDE).to(device)
@@ -176,8 +178,8 @@ def test_a_context_that_the_model_or_the_cache_cannot_hold_is_refused():
         TorchEngine(tiny.causal_model(**WIDE), context_length=512, kv_cache_mib=1)
 
 
-def test_a_later_turn_computes_only_what_is_new(start):
-    reference, engine = tiny.causal_model(), start()
+def test_a_later_turn_computes_only_what_is_new(start, device):
+    reference, engine = tiny.causal_model(), start(tiny.causal_model().to(device))
 
     async def main():
         session, first = engine.session(), prompt_of(50)
@@ -191,8 +193,8 @@ def test_a_later_turn_computes_only_what_is_new(start):
     asyncio.run(main())
 
 
-def test_an_unread_request_pauses_and_gives_up_its_slot_and_its_cache(start):
-    model, prompt = tiny.causal_model(**WIDE), prompt_of(100)
+def test_an_unread_request_pauses_and_gives_up_its_slot_and_its_cache(start, device):
+    model, prompt = tiny.causal_model(**WIDE).to(device), prompt_of(100)
     expected = tiny.greedy(model, prompt, 100, eos_token_id=None)
     engine = start(model, max_batch_size=1, kv_cache_mib=1)
 
@@ -200,7 +202,7 @@ def test_an_unread_request_pauses_and_gives_up_its_slot_and_its_cache(start):
         slow = engine.session().generate(prompt, Sampling(100))
         first = await anext(slow)
         assert len(await answer(engine, prompt_of(250), Sampling(1))) == 1
-        assert len(engine.steps) <= 1 + MAX_UNREAD + 1
+        assert len(engine.steps) <= 1 + MAX_UNREAD + 1 + engine._runner.runs_ahead
         assert [first.id, *await collect(slow)] == expected
 
     asyncio.run(main())
@@ -228,7 +230,6 @@ def test_leaving_frees_the_slot_within_a_step(start, how):
 
 
 @pytest.mark.parametrize("fault", ["raises", "nan"])
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_request_that_fails_harms_no_other(start, fault, device):
     model, poison = tiny.causal_model().to(device), tiny.VOCAB_SIZE - 1
     requests = [(prompt_of(n), Sampling(12, temperature=0.5, seed=n)) for n in (5, 30)]
@@ -246,6 +247,29 @@ def test_a_request_that_fails_harms_no_other(start, fault, device):
     assert error.code is StatusCode.INTERNAL
     assert ("poisoned" if fault == "raises" else "not finite") in error.message
     assert together(engine, requests) == expected  # in the blocks that it left behind
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_a_step_is_launched_before_the_last_has_landed_unless_there_are_hooks(
+    start, monkeypatch, has_hooks
+):
+    run_ahead(monkeypatch)
+    model, prompt, landed = tiny.causal_model(), prompt_of(5), []
+    expected = tiny.greedy(model, prompt, 6, eos_token_id=None)
+    engine = start(model, hooks=HookSettings(hidden_states=has_hooks))
+    jobs = engine._scheduler.jobs
+    model.register_forward_pre_hook(lambda *_: landed.append(jobs()[0].written))
+    assert together(engine, [(prompt, Sampling(6))]) == [expected]
+    assert landed == ([0, 1, 2, 3, 4, 5] if has_hooks else [0, 0, 1, 2, 3, 4])
+
+
+def test_an_answer_ends_at_its_stop_though_a_further_step_may_have_begun(start, device):
+    model, prompts = tiny.causal_model().to(device), [prompt_of(n) for n in (4, 9, 15)]
+    whole = [tiny.greedy(model, prompt, 12, eos_token_id=None) for prompt in prompts]
+    stops = [each[2 + 3 * n] for n, each in enumerate(whole)]
+    expected = [each[: each.index(stop) + 1] for each, stop in zip(whole, stops, strict=True)]
+    settings = [Sampling(12, stop_ids=frozenset({stop})) for stop in stops]
+    assert together(start(model), list(zip(prompts, settings, strict=True))) == expected
 
 
 def test_bad_prompts_are_invalid(start):
@@ -276,8 +300,8 @@ def test_usage_is_reported(start):
     assert meter.queue_seconds > 0
 
 
-def test_closing_the_engine_ends_its_requests(start):
-    engine = start()
+def test_closing_the_engine_ends_its_requests(start, device):
+    engine = start(tiny.causal_model().to(device))
 
     async def main():
         running = engine.session().generate(prompt_of(5), Sampling(400))

@@ -43,3 +43,10 @@ def pretend_gpu(monkeypatch):
         "stagemesh_services.engines.torch.runner._wants_kernels", lambda device: True
     )
     monkeypatch.setattr("stagemesh_services.engines.torch.gpu.graphs.Recorder", Rerunner)
+    monkeypatch.setattr("stagemesh_services.engines.torch.gpu.sampler.Recorder", Rerunner)
+    run_ahead(monkeypatch)
+
+
+def run_ahead(monkeypatch):
+    """Has the CPU launch each step before the one before has landed, as a GPU does."""
+    monkeypatch.setattr("stagemesh_services.engines.torch.runner._may_run_ahead", lambda _: True)

@@ -72,18 +72,22 @@ class PackedBatch:
     def __init__(
         self, pieces: list[Piece], cache: KVCache, windows: list[int | None], device: torch.device
     ) -> None:
-        self._pieces = pieces
         self._cache = cache
         self._windows = windows
         self._device = device
         self._first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
-        self._groups: dict[int | None, list[_Group]] = {}
+        self._plans: dict[tuple[int | None, int], list[_Group]] = {}
         self.attention_calls = 0
 
         self.token_ids = self._tensor([token for piece in pieces for token in piece.token_ids])
         self.positions = self._tensor([at for p in pieces for at in range(p.start, p.end)])
         self.last_rows = self._tensor([row - 1 for row in self._first_rows[1:]])
-        self._cells = self._tensor([cell for piece in pieces for cell in piece.cells])
+        # For each of the cache's groups of layers, the pieces with the pages that it has for them.
+        self._paged = [pieces] + [
+            [each._replace(blocks=cache.pages[each.blocks, group].tolist()) for each in pieces]
+            for group in range(1, cache.groups)
+        ]
+        self._cells = [self._tensor([at for p in own for at in p.cells]) for own in self._paged]
 
     def rows(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise(self._first_rows)]
@@ -98,16 +102,16 @@ class PackedBatch:
         softcap: float | None,
     ) -> torch.Tensor:
         """Stores the new keys and values, then attends. All are [rows, heads, width]."""
-        keys, values = self._cache.layer(self.attention_calls, key, value)
-        self.attention_calls += 1
-        keys.index_copy_(0, self._cells, key)
-        values.index_copy_(0, self._cells, value)
-
         window = self._windows[layer]
-        if window not in self._groups:
-            self._groups[window] = self._plan(window, query.dtype)
+        keys, values, own = self._cache.layer(self.attention_calls, key, value, window)
+        self.attention_calls += 1
+        keys.index_copy_(0, self._cells[own], key)
+        values.index_copy_(0, self._cells[own], value)
+
+        if (window, own) not in self._plans:
+            self._plans[window, own] = self._plan(self._paged[own], window, query.dtype)
         output = query.new_empty(*query.shape[:2], value.shape[2])
-        for rows, cells, mask in self._groups[window]:
+        for rows, cells, mask in self._plans[window, own]:
             attended = _attend_group(
                 query.index_select(0, rows),
                 keys.index_select(0, cells),
@@ -119,14 +123,14 @@ class PackedBatch:
             output.index_copy_(0, rows, attended)
         return output
 
-    def _plan(self, window: int | None, dtype: torch.dtype) -> list[_Group]:
+    def _plan(self, pieces: list[Piece], window: int | None, dtype: torch.dtype) -> list[_Group]:
         """A token's padding depends on its own position alone.
 
         So neither a long neighbour nor a hit in the prefix cache changes its rounding.
         """
         groups = []
         by_span = defaultdict(list)
-        for piece, first_row in zip(self._pieces, self._first_rows, strict=False):
+        for piece, first_row in zip(pieces, self._first_rows, strict=False):
             start = piece.start
             while start < piece.end:
                 end = min(piece.end, _padded(start + 1))

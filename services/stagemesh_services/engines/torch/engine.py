@@ -1,12 +1,11 @@
-"""Continuous batching on a thread of its own. A step is: schedule, run, postprocess."""
+"""Continuous batching on a thread of its own. It takes commands, schedules, and runs a step."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
 import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -19,28 +18,25 @@ from stagemesh.errors import MeshError, stopped_error
 from stagemesh.params import Param
 from stagemesh.plugin import PluginRequest
 from stagemesh.right_of_way import RightOfWay
-from stagemesh.telemetry import metrics
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
 from stagemesh_services.engines.interface import (
     WATCH_SECONDS,
-    Logprobs,
     Origin,
     Sampling,
     Session,
-    StepOutput,
     Token,
     check_prompt,
 )
 from stagemesh_services.engines.torch.hits import Hits
-from stagemesh_services.engines.torch.job import MAX_FORCED, Job, Sequence, next_piece
+from stagemesh_services.engines.torch.job import Job, Sequence
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
 from stagemesh_services.engines.torch.memory import default_sizes
-from stagemesh_services.engines.torch.outbox import Outbox, Result
-from stagemesh_services.engines.torch.picking import Pick, pick
+from stagemesh_services.engines.torch.outbox import Outbox
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 from stagemesh_services.engines.torch.runner import Runner
 from stagemesh_services.engines.torch.scheduler import MAX_UNREAD, Scheduler
+from stagemesh_services.engines.torch.steps import Steps
 
 ARGS = {
     "max_batch_size": Param(int, None, "The most requests in one step.", minimum=1),
@@ -53,9 +49,6 @@ ARGS = {
     "enforce_eager": Param(bool, False, "Replays no CUDA graphs."),
     "enable_prefix_caching": Param(bool, None, "With false, requests share no work."),
 }
-
-# The token that follows a piece or what went wrong, and what the hooks gave.
-Outcome = tuple[Pick, StepOutput | None]
 
 
 class TorchEngine:
@@ -86,9 +79,11 @@ class TorchEngine:
         budget = runner.cache_budget(
             kv_cache_mib, gpu_memory_utilization, max_batch_size, prefill_tokens
         )
-        self.context_length = runner.allocate(budget, max_batch_size, context_length)
+        self.context_length = runner.allocate(
+            budget, max_batch_size, prefill_tokens, context_length
+        )
         runner.warm_up(self._hooks, max_batch_size, prefill_tokens, graphs=not enforce_eager)
-        blocks = PrefixCache(runner.cache.blocks, runner.cache.copy)
+        blocks = PrefixCache(runner.cache.blocks, runner.cache.copy, runner.sliding)
         self._scheduler = Scheduler(blocks, max_batch_size, prefill_tokens)
         self._hits = Hits(
             enable_prefix_caching is not False, runner.cache, self._hooks, prefill_tokens
@@ -98,10 +93,11 @@ class TorchEngine:
             torch.set_num_threads(1)
             self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
         self._right_of_way = RightOfWay(feeds=True)
-        self._outbox = Outbox(may_hold=runner.device.type == "cuda")
+        self._outbox = Outbox(runner.device.type == "cuda", holds_text=runner.runs_ahead)
+        self._steps = Steps(
+            runner, self._scheduler, self._hits, self._hooks, grammars, self._outbox
+        )
         self._slots = itertools.count()
-        self._batch_size = metrics.ENGINE_BATCH_SIZE.labels("torch")
-        self._step_seconds = metrics.ENGINE_STEP_SECONDS.labels("torch")
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopped = False
         self._stop_lock = threading.Lock()
@@ -177,6 +173,8 @@ class TorchEngine:
                     self._ask_ready(self._hooks)
                 if step := self._scheduler.schedule():
                     self._step(step)
+                elif self._steps.under_way:
+                    self._steps.land()
                 elif not self._stopped:  # The wake-up of `close` may have been taken above.
                     self._outbox.send()
                     self._right_of_way.rest()
@@ -186,17 +184,16 @@ class TorchEngine:
             with self._stop_lock:
                 self._stopped = True
             self._take_commands()
-            self._outbox.send([(job, stopped_error()) for job in self._scheduler.jobs()])
+            jobs = dict.fromkeys(self._scheduler.jobs() + self._steps.under_way)
+            self._outbox.send([(job, stopped_error()) for job in jobs])
 
     def _step(self, step: list[tuple[Job, int]]) -> None:
-        began, urgencies = time.monotonic(), (job.urgency for job in self._scheduler.running)
+        urgencies = (job.urgency for job in self._scheduler.running)
         if self._right_of_way.give_way(urgencies, lambda: not self._commands.empty()):
-            return
-        self._batch_size.observe(len(step))
-        self._outbox.send_or_hold(self._postprocess(step, self._run(step)))
-        self._step_seconds.observe(seconds := time.monotonic() - began)
-        self._right_of_way.stepped(seconds)
-        self._scheduler.end_step()
+            self._steps.land()
+        else:
+            self._steps.run(step)
+            self._right_of_way.stepped(self._steps.seconds)
 
     def _take_commands(self) -> None:
         while not self._commands.empty():
@@ -240,74 +237,6 @@ class TorchEngine:
             jobs = self._scheduler.jobs()
             self._outbox.send((job, failure) for job in jobs if job.sequence is sequence)
             self._scheduler.release(sequence)
-
-    def _run(self, step: list[tuple[Job, int]]) -> list[Outcome]:
-        pieces = [next_piece(job, count) for job, count in step]
-        choose = partial(pick, self._runner, self._grammars, step, self._outbox.send)
-        try:
-            if not self._hooks:
-                return [(each, None) for each in choose(self._runner.forward(pieces), None)]
-            logits, outputs = self._runner.forward_with_hooks(pieces, self._hooks)
-            picks = choose(logits, outputs)
-            self._hits.keep_states(pieces, outputs.states)
-            return list(zip(picks, outputs.finish(), strict=True))
-        except Exception as error:
-            if len(step) == 1:
-                return [(as_failure(error), None)]
-        # Running changes nothing until postprocess, so each can try again alone.
-        return [outcome for each in step for outcome in self._run([each])]
-
-    def _postprocess(self, step: list[tuple[Job, int]], outcomes: list[Outcome]) -> list[Result]:
-        results: list[Result] = []
-        maker = self._hooks and self._hooks.frame_maker
-        for (job, count), (picked, output) in zip(step, outcomes, strict=True):
-            if isinstance(picked, Exception):
-                self._scheduler.release(job.sequence)
-                results.append((job, picked))
-                continue
-            token, logprobs = picked
-            results += [(job, Token(None, output=each)) for each in self._hits.skipped(job, count)]
-            self._scheduler.advance(job.sequence, count)
-            if job.sequence.uncached:  # more of the prompt is to come
-                if output:
-                    results.append((job, Token(None, output=output)))
-                continue
-            if finish_reason := self._write(job, token):
-                self._scheduler.remove(job)
-            elif maker and output:
-                maker.keep_frame(job.sequence.slot, output.frame)
-                output.data.setdefault("codes", output.frame)
-            results.append((job, Token(token, finish_reason, output, logprobs)))
-            if job.matcher and not (finish_reason or self._hooks):  # Hooks see every step.
-                results += self._write_forced(job, job.matcher.forced())
-        return results
-
-    def _write_forced(self, job: Job, tokens: list[int]) -> Iterator[Result]:
-        """They need no logits, so the next step reads them all at once, as it would a prompt."""
-        for token in tokens[:MAX_FORCED]:
-            if token in job.sampling.stop_ids:  # It would be text here; the mask deals with that.
-                return
-            count = job.sampling.logprobs
-            logprobs = None if count is None else Logprobs.of(0.0, [(token, 0.0)], count)
-            finish_reason = self._write(job, token)
-            yield job, Token(token, finish_reason, None, logprobs)
-            if finish_reason:
-                self._scheduler.remove(job)
-                return
-
-    def _write(self, job: Job, token: int) -> str:
-        """Adds a token to the answer. Gives the finish reason if it is the last."""
-        tokens = job.sequence.tokens
-        tokens.append(token)
-        job.sequence.names.append(token)
-        if job.matcher:
-            job.matcher.tokens.append(token)
-        job.written += 1
-        if token in job.sampling.stop_ids:
-            return "stop"
-        if job.written >= job.sampling.max_tokens or len(tokens) >= self.context_length:
-            return "length"
-        return ""
 
 
 class _Session:

@@ -33,6 +33,10 @@ class Sequence:
     key: bytes = b""
     # How many of the first blocks are in the prefix cache.
     filed: int = 0
+    # The blocks whose pages for sliding windows it holds.
+    near: list[int] = field(default_factory=list)
+    # Where its piece of the step under way begins. Nobody knows yet whether that overflows.
+    unchecked_from: int | None = None
     # How many of the first positions have had their output, in this answer or an earlier one.
     given: int = 0
     embeds: torch.Tensor | None = None
@@ -44,6 +48,10 @@ class Sequence:
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.names.append(token)
 
 
 class Job:
@@ -70,6 +78,7 @@ class Job:
         self.reached = 0
         # False while the plugin waits for input.
         self.ready = True
+        self.is_over = False
 
     @property
     def has_begun(self) -> bool:

@@ -40,17 +40,22 @@ class Scores:
     def __init__(self, logits: torch.Tensor, counts: dict[int, int]) -> None:
         """`counts` says, by row, how many of the likeliest tokens are wanted."""
         self._counts = counts
-        rows = upload(torch.tensor(list(counts)), logits.device)
-        self._all = logits.index_select(0, rows).log_softmax(dim=1)
+        self._rows = upload(torch.tensor(list(counts)), logits.device)
+        self._all = logits.index_select(0, self._rows).log_softmax(dim=1)
         self._top = self._all.topk(min(max(counts.values()), logits.shape[1]))
 
     def of(self, tokens: list[int]) -> dict[int, Logprobs]:
         """By row, given the token of every row of the step."""
-        chosen = torch.tensor([[max(tokens[row], 0)] for row in self._counts])
-        own = self._all.gather(1, upload(chosen, self._all.device))
-        values = torch.cat([own, self._top.values], dim=1).tolist()
-        rows = zip(self._counts.items(), values, self._top.indices.tolist(), strict=True)
+        return self.read(*self.picked(upload(torch.tensor(tokens), self._all.device)))
+
+    def picked(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first half of `of`, which does not wait."""
+        own = self._all.gather(1, tokens.index_select(0, self._rows).clamp(min=0)[:, None])
+        return torch.cat([own, self._top.values], dim=1), self._top.indices
+
+    def read(self, values: torch.Tensor, ids: torch.Tensor) -> dict[int, Logprobs]:
+        rows = zip(self._counts.items(), values.tolist(), ids.tolist(), strict=True)
         return {
-            row: Logprobs.of(logprob, zip(ids, top, strict=True), count)
-            for (row, count), (logprob, *top), ids in rows
+            row: Logprobs.of(logprob, zip(best, top, strict=True), count)
+            for (row, count), (logprob, *top), best in rows
         }

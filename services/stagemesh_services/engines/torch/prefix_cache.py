@@ -8,11 +8,15 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 from stagemesh_services.engines.interface import shared_start
 from stagemesh_services.engines.torch.job import Sequence
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, blocks_for
+from stagemesh_services.engines.torch.windows import Reach, Windows
 
 Names = tuple[int, ...]
 _ROOT = -1
@@ -55,9 +59,17 @@ class _Tree:
 
 
 class PrefixCache:
-    """Hands out `blocks` blocks. `copy(source, target)` copies what one holds to another."""
+    """Hands out `blocks` blocks. `copy(source, target)` copies what one holds to another.
 
-    def __init__(self, blocks: int, copy: Callable[[int, int], None]) -> None:
+    `sliding` is for a cache whose layers are in groups: its pages, and a step's reach.
+    """
+
+    def __init__(
+        self,
+        blocks: int,
+        copy: Callable[[int, int], None],
+        sliding: tuple[np.ndarray, Reach] | None = None,
+    ) -> None:
         self.blocks = blocks
         self._copy = copy
         # A stack, so that a quiet server keeps touching the same few pages.
@@ -68,82 +80,134 @@ class PrefixCache:
         # Filed blocks that nobody holds, the least recently used first. Whoever holds a block holds
         # its parent and lets go of that later, so the first here has no children.
         self._spare: OrderedDict[int, None] = OrderedDict()
+        self._windows = Windows(*sliding, self._empty, self._spare) if sliding else None
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._spare)
+        more = self._windows.spare_count * (self._windows.parts - 1) if self._windows else 0
+        return len(self._empty) + len(self._spare) + more
+
+    def held_by(self, sequences: Collection[Sequence]) -> int:
+        own = len(set().union(*(each.blocks for each in sequences)))
+        near = len(set().union(*(each.near for each in sequences)))
+        return own + (near * self._windows.parts if self._windows else 0)
+
+    def lacks(self, sequence: Sequence) -> int:
+        """How many more blocks it needs for all its tokens, and for its next step's windows."""
+        own = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        return own + self._windows.slide(sequence) if self._windows else own
+
+    def grant(self, sequence: Sequence) -> None:
+        """Gives it what it lacks, which must be available."""
+        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        sequence.blocks += [self.take() for _ in range(missing)]
+        if self._windows:
+            self._windows.fill(sequence, self.take)
 
     def take(self) -> int:
-        if self._empty:
-            return self._empty.pop()
-        block, _ = self._spare.popitem(last=False)
-        self._tree.remove(block)
-        return block
+        while not self._empty:
+            if (oldest := next(iter(self._spare))) >= 0:
+                del self._spare[oldest]
+                self._tree.remove(oldest)
+                self._free(oldest)
+            elif self._windows:
+                self._windows.free(~oldest)
+        return self._empty.pop()
 
-    def catch_up(self, sequence: Sequence) -> None:
-        """Skips what others have computed. The last token always runs, for its logits."""
-        end = min(len(sequence.tokens) - 1, sequence.shareable)
-        while sequence.cached < end:
-            found, count = self._tree.closest(_last(sequence), _next_names(sequence, end))
-            reach = sequence.filed * BLOCK_TOKENS + count
-            if count == BLOCK_TOKENS:
-                self._join(sequence, found)
-                sequence.cached = reach
-                continue
-            # Part of a block is copied, since the sequence goes on to write the rest.
-            if reach > sequence.cached and sequence.filed < len(sequence.blocks):
-                self._copy(found, sequence.blocks[sequence.filed])
-                sequence.cached = reach
-            return
+    def catch_up(self, sequence: Sequence) -> bool:
+        """Skips what others have computed, if anything. The last token runs, for its logits."""
+        if sequence.cached >= (end := min(len(sequence.tokens) - 1, sequence.shareable)):
+            return False
+        chain, count = sequence.blocks[: sequence.filed], BLOCK_TOKENS
+        while count == BLOCK_TOKENS:
+            start = len(chain) * BLOCK_TOKENS
+            parent = chain[-1] if chain else _ROOT
+            found, count = self._tree.closest(parent, _names(sequence, start, end))
+            chain.append(found)
+        # Part of a block is copied, since the sequence goes on to write the rest.
+        own, windows = sequence.blocks[len(chain) - 1 : len(chain)], self._windows
+        reach = start + count if own and (not windows or windows.has(own[0])) else start
+        if (reach := windows.furthest(chain, reach) if windows else reach) <= sequence.cached:
+            return False
+        with self._changing(sequence):
+            for block in chain[sequence.filed : reach // BLOCK_TOKENS]:
+                self._join(sequence, block)
+            if reach > start:
+                self._copy(found, own[0])
+            sequence.cached = reach
+        return True
 
     def file(self, sequence: Sequence, whole: bool = False) -> None:
         """Offers others its full blocks, or with `whole` also the one that it was writing."""
         end = min(sequence.cached, sequence.shareable)
         while end - sequence.filed * BLOCK_TOKENS >= (1 if whole else BLOCK_TOKENS):
-            parent, names = _last(sequence), _next_names(sequence, end)
+            parent, block = _last(sequence), sequence.blocks[sequence.filed]
+            names = _names(sequence, sequence.filed * BLOCK_TOKENS, end)
             found, count = self._tree.closest(parent, names)
-            if count == len(names):  # Another computed it meanwhile.
-                self._join(sequence, found)
+            if count < len(names):
+                self._tree.add(block, names, parent)
+                self._holders[block] = 1
+                sequence.filed += 1
                 continue
-            block = sequence.blocks[sequence.filed]
-            self._tree.add(block, names, parent)
-            self._holders[block] = 1
-            sequence.filed += 1
+            with self._changing(sequence):  # Another computed it meanwhile.
+                if self._windows and self._tree.names[found] == names:
+                    self._windows.hand_over(block, found)
+                self._join(sequence, found)
 
     def cut(self, sequence: Sequence, length: int) -> None:
         """Leaves it at most `length` cached positions. The rest stay for whoever wants them."""
+        if sequence.unchecked_from is not None:
+            checked = max(sequence.unchecked_from, sequence.filed * BLOCK_TOKENS)
+            sequence.cached, sequence.unchecked_from = min(sequence.cached, checked), None
         if length < min(sequence.cached, sequence.shareable):
             self.file(sequence, whole=True)
             length -= length % BLOCK_TOKENS
         sequence.cached = min(sequence.cached, length)
-        kept = blocks_for(sequence.cached)
-        for block in reversed(sequence.blocks[kept:]):
-            self._let_go(block)
-        del sequence.blocks[kept:]
-        sequence.filed = min(sequence.filed, kept)
+        with self._changing(sequence):
+            if self._windows:
+                sequence.cached = self._windows.furthest(sequence.blocks, sequence.cached)
+            kept = blocks_for(sequence.cached)
+            for block in reversed(sequence.blocks[kept:]):
+                self._let_go(block)
+            del sequence.blocks[kept:]
+            sequence.filed = min(sequence.filed, kept)
+
+    @contextmanager
+    def _changing(self, sequence: Sequence) -> Iterator[None]:
+        """Meanwhile it holds no pages for windows, so its blocks may change. None is taken."""
+        if self._windows:
+            self._windows.let_go(sequence)
+        yield
+        if self._windows:
+            self._windows.slide(sequence)
 
     def _join(self, sequence: Sequence, found: int) -> None:
         """Makes `found` its next filed block, in the place of any block of its own."""
         self._holders[found] += 1
         self._spare.pop(found, None)
         place = slice(sequence.filed, sequence.filed + 1)
-        self._empty += sequence.blocks[place]
+        for own in sequence.blocks[place]:
+            self._free(own)
         sequence.blocks[place] = [found]
         sequence.filed += 1
 
     def _let_go(self, block: int) -> None:
         if not self._tree.names[block]:
-            self._empty.append(block)
+            self._free(block)
             return
         self._holders[block] -= 1
         if not self._holders[block]:
             self._spare[block] = None
+
+    def _free(self, block: int) -> None:
+        if self._windows:
+            self._windows.free(block)
+        self._empty.append(block)
 
 
 def _last(sequence: Sequence) -> int:
     return sequence.blocks[sequence.filed - 1] if sequence.filed else _ROOT
 
 
-def _next_names(sequence: Sequence, end: int) -> Names:
-    start = sequence.filed * BLOCK_TOKENS
+def _names(sequence: Sequence, start: int, end: int) -> Names:
     return tuple(sequence.names[start : min(start + BLOCK_TOKENS, end)])

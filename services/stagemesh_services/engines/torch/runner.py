@@ -18,10 +18,11 @@ from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch import sampler
 from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece, upload
-from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import Scores, restrict
 from stagemesh_services.engines.torch.memory import cache_bytes, warm_pinned_memory
 from stagemesh_services.engines.torch.outputs import Outputs
+from stagemesh_services.engines.torch.windows import Reach
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,12 @@ class Runner:
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
         config = model.config.get_text_config()
         self.cache = KVCache(blocks=2)
-        self.sample, self.restrict = sampler.sample, restrict
+        self.sample: Callable[..., torch.Tensor] = sampler.sample
+        self.restrict = restrict
         self.graphs: Any = None
+        self.runs_ahead = False
+        # For each id and each stand-in, the token. The last is EMBEDDED, as an index and a value.
+        self._meanings: torch.Tensor | None = None
         self._batch_class: Callable[..., Any] = PackedBatch
         try:
             self._windows = _windows(config)
@@ -49,6 +54,7 @@ class Runner:
         except Exception as error:
             name = type(model).__name__
             raise invalid(f"the torch engine cannot run {name}: {error}") from error
+        self.stand_in = max(self.vocab_size, self.output_size)
         if _wants_kernels(self.device):
             self._use_kernels(check)
 
@@ -61,32 +67,56 @@ class Runner:
 
         return mib * MIB if mib else cache_bytes(self.device, fraction, largest_step)
 
-    def allocate(self, budget: int, max_batch_size: int, context_length: int | None) -> int:
+    def allocate(
+        self, budget: int, max_batch_size: int, prefill_tokens: int, context_length: int | None
+    ) -> int:
         """Makes the cache. Returns the longest context, which always fits in it."""
         if context_length and context_length > self._longest:
             raise invalid(f"context_length is {context_length}, but the model's is {self._longest}")
-        wanted = max_batch_size * blocks_for(context_length or self._longest)
-        blocks = min(wanted, budget // self.cache.block_bytes)
-        if blocks < blocks_for(context_length or 1):
-            needed = -(-blocks_for(context_length or 1) * self.cache.block_bytes // MIB)
+        longest, (groups, grouped_bytes) = context_length or self._longest, self.cache.grouped()
+        whole = Reach(self.cache.longest_window, prefill_tokens, 0)
+        layouts = [
+            (whole, self.cache.block_bytes),
+            (whole._replace(parts=groups - 1), grouped_bytes),
+        ]
+        # The plain one, unless the other lets a context be longer, or a full one be smaller.
+        reach, size = min(
+            layouts,
+            key=lambda each: (
+                -min(longest, each[0].tokens_in(budget // each[1])),
+                each[0].blocks_for(longest) * each[1],
+            ),
+        )
+        blocks = min(max_batch_size * reach.blocks_for(longest), budget // size)
+        if blocks < reach.blocks_for(context_length or 1):
+            least = min(each.blocks_for(context_length or 1) * taken for each, taken in layouts)
+            needed = -(-least // MIB)
             raise invalid(f"one full context needs a kv_cache_mib of {needed}, not {budget // MIB}")
-        self.cache = KVCache(blocks, like=self.cache)
-        self._context_length = context_length or min(self._longest, blocks * BLOCK_TOKENS)
-        return self._context_length
+        self.cache = KVCache(blocks, self.cache, groups=1 + reach.parts)
+        self.sliding = (self.cache.pages, reach) if reach.parts else None
+        self.context_length = min(longest, reach.tokens_in(blocks))
+        return self.context_length
 
     @torch.inference_mode()
     def warm_up(
         self, hooks: Hooks | None, max_batch_size: int, prefill_tokens: int, graphs: bool
     ) -> None:
         """Captures the graphs and compiles the kernels, so that no request waits for that."""
+        if _may_run_ahead(self.device) and not hooks:
+            self.runs_ahead = True
+            self._meanings = torch.arange(self.stand_in + max_batch_size + 1, device=self.device)
+            self._meanings[-1:].fill_(EMBEDDED)
+            self.stand_in_for(self._meanings[:1].clone())
         if self._batch_class is PackedBatch:
             return
         if graphs:
             from stagemesh_services.engines.torch.gpu.graphs import LayerGraphs
+            from stagemesh_services.engines.torch.gpu.sampler import GraphedSampler
 
             layers = self._model.base_model
-            sizes = (max_batch_size, max_batch_size + prefill_tokens, self._context_length)
+            sizes = (max_batch_size, max_batch_size + prefill_tokens, self.context_length)
             self.graphs = LayerGraphs(layers, self.cache, self._windows, hooks, *sizes)
+            self.sample = GraphedSampler(max_batch_size, self.output_size, self.device)
         pieces = [Piece([0], 0, [0])]
         batch, example = self._batch(pieces), hooks.example_inputs if hooks else {}
         embeds = self._embed(pieces, batch)[None]
@@ -105,7 +135,14 @@ class Runner:
         # One graph serves prompts of both kinds, by always taking embeddings.
         if self._batch_class is not PackedBatch or any(each.embeds is not None for each in pieces):
             return self._logits(batch, {"inputs_embeds": self._embed(pieces, batch)[None]})
-        return self._logits(batch, {"input_ids": batch.token_ids[None]})
+        return self._logits(batch, {"input_ids": self._ids(batch)[None]})
+
+    @torch.inference_mode()
+    def stand_in_for(self, tokens: torch.Tensor) -> None:
+        """From now on, the id `stand_in + n` in a piece means the nth of these."""
+        assert self._meanings is not None
+        first = self.stand_in
+        torch.clamp(tokens, min=0, out=self._meanings[first : first + len(tokens)])
 
     @torch.inference_mode()
     def forward_with_hooks(self, pieces: list[Piece], hooks: Hooks) -> tuple[torch.Tensor, Outputs]:
@@ -149,11 +186,14 @@ class Runner:
             return self.graphs.batch(pieces)
         return self._batch_class(pieces, self.cache, self._windows, self.device)
 
+    def _ids(self, batch: PackedBatch) -> torch.Tensor:
+        return batch.token_ids if self._meanings is None else self._meanings[batch.token_ids]
+
     def _embed(self, pieces: list[Piece], batch: PackedBatch) -> torch.Tensor:
         given = [upload(piece.embeds, self.device) for piece in pieces if piece.embeds is not None]
         if not given:
-            return self._model.get_input_embeddings()(batch.token_ids)
-        embeds = self._model.get_input_embeddings()(batch.token_ids.clamp(min=0))
+            return self._model.get_input_embeddings()(self._ids(batch))
+        embeds = self._model.get_input_embeddings()(self._ids(batch).clamp(min=0))
         rows = torch.cat([each.to(embeds) for each in given])
         return embeds.masked_scatter_((batch.token_ids == EMBEDDED)[:, None], rows)
 
@@ -209,10 +249,10 @@ class Runner:
     def _use_kernels(self, check: Callable[[], None]) -> None:
         """Triton may be missing, or lack a C compiler, or not know this GPU."""
         try:
-            from stagemesh_services.engines.torch.gpu import fusion, paged_attention
+            from stagemesh_services.engines.torch.gpu import fusion, paged_batch
             from stagemesh_services.engines.torch.gpu import sampler as gpu_sampler
 
-            self._batch_class = paged_attention.PagedBatch
+            self._batch_class = paged_batch.PagedBatch
             with fusion.fused_unless_raising(self._model.base_model):
                 check()
             self.sample, self.restrict = gpu_sampler.sample, gpu_sampler.restrict
@@ -223,6 +263,11 @@ class Runner:
 
 
 def _wants_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _may_run_ahead(device: torch.device) -> bool:
+    """Whether the host is free while the model runs."""
     return device.type == "cuda"
 
 

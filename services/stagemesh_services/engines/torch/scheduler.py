@@ -10,7 +10,6 @@ from collections.abc import Callable
 from stagemesh.urgency import LOW
 from stagemesh_services.engines.interface import shared_start
 from stagemesh_services.engines.torch.job import Job, Sequence
-from stagemesh_services.engines.torch.kv_cache import blocks_for
 from stagemesh_services.engines.torch.pace import Pace
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 
@@ -40,9 +39,9 @@ class Scheduler:
         self._cache = cache
         # Sequences that hold blocks without running, oldest first. Others may take theirs.
         self._idle: dict[Sequence, None] = {}
-        self._clock, self._pace = clock, Pace()
-        # When the present step began, and how many tokens of prompts it has.
-        self._began, self._prompt_tokens = 0.0, 0
+        self._clock, self.pace = clock, Pace()
+        # When the last step was chosen, and how many tokens of prompts it has.
+        self._began, self.prompt_tokens = 0.0, 0
 
     def add(self, job: Job) -> None:
         sequence = job.sequence
@@ -56,6 +55,11 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         """Ends a job, if it has not ended. Its sequence stays cached for the next turn."""
+        job.is_over = True
+        self.withdraw(job)
+
+    def withdraw(self, job: Job) -> None:
+        """It is in no further step."""
         if job in self.running:
             self._stop_running(job)
         elif job in self.paused:
@@ -71,8 +75,13 @@ class Scheduler:
         self._evict(sequence)
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Notes that `count` more of its tokens have run."""
+        """Notes that `count` more of its tokens are running, so the next step can follow them."""
+        sequence.unchecked_from = sequence.cached
         sequence.cached += count
+
+    def confirm(self, sequence: Sequence) -> None:
+        """They have run and gave finite logits, so others may have them."""
+        sequence.unchecked_from = None
         sequence.given = max(sequence.given, sequence.cached)
         self._cache.file(sequence)
 
@@ -85,16 +94,13 @@ class Scheduler:
         self._pause_and_resume()
         ranks = {job: job.urgency.rank(now) for job in (*self.running, *self.waiting)}
         self.running.sort(key=ranks.__getitem__)
-        self._grow_running()
-        if self.waiting:
-            self._admit(sorted(ranks, key=ranks.__getitem__))
         # At every step, since a request that came with it may be reading the same start.
         for job in self.running:
             self._cache.catch_up(job.sequence)
+        self._grow_running()
+        if self.waiting:
+            self._admit(sorted(ranks, key=ranks.__getitem__))
         return self._fill_step(now)
-
-    def end_step(self) -> None:
-        self._pace.note(self._prompt_tokens, self._clock() - self._began)
 
     def _admit(self, ranked: list[Job]) -> None:
         """Gives the batch's places to the most urgent jobs that the cache has room for."""
@@ -118,10 +124,12 @@ class Scheduler:
         sequence = job.sequence
         # First, so that it asks for no room that it does not need.
         self._cache.catch_up(sequence)
-        if self._reserve(job):
-            self.running.append(job)
-            job.meter.leave_queue()
-            return True
+        while self._reserve(job):
+            # With blocks of its own it can copy part of another, which moves its window on.
+            if not self._cache.catch_up(sequence):
+                self.running.append(job)
+                job.meter.leave_queue()
+                return True
         self._idle[sequence] = None
         return False
 
@@ -135,13 +143,13 @@ class Scheduler:
             count = min(job.sequence.uncached, self._prefill_tokens)
             if count == 1 or job in step:
                 step[job] = 1
-            elif taken + count <= self._prefill_tokens and self._pace.allows(
+            elif taken + count <= self._prefill_tokens and self.pace.allows(
                 taken + count, least, now
             ):
                 step[job], taken = count, taken + count
             if job in step and 0 < (slack := job.urgency.slack(now)) < least:
                 least = slack
-        self._prompt_tokens = taken
+        self.prompt_tokens = taken
         # They hold up no prompt, and make no step too large for its CUDA graph.
         spare = self._prefill_tokens + self._max_batch_size - sum(step.values())
         for job in forced:
@@ -152,7 +160,7 @@ class Scheduler:
     def _pause_and_resume(self) -> None:
         for job in [*self.running, *self.waiting]:
             if not job.ready or job.written - job.read >= MAX_UNREAD:
-                self.remove(job)
+                self.withdraw(job)
                 self.paused.append(job)
         for job in list(self.paused):
             if job.ready and job.written - job.read <= MAX_UNREAD // 2:
@@ -173,10 +181,10 @@ class Scheduler:
     def _reserve(self, job: Job) -> bool:
         """Gives a job blocks for all its tokens, or changes nothing."""
         sequence = job.sequence
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if needed > self._cache.available:
+        needed = self._cache.lacks(sequence)
+        if needed and needed > self._cache.available:
             kept = {each.sequence for each in (job, *self.running, *self._shielded_from(job))}
-            if needed > self._cache.blocks - len(set().union(*(each.blocks for each in kept))):
+            if needed > self._cache.blocks - self._cache.held_by(kept):
                 return False
             # Listeners go last, the furthest ahead first: the oldest would be the next to run.
             slacks = {each.sequence: each.urgency.slack(self._began) for each in self.jobs()}
@@ -185,7 +193,7 @@ class Scheduler:
             while needed > self._cache.available:
                 self._evict(victims.popleft())
         if needed:
-            sequence.blocks += [self._cache.take() for _ in range(needed)]
+            self._cache.grant(sequence)
         self._idle.pop(sequence, None)
         return True
 

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, silu
 
-from stagemesh_services.engines.torch.gpu import kernels
+from stagemesh_services.engines.torch.gpu import blocks, kernels
 from stagemesh_services.engines.torch.gpu.experts import grouped_experts
+from stagemesh_services.engines.torch.gpu.trial import agree, random
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTARY = "apply_rotary_pos_emb"
@@ -25,12 +26,20 @@ _ROTARY = "apply_rotary_pos_emb"
 
 @torch.no_grad()
 def fuse(model: nn.Module) -> None:
-    for module in model.modules():
+    for module in reversed(list(model.modules())):  # A block's parts come before it.
         if "forward" in vars(module):
             continue
         for names in _SIBLINGS:
             _merge([getattr(module, name, None) for name in names])
-        for recognise in (_norm, _attention, _router, _experts):
+        for recognise in (
+            _norm,
+            _attention,
+            _router,
+            _experts,
+            blocks.attention,
+            blocks.mlp,
+            blocks.layer,
+        ):
             if forward := recognise(module):
                 module.forward = forward
 
@@ -92,8 +101,8 @@ def _norm(module: Any) -> Callable[..., Any] | None:
             return type(module).forward(module, states, *more, **named)
         return kernels.rms_norm(states, weight, epsilon)
 
-    probe = _random(weight, 1, 2, weight.shape[-1]) + 1
-    return forward if weight.dim() == 1 and _agree(forward, module.forward, probe) else None
+    probe = random(weight, 1, 2, weight.shape[-1]) + 1
+    return forward if weight.dim() == 1 and agree(forward, module.forward, probe) else None
 
 
 def _attention(module: Any) -> Callable[..., Any] | None:
@@ -115,8 +124,8 @@ def _attention(module: Any) -> Callable[..., Any] | None:
         return original(*args, **named)
 
     like = next(module.parameters())
-    probe = [_random(like, 1, heads, 3, width) for heads in (2, 1)]
-    if not _agree(rotate, original, *probe, *_random(like, 2, 1, 3, width)):
+    probe = [random(like, 1, heads, 3, width) for heads in (2, 1)]
+    if not agree(rotate, original, *probe, *random(like, 2, 1, 3, width)):
         return None
     names = {**code.__globals__, _ROTARY: rotate}
     copy = FunctionType(code.__code__, names, None, code.__defaults__, code.__closure__)
@@ -138,9 +147,9 @@ def _router(module: Any) -> Callable[..., Any] | None:
         logits, shares, chosen = function(states)
         return logits, shares, logits.gather(1, chosen)
 
-    probe = _random(module.weight, 8, module.weight.shape[-1])
-    agree = _agree(partial(untied, forward), partial(untied, module.forward), probe)
-    return forward if agree else None
+    probe = random(module.weight, 8, module.weight.shape[-1])
+    agrees = agree(partial(untied, forward), partial(untied, module.forward), probe)
+    return forward if agrees else None
 
 
 def _experts(module: Any) -> Callable[..., Any] | None:
@@ -157,22 +166,4 @@ def _experts(module: Any) -> Callable[..., Any] | None:
         mix = kernels.experts if len(states) <= kernels.MOST_EXPERT_ROWS else grouped_experts
         return mix(states, chosen, shares, gate_up, down)
 
-    return forward if _agree(silu, module.act_fn, _random(down, 256)) else None
-
-
-def _random(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(like)
-
-
-def _agree(ours: Callable[..., Any], theirs: Callable[..., Any], *probe: torch.Tensor) -> bool:
-    """Whether they differ by no more than rounding."""
-    try:
-        results = [function(*probe) for function in (theirs, ours)]
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return False  # it takes, or gives, something else
-    wanted, got = (each if isinstance(each, tuple) else (each,) for each in results)
-    tolerance = 1e-5 if probe[0].dtype == torch.float32 else 0.015
-    return len(wanted) == len(got) and all(
-        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * a.float().norm()
-        for a, b in zip(wanted, got, strict=True)
-    )
+    return forward if agree(silu, module.act_fn, random(down, 256)) else None

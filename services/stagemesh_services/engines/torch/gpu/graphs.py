@@ -16,12 +16,12 @@ import torch
 from stagemesh_services.engines.cuda_graph import Recorder, cause
 from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.torch.attention import Piece
-from stagemesh_services.engines.torch.gpu.paged_attention import PagedBatch, plan_length
-from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
+from stagemesh_services.engines.torch.gpu.paged_batch import PagedBatch, plan_length
+from stagemesh_services.engines.torch.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, *range(256, 1792, 128))
 _LARGEST = 1792
 # The inputs that can differ between replays, each with the axis of its rows.
 _ROW_AXES = {"inputs_embeds": 1, "position_ids": -1}
@@ -60,9 +60,8 @@ class LayerGraphs:
         own = [name for name, each in examples if getattr(each, "shape", ())[1:2] == (1,)]
         self._row_axes = dict.fromkeys(own, 1) | _ROW_AXES
         largest = min(most_rows, _LARGEST)
-        self.sizes = [size for size in _SIZES if size < 0.9 * largest] + [largest]
-        # Pieces that share blocks each list them, so the lists can be longer than the cache.
-        length = plan_length(largest, most_pieces * blocks_for(context_length))
+        self.sizes = [size for size in _SIZES if size < 0.95 * largest] + [largest]
+        length = plan_length(cache, largest, most_pieces, context_length)
         self._plan = torch.zeros(length, dtype=torch.long, device=self._device)
         self._recorder = Recorder(self._device)
         # By the form of the layers' arguments, then by size.

@@ -13,7 +13,7 @@ import triton.language as tl
 MOST_EXPERT_ROWS = 16
 # Narrow rows share a program up to this many numbers, or a prompt would start tens of thousands.
 _SHARED_NUMBERS = 1024
-_SAMPLED_COLUMNS = 1024
+_GATED_COLUMNS = 2048
 _MASKED_COLUMNS = 4096
 
 
@@ -25,8 +25,31 @@ def rms_norm(states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torc
     output, rows = states.new_empty(states.shape), states.numel() // width
     padded, together = _shared(width)
     _rms_norm[(triton.cdiv(rows, together),)](
-        *(grouped, weight, output, rows, grouped.shape[1], *grouped.stride()[:2]),
+        *(grouped, None, None, weight, output, rows, grouped.shape[1], *grouped.stride()[:2]),
         *(epsilon, width, padded, together),
+    )
+    return output
+
+
+def add_rms_norm(
+    states: torch.Tensor, added: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sum of two tensors of one shape, and its norm."""
+    width, total, output = states.shape[-1], *(states.new_empty(states.shape) for _ in range(2))
+    (padded, together), rows = _shared(width), states.numel() // width
+    _rms_norm[(triton.cdiv(rows, together),)](
+        *(states.contiguous(), added.contiguous(), total, weight, output, rows, rows, 0, width),
+        *(epsilon, width, padded, together),
+    )
+    return total, output
+
+
+def gated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """`silu(gate) * up`."""
+    width, output = gate.shape[-1], gate.new_empty(gate.shape)
+    gate, up = (each.reshape(-1, width) for each in (gate, up))
+    _gated[len(gate), triton.cdiv(width, _GATED_COLUMNS)](
+        gate, up, output, *gate.stride(), *up.stride(), width, _GATED_COLUMNS
     )
     return output
 
@@ -85,16 +108,6 @@ def experts(
     return states.sum(dim=1)
 
 
-def perturb(
-    logits: torch.Tensor, temperatures: torch.Tensor, cutoffs: torch.Tensor, seeds: torch.Tensor
-) -> None:
-    """Makes each row's largest logit a fair draw among those at or over its cutoff."""
-    rows, width = logits.shape
-    _perturb[triton.cdiv(width, _SAMPLED_COLUMNS), rows](
-        logits, temperatures, cutoffs, seeds, width, _SAMPLED_COLUMNS
-    )
-
-
 def restrict(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> None:
     """In each of `rows`, rules out the columns whose bit in its int32 mask is clear or missing."""
     width = logits.shape[1]
@@ -106,16 +119,32 @@ def restrict(logits: torch.Tensor, rows: torch.Tensor, masks: torch.Tensor) -> N
 # fmt: off
 @triton.jit(do_not_specialize=["rows", "members"])
 def _rms_norm(
-    states, weight, output, rows, members, group_stride, member_stride,
+    states, added, total, weight, output, rows, members, group_stride, member_stride,
     EPSILON: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):
     row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     group, member = (row // members).to(tl.int64), (row % members).to(tl.int64)
     source, inside = states + group * group_stride + member * member_stride, at < WIDTH
-    values = tl.load(source + at, (row < rows) & inside, 0.0).to(tl.float32)
+    wanted, place = (row < rows) & inside, row.to(tl.int64) * WIDTH + at
+    values = tl.load(source + at, wanted, 0.0).to(tl.float32)
+    if added is not None:
+        rounded = (values + tl.load(added + place, wanted, 0.0)).to(total.dtype.element_ty)
+        tl.store(total + place, rounded, wanted)
+        values = rounded.to(tl.float32)
     factors = tl.load(weight + at, inside, 0.0).to(tl.float32)
     values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + EPSILON)
-    tl.store(output + row.to(tl.int64) * WIDTH + at, values * factors, (row < rows) & inside)
+    tl.store(output + place, values * factors, wanted)
+
+
+@triton.jit
+def _gated(
+    gate, up, output, gate_row, gate_column, up_row, up_column,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+):
+    row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    gates = tl.load(gate + row * gate_row + at * gate_column, at < WIDTH).to(tl.float32)
+    ups = tl.load(up + row * up_row + at * up_column, at < WIDTH).to(tl.float32)
+    tl.store(output + row * WIDTH + at, gates * tl.sigmoid(gates) * ups, at < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -209,19 +238,6 @@ def _experts(
         else:
             result = result * tl.load(shares + pair[:, None], live, 0.0).to(tl.float32)
         tl.store(output + pair[:, None] * WRITES + column[None, :], result, live & inside)
-
-
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "cutoffs"])
-def _perturb(logits, temperatures, cutoffs, seeds, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
-    row, at = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    temperature = tl.load(temperatures + row)
-    if temperature > 0:
-        scores = tl.load(logits + row * WIDTH + at, at < WIDTH)
-        # Gumbel noise from a counter: it depends on the seed and the token alone.
-        noise = -tl.log(-tl.log(tl.rand(tl.load(seeds + row), at)))
-        kept = scores >= tl.load(cutoffs + row)
-        scores = tl.where(kept, scores + temperature * noise, float("-inf"))
-        tl.store(logits + row * WIDTH + at, scores, at < WIDTH)
 
 
 @triton.jit(do_not_specialize=["words"])

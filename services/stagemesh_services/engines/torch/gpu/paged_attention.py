@@ -1,7 +1,7 @@
-"""Attention that reads the cache's blocks in place, so that its cost follows the real lengths.
+"""Attention kernels that read the cache's blocks in place, so that cost follows the real lengths.
 
-All that a step changes is in one tensor, the plan. A CUDA graph can therefore replay any step of
-its size: single tokens, pieces of prompts, or both.
+They work from a list of tiles. A tile is a single row with a share of its keys, or up to TILE_ROWS
+rows of one piece with all of theirs.
 """
 
 # Triton reads the annotations of a kernel itself.
@@ -9,118 +9,103 @@ its size: single tokens, pieces of prompts, or both.
 
 from __future__ import annotations
 
-from array import array
-from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from stagemesh_services.engines.torch.attention import Piece, upload
-from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
 
-# A tile is the rows of one piece that attend together: one in a small step, else up to this many.
-_TILE_ROWS = 16
-_SMALL_STEP = 32
-# With few tiles, each one's keys are split among programs until there are about this many.
-_PROGRAMS = 512
-_MOST_SPLITS = 16
-
-
-def plan_length(size: int, blocks: int) -> int:
-    """The most that the plan of a step of `size` rows takes, whose pieces list `blocks` blocks."""
-    return 12 * size + blocks + 8
+TILE_ROWS = 64
+# The list starts with the numbers of singles and of other tiles, and where the two tables begin.
+HEADER = 4
+# A tile's first row, rows and position, its place in each table, and which of how many shares.
+FIELDS = 7
+_LOG2_E = 1.4426950408889634
 
 
-class PagedBatch:
-    """As PackedBatch. For a graph, it is laid out in `plan` for `size` rows and `most` pieces."""
+class Rotation(NamedTuple):
+    """What queries and keys still need: an RMS norm if it has weights, then rotation by halves."""
 
-    def __init__(
-        self,
-        pieces: list[Piece],
-        cache: KVCache,
-        windows: list[int | None],
-        device: torch.device,
-        static: tuple[torch.Tensor, int, int] | None = None,
-    ) -> None:
-        self._cache = cache
-        self._windows = windows
-        self._first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
-        self.attention_calls = 0
-        self.row_count = rows = self._first_rows[-1]
-        plan, self.size, most = static or (None, rows, len(pieces))
-        self.is_static = static is not None
-        self._tile_rows = 1 if self.size <= _SMALL_STEP else _TILE_ROWS
-        self._tile_count = min(self.size, self.size // self._tile_rows + most)
+    cos: torch.Tensor  # [rows, width]
+    sin: torch.Tensor
+    query_weight: torch.Tensor | None = None
+    key_weight: torch.Tensor | None = None
+    epsilon: float = 0.0
 
-        tiles, cells, blocks, tokens, positions = (array("q") for _ in range(5))
-        for piece, row in zip(pieces, self._first_rows, strict=False):
-            start, end, own = piece.start, piece.end, piece.blocks
-            for at in range(start, end, self._tile_rows):
-                tiles.extend((row + at - start, min(self._tile_rows, end - at), at, len(blocks)))
-            blocks.fromlist(own[: blocks_for(end)])
-            span = range(start, end)
-            cells.extend(own[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span)
-            tokens.fromlist(piece.token_ids)
-            positions.extend(span)
-        # Padding is tiles of no rows, and rows with no cell. Triton compiles anew for odd offsets.
-        tiles.fromlist([0] * (4 * self._tile_count - len(tiles)))
-        cells.fromlist([-1] * (self.size + self.size % 2 - rows))
-        last_rows = array("q", [row - 1 for row in self._first_rows[1:]])
-        parts = (tiles, cells, blocks, tokens, positions, last_rows)
-        whole = upload(torch.frombuffer(sum(parts, array("q")), dtype=torch.long), device, plan)
-        views = whole.split_with_sizes([len(part) for part in parts])
-        self._tiles, self._cells, _, self.token_ids, self.positions, self.last_rows = views
-        self._blocks = (whole if plan is None else plan)[len(tiles) + len(cells) :]
 
-    def rows(self) -> list[slice]:
-        return [slice(*bounds) for bounds in pairwise(self._first_rows)]
+class Work(NamedTuple):
+    """A step, as one layer sees it."""
 
-    def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float | None,
-        softcap: float | None,
-    ) -> torch.Tensor:
-        """Stores the new keys and values, then attends. All are [rows, heads, width]."""
-        keys, values = self._cache.layer(self.attention_calls, key, value)
-        self.attention_calls += 1
-        query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
-        (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
-        widths = (width, value_width, _padded(width), _padded(value_width))
-        strides = (*key.stride()[:2], *value.stride()[:2])
-        _store[rows, key_heads](
-            key, value, keys, values, self._cells, *strides, key_heads, *widths, num_warps=1
-        )
+    tiles: torch.Tensor
+    # Each row's cell, or -1 for padding.
+    cells: torch.Tensor
+    # How many programs take the singles, and how many the other tiles.
+    programs: tuple[int, int]
+    window: int | None
+    # The layer's group in the cache, and how many groups there are.
+    group: int
+    groups: int
 
-        # The query heads of a key head share its reads, as rows of one matrix product.
-        group = heads // key_heads
-        tile_heads = 16 if self._tile_rows == 1 else min(triton.next_power_of_2(group), 4)
-        head_tiles = key_heads * triton.cdiv(group, tile_heads)
-        splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (self._tile_count * head_tiles)))
-        if splits == 1:  # Its sums are the result. Nothing is written for a row of padding.
-            sums = query.new_zeros(rows, heads, value_width)
-        else:
-            sums = query.new_empty(rows, heads, splits, value_width, dtype=torch.float32)
-        scales = query.new_empty(rows, heads, splits, 2, dtype=torch.float32)
-        _attend[self._tile_count, head_tiles, splits](
-            *(query, keys, values, self._tiles, self._blocks, sums, scales, *query.stride()[:2]),
-            *(splits, scale or width**-0.5, softcap or 0.0, self._windows[layer] or 0),
-            *(heads, key_heads, *widths, self._tile_rows, tile_heads, BLOCK_TOKENS),
-            KEYS=64 if width <= 128 and query.itemsize == 2 else 16,
-            IS_SPLIT=splits > 1,
-            num_stages=2,
-        )
-        if splits == 1:
-            return sums
-        output = query.new_empty(rows, heads, value_width)
-        _join_splits[rows, heads](
-            sums, scales, self._cells, output, splits, heads, value_width, widths[3], _MOST_SPLITS
-        )
-        return output
+
+class _Shape(NamedTuple):
+    """What one program takes: rows, query heads, and keys at a time."""
+
+    rows: int
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def _shapes(members: int, width: int, itemsize: int) -> tuple[_Shape, _Shape]:
+    """For singles and for other tiles. `members` query heads share the reads of a key head."""
+    if itemsize > 2 or width > 256:
+        return _Shape(1, 16, 16, 4, 2), _Shape(TILE_ROWS, 1, 16, 8, 1)
+    if width > 128:
+        return _Shape(1, 16, 32, 4, 2), _Shape(TILE_ROWS, 1, 32, 4, 2)
+    heads = min(members, 2)
+    return _Shape(1, 16, 64, 4, 2), _Shape(TILE_ROWS, heads, 64, 4 * heads, 3)
+
+
+def attend(
+    new: tuple[torch.Tensor, ...],
+    cache: tuple[torch.Tensor, ...],
+    work: Work,
+    scale: float | None,
+    softcap: float | None,
+    rotation: Rotation | None,
+) -> torch.Tensor:
+    """`new` are the step's queries, keys and values, and `cache` the layer's keys and values."""
+    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in new)
+    (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
+    members = heads // key_heads
+    sizes = (heads, key_heads, width, value_width, _padded(width), _padded(value_width))
+    output = query.new_empty(rows, heads, value_width)
+    # How many of a single's shares are done, by its first head.
+    arrived = query.new_empty(rows, heads, dtype=torch.int32)
+    asked = query.new_empty(query.shape) if rotation else query
+    _store[rows, key_heads](
+        *(query, key, value, *cache, work.cells, asked, output, arrived),
+        *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2]),
+        *(rotation or (None, None, None, None, 0.0)),
+        *(*sizes, triton.next_power_of_2(members)),
+        num_warps=1,
+    )
+    sums = query.new_empty(work.programs[0], heads, value_width, dtype=torch.float32)
+    scales = query.new_empty(work.programs[0], heads, 2, dtype=torch.float32)
+    for programs, shape in zip(work.programs, _shapes(members, width, query.itemsize), strict=True):
+        if programs:
+            _attend[key_heads * triton.cdiv(members, shape.heads), programs](
+                *(asked, *cache, work.tiles, output, sums, scales, arrived, *asked.stride()[:2]),
+                *(work.group, (scale or width**-0.5) * _LOG2_E, (softcap or 0.0) * _LOG2_E),
+                *(work.window or 0, work.groups - 1 if work.group else 0, *sizes, *shape[:3]),
+                *(min(triton.next_power_of_2(members), shape.heads), BLOCK_TOKENS, HEADER, FIELDS),
+                num_warps=shape.warps,
+                num_stages=shape.stages,
+            )
+    return output
 
 
 def _padded(width: int) -> int:
@@ -130,101 +115,188 @@ def _padded(width: int) -> int:
 # fmt: off
 @triton.jit
 def _store(
-    key, value, keys, values, cells, key_row, key_head, value_row, value_head,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr,
+    query, key, value, keys, values, cells, asked, output, arrived,
+    query_row, query_head, key_row, key_head, value_row, value_head,
+    cos, sin, query_weight, key_weight, EPSILON: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr, MEMBERS: tl.constexpr,
 ):
-    row, head = tl.program_id(0), tl.program_id(1)
-    cell = tl.load(cells + row)
-    if cell >= 0:
-        at, place = tl.arange(0, PADDED), cell * HEADS + head
-        new_key = tl.load(key + row * key_row + head * key_head + at, at < WIDTH)
-        tl.store(keys + place * WIDTH + at, new_key, at < WIDTH)
-        to = tl.arange(0, VALUE_PADDED)
-        new_value = tl.load(value + row * value_row + head * value_head + to, to < VALUE_WIDTH)
+    """Caches one key and one value of a row, and readies the query heads that read them."""
+    row, own = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    cell, member = tl.load(cells + row), tl.arange(0, MEMBERS)[:, None]
+    head, live = own * (HEADS // KEY_HEADS) + member, member < HEADS // KEY_HEADS
+    place, to = cell * KEY_HEADS + own, tl.arange(0, VALUE_PADDED)[None, :]
+    if cell < 0:
+        tl.store(output + (row * HEADS + head) * VALUE_WIDTH + to, 0.0, live & (to < VALUE_WIDTH))
+    else:
+        new_value = tl.load(value + row * value_row + own * value_head + to, to < VALUE_WIDTH)
+        source, target = key + row * key_row + own * key_head, keys + place * WIDTH
+        if cos is None:
+            at = tl.arange(0, PADDED)
+            tl.store(target + at, tl.load(source + at, at < WIDTH), at < WIDTH)
+        else:
+            angles, asks = row * WIDTH, query + row * query_row + head * query_head
+            _turn(source, target, True, cos + angles, sin + angles, key_weight,
+                  EPSILON, WIDTH, PADDED)
+            _turn(asks, asked + (row * HEADS + head) * WIDTH, live, cos + angles, sin + angles,
+                  query_weight, EPSILON, WIDTH, PADDED)
         tl.store(values + place * VALUE_WIDTH + to, new_value, to < VALUE_WIDTH)
+        tl.store(arrived + row * HEADS + head, 0, live)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _turn(
+    source, target, live, cos, sin, weight,
+    EPSILON: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+):
+    at = tl.arange(0, PADDED // 2)[None, :]
+    inside, other = at < WIDTH // 2, at + WIDTH // 2
+    left = tl.load(source + at, inside & live, 0.0).to(tl.float32)
+    right = tl.load(source + other, inside & live, 0.0).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(left * left + right * right, 1)[:, None] / WIDTH + EPSILON)
+        left *= factor * tl.load(weight + at, inside)
+        right *= factor * tl.load(weight + other, inside)
+    new_left = left * tl.load(cos + at, inside) - right * tl.load(sin + at, inside)
+    new_right = right * tl.load(cos + other, inside) + left * tl.load(sin + other, inside)
+    tl.store(target + at, new_left, inside & live)
+    tl.store(target + other, new_right, inside & live)
+
+
+@triton.jit(do_not_specialize=["group"])
 def _attend(
-    query, keys, values, tiles, blocks, sums, scales, query_row, query_head, splits,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
+    query, keys, values, tiles, output, sums, scales, arrived, query_row, query_head, group,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr, PARTS: tl.constexpr,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    IS_SPLIT: tl.constexpr,
+    ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, KEYS: tl.constexpr, LIVE_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr, HEADER: tl.constexpr, FIELDS: tl.constexpr,
 ):
-    """A running softmax over one split of a tile's keys. `scales` gets its peak and its total."""
-    GROUP: tl.constexpr = HEADS // KEY_HEADS
-    PARTS: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
-    LANES: tl.constexpr = TILE_ROWS * TILE_HEADS
-    tile, split = tiles + 4 * tl.program_id(0), tl.program_id(2)
-    first_row, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
-    start, table = tl.load(tile + 2).to(tl.int32), blocks + tl.load(tile + 3)
-    if count > 0:
-        key_head, lane = tl.program_id(1) // PARTS, tl.arange(0, LANES)
-        member = tl.program_id(1) % PARTS * TILE_HEADS + lane % TILE_HEADS
-        offset = lane // TILE_HEADS
-        live = (offset < count) & (member < GROUP)
-        row, head = first_row + offset, key_head * GROUP + member
-        at, to = tl.arange(0, PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
+    """A running softmax in base 2. With PARTS, the table has that many pages for each block."""
+    MEMBERS: tl.constexpr = HEADS // KEY_HEADS
+    TURNS: tl.constexpr = (MEMBERS + TILE_HEADS - 1) // TILE_HEADS
+    NEAR: tl.constexpr = 1 if PARTS else 0
+    STRIDE: tl.constexpr = PARTS if PARTS else 1
+    key_head, first_member = tl.program_id(0) // TURNS, tl.program_id(0) % TURNS * TILE_HEADS
+    lane = tl.arange(0, ROWS * TILE_HEADS)
+    member, offset = first_member + lane % TILE_HEADS, lane // TILE_HEADS
+    head = key_head * MEMBERS + member
+    at, to = tl.arange(0, PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
+    first, last = tl.program_id(1), tl.load(tiles).to(tl.int32)
+    if ROWS > 1:
+        first, last = first + last, last + tl.load(tiles + 1).to(tl.int32)
+    tables = tiles + tl.load(tiles + 2 + NEAR) + (group - NEAR)
+    own_keys, own_values = keys + key_head * WIDTH, values + key_head * VALUE_WIDTH
+    for index in range(first, last, tl.num_programs(1)):
+        tile = tiles + HEADER + FIELDS * index
+        first_row, count = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+        start, table = tl.load(tile + 2).to(tl.int32), tables + tl.load(tile + 3 + NEAR) * STRIDE
+        share, shares = tl.load(tile + 5).to(tl.int32), tl.load(tile + 6).to(tl.int32)
+        row, live = first_row + offset, (offset < count) & (member < MEMBERS)
         source = query + (row * query_row + head * query_head)[:, None] + at
         asked = tl.load(source, live[:, None] & (at < WIDTH), 0.0)
 
-        peak = tl.full([LANES], -1e30, tl.float32)
-        total = tl.zeros([LANES], tl.float32)
-        summed = tl.zeros([LANES, VALUE_PADDED], tl.float32)
-        first = split * KEYS
+        peak = tl.full([ROWS * TILE_HEADS], -1e30, tl.float32)
+        total = tl.zeros([ROWS * TILE_HEADS], tl.float32)
+        summed = tl.zeros([ROWS * TILE_HEADS, VALUE_PADDED], tl.float32)
+        low, high = 0, start + count
         if WINDOW > 0:
-            first += tl.maximum(start + 1 - WINDOW, 0)
-        for base in range(first, start + count, splits * KEYS):
-            position = base + tl.arange(0, KEYS)
-            filled = position < start + count  # any other cell may hold a NaN
-            cell = tl.load(table + position // BLOCK, filled, 0) * BLOCK + position % BLOCK
-            place = (cell * KEY_HEADS + key_head)[:, None]
-            key = tl.load(keys + place * WIDTH + at, filled[:, None] & (at < WIDTH), 0.0)
-            wanted = filled[:, None] & (to < VALUE_WIDTH)
-            value = tl.load(values + place * VALUE_WIDTH + to, wanted, 0.0)
-            scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
-            if SOFTCAP > 0:
-                scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # tanh
-            behind = (start + offset)[:, None] - position[None, :]
+            low = tl.maximum(start + 1 - WINDOW, 0)
+        if ROWS == 1:
+            span = tl.cdiv(high - low, shares * KEYS) * KEYS
+            low += share * span
+            high = tl.minimum(high, low + span)
+        elif WINDOW == 0:  # Every row sees these.
+            low = start // KEYS * KEYS
+            peak, total, summed = _read(
+                asked, own_keys, own_values, table, 0, low, start + offset, peak, total, summed,
+                at, to, False, SCALE, SOFTCAP, WINDOW, STRIDE, KEY_HEADS, WIDTH, VALUE_WIDTH, KEYS,
+                BLOCK,
+            )
+        peak, total, summed = _read(
+            asked, own_keys, own_values, table, low, high, start + offset, peak, total, summed,
+            at, to, True, SCALE, SOFTCAP, WINDOW, STRIDE, KEY_HEADS, WIDTH, VALUE_WIDTH, KEYS,
+            BLOCK,
+        )
+
+        wanted = live[:, None] & (to < VALUE_WIDTH)
+        if ROWS == 1 and shares > 1:
+            slot = index * HEADS + head
+            tl.store(scales + 2 * slot, peak, live)
+            tl.store(scales + 2 * slot + 1, total, live)
+            tl.store(sums + slot[:, None] * VALUE_WIDTH + to, summed, wanted)
+            tl.debug_barrier()  # All of the program's threads have written before one says so.
+            first_head = key_head * MEMBERS + first_member
+            if tl.atomic_add(arrived + first_row * HEADS + first_head, 1) == shares - 1:
+                _join(
+                    sums, scales, (index - share) * HEADS + first_head, shares,
+                    output + (first_row * HEADS + first_head) * VALUE_WIDTH, MEMBERS - first_member,
+                    HEADS, LIVE_HEADS, VALUE_WIDTH, VALUE_PADDED,
+                )
+        else:
+            target = output + (row * HEADS + head)[:, None] * VALUE_WIDTH + to
+            tl.store(target, summed / tl.where(live, total, 1.0)[:, None], wanted)
+
+
+@triton.jit
+def _read(
+    asked, keys, values, table, low, high, asked_at, peak, total, summed, at, to,
+    MASKED: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    KEYS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """Adds the keys from `low` to `high`."""
+    for base in range(low, high, KEYS):
+        position = base + tl.arange(0, KEYS)
+        # Any other cell may hold a NaN.
+        filled = position < high if MASKED else tl.full([KEYS], True, tl.int1)
+        page = tl.load(table + position // BLOCK * STRIDE, filled, 0)
+        place = ((page * BLOCK + position % BLOCK) * KEY_HEADS)[:, None]
+        key = tl.load(keys + place * WIDTH + at, filled[:, None] & (at < WIDTH), 0.0)
+        scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
+        if SOFTCAP > 0:
+            scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # tanh
+        if MASKED:
+            behind = asked_at[:, None] - position[None, :]
             visible = behind >= 0
             if WINDOW > 0:
                 visible = visible & (behind < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            total = total * shrink + tl.sum(weights, 1)
-            summed = summed * shrink[:, None]
-            summed += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-            peak = new_peak
-
-        slot = (row * HEADS + head) * splits + split
-        if IS_SPLIT:
-            tl.store(scales + 2 * slot, peak, live)
-            tl.store(scales + 2 * slot + 1, total, live)
-        else:
-            summed /= tl.where(live, total, 1.0)[:, None]
-        target = sums + slot[:, None] * VALUE_WIDTH + to
-        tl.store(target, summed, live[:, None] & (to < VALUE_WIDTH))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * shrink + tl.sum(weights, 1)
+        wanted = filled[:, None] & (to < VALUE_WIDTH)
+        value = tl.load(values + place * VALUE_WIDTH + to, wanted, 0.0)
+        summed *= shrink[:, None]
+        summed = tl.dot(weights.to(value.dtype), value, summed, input_precision="ieee")
+    return peak, total, summed
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _join_splits(
-    sums, scales, cells, output, splits,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, MOST: tl.constexpr,
+@triton.jit
+def _join(
+    sums, scales, first_slot, shares, output, heads,
+    HEADS: tl.constexpr, LIVE_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ):
-    row = tl.program_id(0).to(tl.int64)
-    place, split, at = row * HEADS + tl.program_id(1), tl.arange(0, MOST), tl.arange(0, PADDED)
-    slot, used = place * splits + split, split < splits
-    peak = tl.load(scales + 2 * slot, used, -1e30)
-    weight = tl.exp(peak - tl.max(peak, 0))
-    total = tl.sum(tl.load(scales + 2 * slot + 1, used, 0.0) * weight, 0)
-    source = sums + slot[:, None] * WIDTH + at[None, :]
-    summed = tl.load(source, used[:, None] & (at[None, :] < WIDTH), 0.0)
-    result = tl.sum(summed * weight[:, None], 0) / total
-    # Nothing was written for a row of padding.
-    result = tl.where(tl.load(cells + row) >= 0, result, 0.0)
-    tl.store(output + place * WIDTH + at, result, at < WIDTH)
+    """Adds up a single's shares in their own order, whichever program came last."""
+    AT_ONCE: tl.constexpr = 32 // LIVE_HEADS
+    member, at = tl.arange(0, LIVE_HEADS), tl.arange(0, PADDED)
+    peak = tl.full([LIVE_HEADS], -1e30, tl.float32)
+    total = tl.zeros([LIVE_HEADS], tl.float32)
+    summed = tl.zeros([LIVE_HEADS, PADDED], tl.float32)
+    for base in range(0, shares, AT_ONCE):
+        share = base + tl.arange(0, AT_ONCE)[:, None]
+        slot = first_slot + share * HEADS + member[None, :]
+        used = (share < shares) & (member[None, :] < heads)
+        # Past this multiprocessor's own cache, since others wrote them.
+        peaks = tl.load(scales + 2 * slot, used, -1e30, cache_modifier=".cg")
+        totals = tl.load(scales + 2 * slot + 1, used, 0.0, cache_modifier=".cg")
+        source, wanted = sums + slot[:, :, None] * WIDTH + at, used[:, :, None] & (at < WIDTH)
+        parts = tl.load(source, wanted, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(peaks, 0))
+        weights, shrink = tl.exp2(peaks - new_peak[None, :]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * shrink + tl.sum(totals * weights, 0)
+        summed = summed * shrink[:, None] + tl.sum(parts * weights[:, :, None], 0)
+    live = member < heads
+    result = summed / tl.where(live, total, 1.0)[:, None]
+    tl.store(output + member[:, None] * WIDTH + at, result, live[:, None] & (at < WIDTH))
 # fmt: on

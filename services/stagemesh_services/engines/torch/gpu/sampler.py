@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import torch
 
+from stagemesh_services.engines.cuda_graph import Recorder
 from stagemesh_services.engines.torch.attention import upload
 from stagemesh_services.engines.torch.gpu import kernels
+from stagemesh_services.engines.torch.gpu.draw_kernels import HEADER, ROW, draw
 from stagemesh_services.engines.torch.logits import shift
-from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, NOT_FINITE, Draw
+from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, Draw
 
 
 @torch.inference_mode()
 def sample(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     """One token for each row, or NOT_FINITE where the model overflowed. Overwrites `logits`."""
-    logits = logits.contiguous()
-    best, tokens = logits.max(dim=1)
-    penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
-    drawn = any(draw.sampling.temperature >= GREEDY_BELOW for draw in draws)
-    biases, penalties = [draw.biases() for draw in draws], [draw.penalties() for draw in draws]
-    shift(logits, biases)
-    if penalised:
-        _penalise(logits, draws)
-    shift(logits, penalties)
-    if drawn:
-        _perturb(logits, draws)
-    if penalised or drawn or any(biases) or any(penalties):
-        tokens = logits.argmax(dim=1)
-    return tokens.masked_fill_(best - best != 0, NOT_FINITE)
+    logits = _adjusted(logits, draws)
+    settings, limits = _settings(logits, draws)
+    return draw(upload(settings, logits.device), logits.shape[1], *limits)
+
+
+class GraphedSampler:
+    """As `sample`, for up to `most` rows of `width`. Its tokens are good until the next call."""
+
+    def __init__(self, most: int, width: int, device: torch.device) -> None:
+        self._settings = torch.zeros(HEADER + 3 * most, dtype=torch.long, device=device)
+        recorder = Recorder(device)
+        self._graphs = {
+            limits: recorder.record(partial(draw, self._settings, width, *limits), check=False)
+            for limits in product((False, True), repeat=2)
+        }
+
+    @torch.inference_mode()
+    def __call__(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+        logits = _adjusted(logits, draws)
+        settings, limits = _settings(logits, draws)
+        upload(settings, logits.device, self._settings)
+        replay, tokens = self._graphs[limits]
+        replay()
+        return tokens[: len(draws)]
 
 
 def restrict(logits: torch.Tensor, rows: list[int], masks: torch.Tensor) -> None:
@@ -36,9 +51,20 @@ def restrict(logits: torch.Tensor, rows: list[int], masks: torch.Tensor) -> None
     kernels.restrict(logits, upload(torch.tensor(rows), device), upload(masks, device))
 
 
+def _adjusted(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+    """With biases and penalties, and laid out as the kernels read them."""
+    logits = logits.clone() if logits.data_ptr() % 16 else logits
+    logits = logits.contiguous()
+    shift(logits, [each.biases() for each in draws])
+    if any(each.sampling.repetition_penalty != 1 for each in draws):
+        _penalise(logits, draws)
+    shift(logits, [each.penalties() for each in draws])
+    return logits
+
+
 def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:
-    width, penalties = logits.shape[1], [draw.sampling.repetition_penalty for draw in draws]
-    ids = [draw.seen_ids(width) if draw.sampling.repetition_penalty != 1 else b"" for draw in draws]
+    width, penalties = logits.shape[1], [each.sampling.repetition_penalty for each in draws]
+    ids = [each.seen_ids(width) if each.sampling.repetition_penalty != 1 else b"" for each in draws]
     rows = np.repeat(np.arange(len(draws)), list(map(len, ids)))
     if len(rows):
         places = rows * width + np.frombuffer(b"".join(ids), np.int64)
@@ -49,24 +75,15 @@ def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:
         logits.view(-1).index_copy_(0, seen, scores)
 
 
-def _perturb(logits: torch.Tensor, draws: list[Draw]) -> None:
-    width, settings, ranked = logits.shape[1], [], 0
-    for draw in draws:
-        sampling = draw.sampling
-        temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0
-        top_k = min(sampling.top_k or width, width)
-        limited = temperature > 0 and (top_k < width or sampling.top_p < 1)
-        ranked = max(ranked, top_k if limited else 0)
-        # Over 1, so that rounding in the sum cannot cut anything.
-        top_p = sampling.top_p if sampling.top_p < 1 else 2.0
-        settings.append((temperature, top_k, top_p, 0.0 if limited else -torch.inf))
-    table = upload(torch.from_numpy(np.array(settings, np.float32).T.copy()), logits.device)
-    temperatures, top_ks, top_ps, cutoffs = table
-    if ranked:
-        best = logits.topk(ranked).values if ranked < width else logits.sort(descending=True).values
-        beyond = torch.arange(ranked, device=logits.device) >= top_ks[:, None]
-        weights = (best / temperatures[:, None]).masked_fill_(beyond, -torch.inf).softmax(dim=1)
-        beyond[:, 1:] |= weights.cumsum(dim=1)[:, :-1] >= top_ps[:, None]
-        cutoffs = cutoffs + best.masked_fill_(beyond, torch.inf).amin(dim=1)
-    seeds = upload(torch.tensor([draw.seed for draw in draws]), logits.device)
-    kernels.perturb(logits, temperatures, cutoffs, seeds)
+def _settings(logits: torch.Tensor, draws: list[Draw]) -> tuple[torch.Tensor, tuple[bool, ...]]:
+    """For the kernels, with whether any row has a `top_k` and whether any has a `top_p`."""
+    width, rows = logits.shape[1], []
+    for each in draws:
+        how = each.sampling
+        if how.temperature < GREEDY_BELOW:
+            rows.append((0, 0.0, 1.0, 0))
+        else:
+            rows.append((each.seed, how.temperature, how.top_p, how.top_k * (how.top_k < width)))
+    table = np.array(rows, ROW)
+    settings = np.concatenate([[logits.data_ptr(), len(draws)], table.view(np.int64)])
+    return torch.from_numpy(settings), (bool(table["top_k"].any()), bool(table["top_p"].min() < 1))

@@ -97,7 +97,7 @@ def mesh(request, tmp_path_factory):
             address=address,
         ),
     }
-    path = write_pipeline(folder, stages, ["probed relay"])
+    path = write_pipeline(folder, stages, ["probed relay"], limits={"max_buffer_mb": 8})
     with ExitStack() as stack:
         stack.enter_context(vllm_kit.environment())
         alone = stack.enter_context(
@@ -279,6 +279,39 @@ def test_a_preempted_request_gives_each_hidden_state_once(mesh):
     for answer in answers:
         expected = hidden_states(prompt + ids_of(answer)[:-1])
         np.testing.assert_allclose(hidden_of(answer), expected, atol=TOLERANCE)
+
+
+def test_a_request_that_waits_for_the_cache_counts_as_waiting(mesh):
+    if mesh.engine == "torch":
+        pytest.skip("the torch engine's own tests have this")
+    worker, name = replicas(mesh.client, "probed")[0].http_address, uuid4().hex
+
+    def waiting():
+        return metric(mesh.client, "stagemesh_worker_requests_waiting", worker)
+
+    # The batch has room for all three, and the cache for two.
+    chunk = Chunk(token_ids=PROMPT * 36)
+    streams = [ask(mesh, "probed", chunk, max_tokens=500) for _ in range(BATCH - 1)]
+    for stream in streams:
+        next(iter(stream))
+    assert waiting() == 0
+    last = ask(mesh, "probed", chunk, name, max_tokens=1)
+    eventually(lambda: waiting() == 1)
+    assert not logged(mesh, "run", name)
+    for stream in streams:
+        stream.cancel()
+    assert (ids_of(last), waiting()) == (greedy(chunk.token_ids, 1), 0)
+    assert last.summary.stages[0].queue_seconds > 0
+
+
+def test_unread_output_beyond_the_pipelines_limit_ends_a_request_on_vllm(mesh):
+    if mesh.engine == "torch":
+        pytest.skip("the torch engine pauses for its reader")
+    name, chunk = uuid4().hex, Chunk(token_ids=[5], data={"tag": np.zeros(2**20, np.uint8)})
+    stream = ask(mesh, "probed", chunk, name, max_tokens=200)
+    eventually(lambda: len(logged(mesh, "run", name)) == 200 or logged(mesh, "remove", name))
+    error = failure(stream)
+    assert error.code is StatusCode.RESOURCE_EXHAUSTED and "over 8 MiB" in error.message
 
 
 def test_dummy_run_comes_before_ready(mesh):

@@ -154,7 +154,7 @@ def test_what_vllm_refuses_at_load(checkpoint, args, reason):
 @vllm_on_cpu.needs_vllm
 def test_vllm_spreads_over_the_stages_gpus_and_hooks_turn_prefix_caching_off():
     with vllm_on_cpu.environment():
-        from stagemesh_services.engines.vllm.start import engine_arguments
+        from stagemesh_services.engines.vllm.arguments import engine_arguments
 
     given = {"enable_prefix_caching": True, "gpu_memory_utilization": 0.4}
     plain = engine_arguments(given, {}, HookSettings(), gpus=2)
@@ -170,15 +170,15 @@ def test_without_vllm_its_extra_is_named(checkpoint, monkeypatch):
         loaded(Chat, checkpoint, **{"engine": "vllm"})
 
 
-def test_unread_output_from_vllm_is_bounded(monkeypatch):
+def test_unread_output_from_vllm_is_bounded():
     async def main():
         mailbox = channel.Mailbox()
+        mailbox.max_buffer_mb = 1
         for at in range(5):
-            mailbox.put(channel.pack(StepOutput(at, at + 1, {}, torch.zeros(1, 256))))
+            mailbox.put(channel.pack(StepOutput(at, at + 1, {}, torch.zeros(600, 256))))
         assert [(await mailbox.get()).start for _ in range(2)] == [0, 1]
         await mailbox.get()
 
-    monkeypatch.setattr(channel, "MAX_UNREAD_BYTES", 2000)
     with pytest.raises(MeshError) as caught:
         asyncio.run(main())
     assert caught.value.code is StatusCode.RESOURCE_EXHAUSTED

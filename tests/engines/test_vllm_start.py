@@ -1,14 +1,19 @@
 """What vLLM is started with, and what it then chooses on GPUs that are only pretended here."""
 
 import os
+import re
 import sys
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
+import yaml
 
+import tiny
 import vllm_on_cpu
+from paths import ROOT
 from stagemesh import MeshError
+from stagemesh_services.kit import Checkpoint
 
 pytestmark = vllm_on_cpu.needs_vllm
 
@@ -62,3 +67,58 @@ def test_flashinfer_is_refused_without_nvcc_and_left_alone_with_it(flashinfer, t
     flashinfer.refuse_if_asked_for({"attention_backend": "FLASHINFER"})
     flashinfer.hide_if_unusable()
     assert "flashinfer" not in sys.modules and "VLLM_USE_FLASHINFER_SAMPLER" not in os.environ
+
+
+def test_an_h100_gets_the_batch_sizes_of_vllm_serve(tmp_path, monkeypatch):
+    from vllm.engine import arg_utils
+
+    from stagemesh_services.engines.vllm.start import engine_config
+
+    h100 = SimpleNamespace(
+        get_device_total_memory=lambda: 80 << 30,
+        get_device_name=lambda: "NVIDIA H100",
+        is_tpu=lambda: False,
+        is_cpu=lambda: False,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(arg_utils, "current_platform", h100)
+        defaults = arg_utils.EngineArgs.get_batch_defaults(1)
+    monkeypatch.setattr(arg_utils.EngineArgs, "get_batch_defaults", lambda *_: defaults)
+    args = arg_utils.AsyncEngineArgs(tiny.causal_checkpoint(tmp_path), skip_tokenizer_init=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(os.environ))  # vLLM sets some for its processes.
+        sizes = engine_config(args).scheduler_config
+    assert (sizes.max_num_seqs, sizes.max_num_batched_tokens) == (1024, 8192)
+
+
+@pytest.mark.parametrize(
+    ("given", "held", "gib"),
+    [
+        ({"gpu_memory_utilization": 0.25}, 0, 20),
+        ({"gpu_memory_utilization": 0.25, "kv_cache_memory_bytes": 1 << 30}, 0, 20),
+        ({"gpu_memory_utilization": 0.3}, 0.05, 20),
+        ({"kv_cache_memory_bytes": 1 << 30}, 0, 0.8),
+    ],
+)
+def test_vllm_starts_on_a_card_that_others_use(given, held, gib):
+    from vllm.config import CacheConfig
+    from vllm.v1.worker.utils import request_memory
+
+    from stagemesh_services.engines.vllm.arguments import with_share
+
+    card = SimpleNamespace(total_memory=80 << 30, free_memory=21 << 30, device_="cuda:0")
+    assert request_memory(card, CacheConfig(**with_share(given, held))) == pytest.approx(
+        gib * 2**30
+    )
+    with pytest.raises(ValueError, match="Free memory"):
+        request_memory(card, CacheConfig(**with_share({}, held)))
+    with pytest.raises(MeshError, match=r"is 0\.25, but the stage has 0\.300 of its GPU"):
+        with_share({"gpu_memory_utilization": 0.25}, 0.3)
+
+
+@pytest.mark.models
+def test_the_model_in_the_docs_example_divides_among_its_gpus():
+    section = (ROOT / "docs/models/chat.md").read_text().partition("## The vLLM engine")[2]
+    (stage,) = yaml.safe_load(re.search(r"(?s)```yaml(.*?)```", section)[1])["stages"].values()
+    gpus = len(stage["devices"].split(","))
+    assert gpus > 1 and Checkpoint(stage["model"]).config.num_attention_heads % gpus == 0

@@ -1,5 +1,7 @@
 """Spark and the vision pipeline on the real vLLM, in one mesh since vLLM is slow to start."""
 
+import os
+
 import pytest
 
 import spark_kit
@@ -14,6 +16,7 @@ from stagemesh_services.media.images import encode_png
 from tool_kit import calls_of, tool
 
 pytestmark = vllm_on_cpu.needs_vllm
+LONG = 2**17
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +28,19 @@ def smolvlm(tmp_path_factory):
 def mesh(tmp_path_factory, smolvlm):
     spark = spark_kit.checkpoint(tmp_path_factory.mktemp("spark"))
     on_vllm = {"engine": "vllm", "devices": vllm_kit.DEVICES, "output": "text"}
-    on_vllm["args"] = vllm_kit.ARGS | {"max_batch_size": 8}
+    spark_args, answer_args = (vllm_kit.ARGS | {"max_batch_size": 8} for _ in range(2))
+    # A longer context than the cache holds, as the released Spark has.
+    spark_args |= {"hf_overrides": {"max_position_embeddings": LONG}, "kv_cache_mib": 16}
+    answer_args["hf_overrides"] = {"text_config": {"max_position_embeddings": 400}}
+    if vllm_kit.ON_GPU and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0":
+        # This one engine sizes its cache by its share, with the others' memory coming and going.
+        del answer_args["kv_cache_mib"]
+        answer_args["gpu_memory_utilization"] = 0.4
     on_cpu = {"devices": "cpu", "args": {"dtype": "float32"}}
     stages = {
-        "spark": {"uses": "spark", "model": spark, **on_vllm},
+        "spark": {"uses": "spark", "model": spark, "args": spark_args, **on_vllm},
         "see": {"uses": "smolvlm_encoder", "model": smolvlm, **on_cpu},
-        "answer": {"uses": "smolvlm_language", "model": smolvlm, **on_vllm},
+        "answer": {"uses": "smolvlm_language", "model": smolvlm, "args": answer_args, **on_vllm},
     }
     path = write_pipeline(tmp_path_factory.mktemp("mesh"), stages, ["see answer"])
     with vllm_kit.environment(), stagemesh.launch(path) as client:
@@ -46,6 +56,16 @@ def test_spark_equals_the_float64_version_past_the_window(mesh):
     prompts = [list(range(10, 10 + length)) for length in (3, 8, 150)]
     streams = [spark(mesh, Chunk(token_ids=prompt)) for prompt in prompts]
     assert [ids_of(stream) for stream in streams] == [spark_kit.greedy(p, 24) for p in prompts]
+
+
+def test_the_context_is_what_the_cache_holds_and_overrides_join_the_familys(mesh):
+    def context(stage):
+        stream = mesh.generate("Hi", outputs=[stage], params={stage: {"max_tokens": 1}})
+        assert ids_of(stream)
+        return next(each.context_tokens for each in stream.summary.stages if each.stage == stage)
+
+    assert spark_kit.CONFIG["max_position_embeddings"] < context("spark") < LONG
+    assert context("answer") == 400
 
 
 def test_spark_reasons_after_a_cancelled_request(mesh):

@@ -12,7 +12,9 @@ from stagemesh.urgency import Urgency
 class Meter:
     """What one request has used in one stage. Engines may call it from their own threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_buffer_mb: int | None = None) -> None:
+        # The most unread output that an engine which cannot pause may hold for it.
+        self.max_buffer_mb = max_buffer_mb
         self.urgency = Urgency()
         self.input_tokens = 0
         self.cached_tokens = 0

@@ -50,7 +50,7 @@ class StageTask:
         self.sources = sources
         self.inbox = Inbox(code.as_torch, max_buffer_mb)
         self.outlet = Outlet(stage, consumers)
-        self.meter = Meter()
+        self.meter = Meter(max_buffer_mb)
         self.heard: dict[int, str] = {}
         self.finished = False
         self.stage = stage

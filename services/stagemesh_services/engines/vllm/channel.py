@@ -20,8 +20,6 @@ from stagemesh_services.engines.interface import StepOutput
 FOLDER_VARIABLE = "_STAGEMESH_VLLM_FOLDER"
 # The number of vLLM's request, and the size of what follows.
 _HEADER = struct.Struct("<QQ")
-# vLLM cannot pause a request for its reader.
-MAX_UNREAD_BYTES = Limits().max_buffer_mb * MIB
 
 
 def pack(value: Any) -> bytes:
@@ -50,16 +48,18 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._payloads: asyncio.Queue[bytes] = asyncio.Queue()
+        # vLLM cannot pause a request for its reader.
+        self.max_buffer_mb = Limits.max_buffer_mb
         self._bytes = 0
         self._overflowed = False
 
     def put(self, payload: bytes) -> None:
         if self._overflowed:
             return
-        if self._bytes > MAX_UNREAD_BYTES:
+        if self._bytes > self.max_buffer_mb * MIB:
             self._overflowed = True
-            limit = f"{MAX_UNREAD_BYTES // MIB} MiB"
-            payload = pack(exhausted(f"over {limit} of output is unread, and vLLM cannot pause"))
+            cause = f"over {self.max_buffer_mb} MiB of output is unread, and vLLM cannot pause"
+            payload = pack(exhausted(f"{cause} (limits.max_buffer_mb)"))
         self._bytes += len(payload)
         self._payloads.put_nowait(payload)
 

@@ -15,6 +15,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, stopped_error
+from stagemesh.pipeline.spec import Limits
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.grammar import Grammars
@@ -37,6 +38,7 @@ from stagemesh_services.engines.vllm.translate import (
     sampling_params,
     whole_prompt,
 )
+from stagemesh_services.engines.vllm.waiting import Waiting
 
 
 class VllmEngine:
@@ -52,9 +54,16 @@ class VllmEngine:
         tokenizer_folder: str,
     ) -> None:
         self._grammars, self._tokenizer_folder = grammars, tokenizer_folder
-        self._lifelines = Lifelines()
+        self._lifelines, self._waiting = Lifelines(), Waiting()
         self.llm, self._channel = start(
-            checkpoint, device, args, model_defaults, models, hooks, self._lifelines
+            checkpoint,
+            device,
+            args,
+            model_defaults,
+            models,
+            hooks,
+            self._lifelines,
+            self._waiting.report,
         )
         config = self.llm.vllm_config
         self.context_length: int = config.model_config.max_model_len
@@ -120,10 +129,10 @@ class _Stream:
         self._slot = slot
         # vLLM keeps the first segment's grammar and logprobs.
         self._first = sampling
-        self._number = next(engine._numbers)
+        self.number = next(engine._numbers)
         self._cached: list[int] = []
         self._segments: asyncio.Queue[Any] = asyncio.Queue()
-        engine._mailboxes[self._number] = self.mailbox
+        engine._mailboxes[self.number] = self.mailbox
 
     def can_continue(self, prompt: list[int], sampling: Sampling) -> bool:
         cached, first = self._cached, self._first
@@ -157,7 +166,7 @@ class _Stream:
 
     def discard(self) -> None:
         self.end()
-        self._engine._mailboxes.pop(self._number, None)
+        self._engine._mailboxes.pop(self.number, None)
 
     async def _read_segments(self) -> AsyncGenerator[Any, None]:
         while True:
@@ -165,7 +174,7 @@ class _Stream:
 
     async def _collect(self, source: Any, params: Any) -> None:
         """A task of its own, so that an answer goes idle even if nobody is reading it."""
-        llm, name = self._engine.llm, f"{self._slot}-{self._number}"
+        llm, name = self._engine.llm, f"{self._slot}-{self.number}"
         outputs = llm.generate(source, params, name)
         try:
             async with aclosing(outputs):
@@ -224,33 +233,28 @@ class _Session:
         except Exception as error:
             raise as_mesh_error(error) from error
         stream = await self._stream_for(prompt, sampling)
-        stream.ask(prompt, embeds, params)
         meter = current_meter()
         meter.input_tokens += len(prompt)
-        if queued := len(engine._streams) > engine._max_batch_size:
-            meter.enter_queue()
-        finished = False
+        stream.mailbox.max_buffer_mb = meter.max_buffer_mb or Limits.max_buffer_mb
+        stream.ask(prompt, embeds, params)
+        is_queued, finished = len(engine._streams) > engine._max_batch_size, False
         try:
-            for length in itertools.count(len(prompt)):
-                token = await stream.tokens.get()
-                if queued:
-                    queued = False
-                    meter.leave_queue()
-                if isinstance(token, MeshError):
-                    raise token
-                if length == len(prompt):
-                    meter.cached_tokens += stream.reused
-                if engine._hooked:
-                    while (output := await stream.mailbox.get()).end < length:
-                        yield Token(None, output=output)
-                    token = token._replace(output=output)
-                finished = bool(token.finish_reason)
-                yield token
-                if finished:
-                    return
+            with engine._waiting.answering(stream.number, meter, is_queued):
+                for length in itertools.count(len(prompt)):
+                    token = await stream.tokens.get()
+                    if isinstance(token, MeshError):
+                        raise token
+                    if length == len(prompt):
+                        meter.cached_tokens += stream.reused
+                    if engine._hooked:
+                        while (output := await stream.mailbox.get()).end < length:
+                            yield Token(None, output=output)
+                        token = token._replace(output=output)
+                    finished = bool(token.finish_reason)
+                    yield token
+                    if finished:
+                        return
         finally:
-            if queued:
-                meter.leave_queue()
             if not finished:
                 stream.discard()
 

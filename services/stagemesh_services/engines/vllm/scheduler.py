@@ -1,4 +1,4 @@
-"""Our grammars inside vLLM's scheduler, whose runners apply the masks.
+"""Our grammars inside vLLM's scheduler, whose runners apply the masks, and word of who waits.
 
 vLLM's own llguidance backend knows one end token, compiles every request's grammar anew, and ends
 an answer whose grammar has failed with "stop". It would also make vLLM load a tokenizer at start.
@@ -7,8 +7,10 @@ an answer whose grammar has failed with "stop". It would also make vLLM load a t
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,29 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from stagemesh_services.engines.grammar import Grammars
 
+# For a place in the batch or the cache, and not for a next turn or a grammar.
+_QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
 
 def with_grammars(vllm_config: Any, **others: Any) -> Any:
     """Stands in for the scheduler's class, and extends the one that vLLM would have used."""
     config = copy.copy(vllm_config.scheduler_config)
     config.scheduler_cls = vllm_config.additional_config["stagemesh"]["scheduler"]
-    extended = type("Scheduler", (_Masking, config.get_scheduler_cls()), {})
+    extended = type("Scheduler", (_Masking, _Reporting, config.get_scheduler_cls()), {})
     return extended(vllm_config=vllm_config, **others)
+
+
+class _Reporting:
+    waiting: Iterable[Any]
+    kv_holding_waiting: Iterable[Any]
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        """They only count the requests that wait. Names travel in the field for LoRA adapters."""
+        stats = super().make_stats(*args, **kwargs)  # type: ignore[misc]
+        if stats is not None:
+            queued = chain(self.waiting, self.kv_holding_waiting)
+            stats.waiting_lora_adapters = {r.request_id: 1 for r in queued if r.status in _QUEUED}
+        return stats
 
 
 class _Masking:

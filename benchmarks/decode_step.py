@@ -58,8 +58,7 @@ def prompt_of(length: int) -> list[int]:
 async def step(ask: Ask, batch: int, top_p: float | None = None, length: int = PROMPT) -> float:
     streams = await asyncio.gather(*(ask(prompt_of(length), ANSWER, top_p) for _ in range(batch)))
     first, last = max(each[0] for each in streams), min(each[-1] for each in streams)
-    spans = ([at for at in each if first <= at <= last] for each in streams)
-    return statistics.fmean((each[-1] - each[0]) / (len(each) - 1) for each in spans)
+    return (last - first) * batch / sum(first < at <= last for each in streams for at in each)
 
 
 async def whole(ask: Ask, count: int, length: int, tokens: int) -> float:
@@ -68,7 +67,7 @@ async def whole(ask: Ask, count: int, length: int, tokens: int) -> float:
     return max(each[-1] for each in streams) - start
 
 
-async def after_a_shared_prefix(ask: Ask) -> float:
+async def after_a_prefix(ask: Ask) -> float:
     shared = prompt_of(4096)
     await ask(shared + prompt_of(16), 1, None)
     prompt, start = shared + prompt_of(16), time.perf_counter()
@@ -121,47 +120,23 @@ def cases(config: Any) -> list[Case]:
     def reading(length: int, cached: int = 0) -> float:
         return floor(config, length, cached + length, 1, length * (cached + length // 2))
 
-    few = [
-        Case("a step at batch 1", partial(step, batch=1), decoding(1)),
-        Case("a step at batch 32", partial(step, batch=32), decoding(32)),
-    ]
-    many = partial(whole, count=256, length=1024, tokens=ANSWER)
+    def first_token(length: int) -> Callable[[Ask], Awaitable[float]]:
+        return partial(whole, count=1, length=length, tokens=1)
+
+    few = [Case(f"a step at batch {n}", partial(step, batch=n), decoding(n)) for n in (1, 32)]
+    if hasattr(config, "num_experts"):
+        return few
+    many, long = partial(whole, count=256, length=1024, tokens=ANSWER), 32_768
     least = 256 * reading(1024) + (ANSWER - 1) * decoding(256, 1024)
-    return (
-        few
-        if hasattr(config, "num_experts")
-        else [
-            *few,
-            Case(
-                "a step at batch 256, with top-p",
-                partial(step, batch=256, top_p=0.9),
-                decoding(256),
-            ),
-            Case("256 requests of 1,024 in and 128 out", many, least, 1, 256 * ANSWER),
-            Case(
-                "first token after a shared prefix of 4,096",
-                after_a_shared_prefix,
-                reading(16, 4096),
-            ),
-            Case(
-                "first token of a prompt of 32,768",
-                partial(whole, count=1, length=32_768, tokens=1),
-                reading(32_768),
-                1,
-            ),
-            Case(
-                "a step at batch 1, after 32,768",
-                partial(step, batch=1, length=32_768),
-                decoding(1, 32_768),
-                1,
-            ),
-            Case(
-                "longest gap beside a prompt of 8,192",
-                longest_gap,
-                reading(1536, 8192 - 1536 - 512),
-            ),
-        ]
-    )
+    return [
+        *few,
+        Case("a step at batch 256, with top-p", partial(step, batch=256, top_p=0.9), decoding(256)),
+        Case("256 requests of 1,024 in and 128 out", many, least, 1, 256 * ANSWER),
+        Case("first token after a shared prefix of 4,096", after_a_prefix, reading(16, 4096)),
+        Case("first token of a prompt of 32,768", first_token(long), reading(long), 1),
+        Case("a step after it", partial(step, batch=1, length=long), decoding(1, long), 1),
+        Case("longest gap beside a prompt of 8,192", longest_gap, reading(1536, 6144)),
+    ]
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ import pytest
 from sounds import RATE, not_speech, silence
 from stagemesh import MeshError
 from stagemesh_services.models.whisper import languages
-from stagemesh_services.models.whisper.alignment import Timing, _median_of_seven, align
+from stagemesh_services.models.whisper.alignment import Timing, _median_of_seven, align, smooth
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
 from stagemesh_services.models.whisper.phrases import find_phrases
 from stagemesh_services.models.whisper.reading import Guess, Job, Reading
@@ -75,7 +75,7 @@ def test_tokens_are_aligned_in_order():
     for token, (start, stop) in enumerate([(0, 10), (10, 40), (40, 60)]):
         weights[:, token, start:stop] = 1 / (stop - start)
     weights[:, 2, 3] = 0.5  # A stray look back does not undo the order.
-    assert [(t.start // 320, t.stop // 320) for t in align(weights)] == [
+    assert [(t.start // 320, t.stop // 320) for t in align(smooth(weights))] == [
         (0, 10),
         (10, 40),
         (40, 60),

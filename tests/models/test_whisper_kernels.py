@@ -38,6 +38,19 @@ def test_add_norm(kernels):
     same(kernels.add_norm(x.clone(), delta, norm), plain.add_norm(x, delta, norm))
 
 
+@torch.no_grad()
+def test_add_product(kernels):
+    layers = torch.nn.Linear(16, 48, device=DEVICE), torch.nn.LayerNorm(48, device=DEVICE)
+    x, given = random(3, 48), random(3, 16)
+    same(kernels.add_product(x.clone(), given, *layers), plain.add_product(x, given, *layers))
+
+
+def test_a_copy_keeps_every_bit(kernels):
+    source = random(5, 3, SIZE).bfloat16().transpose(0, 1)
+    kernels.copy(target := source.new_empty(3, 5, SIZE), source)
+    assert torch.equal(target, source)
+
+
 def test_attention_to_the_text(kernels):
     whole = 0, STATES, STATES
     rows = table((0, 2, 70, 0, *whole), *((0, 1, at, at, *whole) for at in range(3)))
@@ -68,4 +81,4 @@ def test_the_choice(kernels):
 def test_where_the_heads_looked(kernels):
     past, sound = random(2, 3, 3, HEADS, POSITIONS, SIZE), random(2, 3, 2, HEADS, STATES, SIZE)
     given = past, sound, table((1, 0), (0, 1)).long(), 1, range(3, 6), 150
-    same(kernels.look(*given), plain.look(*given))
+    same(kernels.look(*given).cpu(), plain.look(*given))

@@ -14,7 +14,7 @@ from benchmarks.random_whisper import RATE
 
 from gpu_kit import DEVICE, needs_gpu
 from stagemesh_services.kit import Checkpoint
-from stagemesh_services.models.whisper.alignment import align
+from stagemesh_services.models.whisper.alignment import align, smooth
 from stagemesh_services.models.whisper.network import Network
 from stagemesh_services.models.whisper.phrases import Phrase
 from stagemesh_services.models.whisper.reading import Job
@@ -151,7 +151,7 @@ def test_chances_and_times_are_those_of_transformers(network, saved, alone):
     heads = model.generation_config.alignment_heads
     weights = torch.stack([output.cross_attentions[layer][0, head] for layer, head in heads])
     weights = weights[:, 3:, : len(JOBS[3].samples) // 320]
-    assert reading.timings == align((weights / weights.sum(2, keepdim=True)).numpy())
+    assert reading.timings == align(smooth((weights / weights.sum(2, keepdim=True)).numpy()))
 
 
 def test_each_phrase_is_guessed_at_among_silence(network, saved):

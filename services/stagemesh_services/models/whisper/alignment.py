@@ -17,16 +17,21 @@ class Timing(NamedTuple):
     stop: int
 
 
-def align(weights: np.ndarray) -> list[Timing]:
-    """One for each token of `weights`, which is [heads, tokens, states] and has the end token."""
+def smooth(weights: np.ndarray) -> np.ndarray:
+    """From attention, `[heads, tokens, states]` with the end token, to what `align` takes."""
     # As Whisper's authors do: each state's weights are standardised, and then smoothed over time.
     scores = (weights - weights.mean(1, keepdims=True)) / (weights.std(1, keepdims=True) + 1e-9)
-    scores = _median_of_seven(scores).mean(0)
-    starts, looks = _best_path(scores), weights.mean(0)
-    timings = []
+    return np.stack([_median_of_seven(scores).mean(0), weights.mean(0)])
+
+
+def align(gaze: np.ndarray) -> list[Timing]:
+    """One for each token. `gaze` is `[2, tokens, states]`: the scores, and the mean attention."""
+    starts, looks, timings = _best_path(gaze[0]), gaze[1], []
     for start, stop, look in zip(starts, [*starts[1:], len(looks[0])], looks, strict=True):
         peak = start + int(look[start : stop + 1].argmax())
-        timings.append(Timing(*(SAMPLES_A_STATE * each for each in (start, peak, stop))))
+        timings.append(
+            Timing(SAMPLES_A_STATE * start, SAMPLES_A_STATE * peak, SAMPLES_A_STATE * stop)
+        )
     return timings
 
 
@@ -48,7 +53,8 @@ def _median_of_seven(scores: np.ndarray) -> np.ndarray:
 
 def _best_path(scores: np.ndarray) -> list[int]:
     """The state at which each token starts, on the way through them all that scores the most."""
-    sums = np.pad(scores.astype(np.float64).cumsum(1), ((0, 0), (1, 0)))
+    sums = np.zeros((len(scores), scores.shape[1] + 1))
+    scores.cumsum(1, np.float64, sums[:, 1:])
     # best[s]: the highest score with which the tokens so far can end just before state s.
     best, entries = sums[0], []
     for row in sums[1:]:

@@ -30,7 +30,7 @@ def slot_bytes(config: Any, dtype: torch.dtype) -> int:
 class Decoder:
     """`forward` and `advance` are for a `Stepper` of at most `slots` writers.
 
-    A writer's output is its attention scores, `[heads, tokens, states]`, once its text has ended.
+    A writer's output is what `align` takes, once its text has ended.
     """
 
     def __init__(
@@ -90,8 +90,8 @@ class Decoder:
         states = min(len(writer.job.samples) // SAMPLES_A_STATE, self._states)
         with self._stream.entered():
             slot = self._slots.pop(writer)
-            scores = self._ops.look(self._past, self._sound, self._heads, slot, text, states)
-            return scores.cpu().numpy(), True
+            gaze = self._ops.look(self._past, self._sound, self._heads, slot, text, states)
+            return gaze.cpu().numpy(), True
 
     def _seat(self, writers: list[Writer]) -> None:
         if not (newcomers := [each for each in writers if each not in self._slots]):

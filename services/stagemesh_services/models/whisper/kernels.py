@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagemesh_services.models.whisper import plain
+from stagemesh_services.models.whisper.alignment_kernels import look as look
 
 # cuDNN's compiles a plan for each shape, but the encoder has few, and meets them all as it loads.
 _ATTENTION = [
@@ -27,9 +28,17 @@ def add_norm(x: Tensor, delta: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tens
     out, width = torch.empty_like(x), x.shape[-1]
     _add_norm[(x.numel() // width,)](
         *(x, delta, norm.weight, norm.bias, out, norm.eps, width),
+        0 if delta.dim() == 1 else width,
         *(triton.next_power_of_2(width), x.dtype == torch.float16),
     )
     return x, out
+
+
+def add_product(
+    x: Tensor, given: Tensor, linear: nn.Linear, norm: nn.LayerNorm
+) -> tuple[Tensor, Tensor]:
+    # The product adds itself to `x` at no cost, which leaves the norm less to read.
+    return add_norm(x.addmm_(given, linear.weight.T), linear.bias, norm)
 
 
 def expand(x: Tensor, linear: nn.Linear) -> Tensor:
@@ -37,6 +46,11 @@ def expand(x: Tensor, linear: nn.Linear) -> Tensor:
         return plain.expand(x, linear)
     # cuBLAS applies GELU within the product, by an approximation that bfloat16's rounding hides.
     return torch._addmm_activation(linear.bias, x, linear.weight.T, use_gelu=True)
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    # torch transposes an element at a time, so these are as wide as they can be.
+    target.view(torch.complex128).copy_(source.view(torch.complex128))
 
 
 def attend_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -47,7 +61,7 @@ def attend_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def attend_text(qkv: Tensor, past: Tensor, rows: Tensor) -> Tensor:
     _, _, heads, positions, size = past.shape
     out = qkv.new_empty(len(rows), heads * size)
-    _attend_text[len(rows), heads](qkv, past, rows, out, heads, positions, size, 64)
+    _attend_text[len(rows), heads](qkv, past, rows, out, heads, positions, size, 32)
     return out
 
 
@@ -55,7 +69,8 @@ def attend_sound(q: Tensor, sound: Tensor, past: Tensor, rows: Tensor) -> Tensor
     slots, _, heads, states, size = sound.shape
     out = torch.empty_like(q)
     _attend_sound[len(rows), heads](
-        q, sound, past, rows, out, slots - 1, heads, states, past.shape[3], size, 256, num_warps=8
+        *(q, sound, past, rows, out, slots - 1, heads, states, past.shape[3], size),
+        *(64, 8 // q.itemsize),
     )
     return out
 
@@ -70,25 +85,16 @@ def choose(logits: Tensor, asks: Tensor, bars: Tensor, noise: Tensor, telling: T
     return out
 
 
-def look(past: Tensor, sound: Tensor, heads: Tensor, slot: int, text: range, states: int) -> Tensor:
-    out = past.new_empty(len(heads), len(text), states, dtype=torch.float32)
-    _, slots, _, count, positions, size = past.shape
-    _look[len(heads), len(text), triton.cdiv(states, 128)](
-        *(past, sound, heads, out, slot, text.start, len(text), states),
-        *(slots, count, sound.shape[4], positions, size, 128),
-    )
-    return out
-
-
 # fmt: off
 @triton.jit
 def _add_norm(
-    x, delta, weight, bias, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CLAMP: tl.constexpr
+    x, delta, weight, bias, out, eps,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr, CLAMP: tl.constexpr,
 ):
-    column = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside = row * WIDTH + column, column < WIDTH
     value = tl.load(x + at, inside, 0.0).to(tl.float32)
-    value += tl.load(delta + at, inside, 0.0).to(tl.float32)
+    value += tl.load(delta + row * STRIDE + column, inside, 0.0).to(tl.float32)
     if CLAMP:
         value = tl.minimum(tl.maximum(value, -64504.0), 64504.0)
     tl.store(x + at, value, inside)
@@ -100,13 +106,21 @@ def _add_norm(
 
 @triton.jit
 def _absorb(query, keys, values, live, top, mass, result):
-    """Adds a block of keys and values, given by their addresses, to a running softmax."""
+    """Adds a block of keys and values, given by their addresses, to running softmaxes.
+
+    Each place in the block has its own, so that no warp waits for another until the end.
+    """
     k, v = tl.load(keys, live[:, None], 0.0), tl.load(values, live[:, None], 0.0)
     scores = tl.where(live, tl.sum(k.to(tl.float32) * query[None, :], 1), -float("inf"))
-    higher = tl.maximum(top, tl.max(scores))
+    higher = tl.maximum(top, scores)
     odds, fade = tl.exp(scores - higher), tl.exp(top - higher)
-    result = result * fade + tl.sum(odds[:, None] * v.to(tl.float32), 0)
-    return higher, mass * fade + tl.sum(odds), result
+    return higher, mass * fade + odds, result * fade[:, None] + odds[:, None] * v.to(tl.float32)
+
+
+@triton.jit
+def _merge(top, mass, result):
+    share = tl.exp(top - tl.max(top))
+    return tl.sum(result * share[:, None], 0) / tl.sum(mass * share)
 
 
 @triton.jit
@@ -124,8 +138,8 @@ def _attend_text(
     query = tl.load(own + lane).to(tl.float32) * SIZE**-0.5
     tl.store(kept + position * SIZE + lane, tl.load(own + WIDTH + lane))
     tl.store(kept + PLANE + position * SIZE + lane, tl.load(own + 2 * WIDTH + lane))
-    top, mass = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32)
-    result = tl.zeros([SIZE], tl.float32)
+    top, mass = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    result = tl.zeros([BLOCK, SIZE], tl.float32)
     for start in range(0, position - above, BLOCK):
         at = start + tl.arange(0, BLOCK)
         keys = kept + at[:, None] * SIZE + lane[None, :]
@@ -136,13 +150,13 @@ def _attend_text(
         at = start + tl.arange(0, BLOCK)
         keys = own + WIDTH - at[:, None] * 3 * WIDTH + lane[None, :]
         top, mass, result = _absorb(query, keys, keys + WIDTH, at <= above, top, mass, result)
-    tl.store(out + row * WIDTH + head * SIZE + lane, result / mass)
+    tl.store(out + row * WIDTH + head * SIZE + lane, _merge(top, mass, result))
 
 
 @triton.jit(do_not_specialize=["silence"])
 def _attend_sound(
     q, sound, past, rows, out, silence, HEADS: tl.constexpr, STATES: tl.constexpr,
-    POSITIONS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    POSITIONS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):
     row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
     line, own = rows + row * 7, (row * HEADS + head) * SIZE + lane
@@ -153,14 +167,14 @@ def _attend_sound(
     query = given.to(tl.float32) * SIZE**-0.5
     heard = (slot * 2 * HEADS + head) * STATES + first
     silent = (silence.to(tl.int64) * 2 * HEADS + head + 1) * STATES - total
-    top, mass = tl.full([], -float("inf"), tl.float32), tl.zeros([], tl.float32)
-    result = tl.zeros([SIZE], tl.float32)
-    for start in range(0, total, BLOCK):
+    top, mass = tl.full([BLOCK], -1e30, tl.float32), tl.zeros([BLOCK], tl.float32)
+    result = tl.zeros([BLOCK, SIZE], tl.float32)
+    for start in tl.range(0, total, BLOCK, num_stages=STAGES):
         at = start + tl.arange(0, BLOCK)
         keys = sound + (tl.where(at < count, heard, silent) + at)[:, None] * SIZE + lane[None, :]
         values = keys + HEADS * STATES * SIZE
         top, mass, result = _absorb(query, keys, values, at < total, top, mass, result)
-    tl.store(out + own, result / mass)
+    tl.store(out + own, _merge(top, mass, result))
 
 
 @triton.jit
@@ -202,20 +216,4 @@ def _choose(
     scores = tl.load(logits + tokens, lane < LANGUAGES, -float("inf")).to(tl.float32)
     odds = tl.exp(scores - tl.max(scores))
     tl.store(out + 3 + lane, odds / tl.sum(odds), lane < LANGUAGES)
-
-
-@triton.jit(do_not_specialize=["slot", "start", "tokens", "states"])
-def _look(
-    past, sound, heads, out, slot, start, tokens, states, SLOTS: tl.constexpr, HEADS: tl.constexpr,
-    STATES: tl.constexpr, POSITIONS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-):
-    index, token, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
-    at = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    place = tl.load(heads + 2 * index).to(tl.int64) * SLOTS + slot
-    head = tl.load(heads + 2 * index + 1)
-    past += (((place * 3 + 2) * HEADS + head) * POSITIONS + start + token) * SIZE
-    sound += (place * 2 * HEADS + head) * STATES * SIZE
-    keys = tl.load(sound + at[:, None] * SIZE + lane[None, :], (at < states)[:, None], 0.0)
-    scores = tl.sum(keys.to(tl.float32) * tl.load(past + lane).to(tl.float32)[None, :], 1)
-    tl.store(out + (index * tokens + token) * states + at, scores * SIZE**-0.5, at < states)
 # fmt: on

@@ -45,7 +45,7 @@ class EncoderLayers(nn.Module):
         )
         self.layers, self.norm = encoder.layers, encoder.layer_norm
         for layer in self.layers:
-            _fuse(layer.self_attn, "qkv")
+            layer.self_attn.qkv = _fused([layer.self_attn], "qkv")
 
     def forward(self, samples: Tensor) -> Tensor:
         ops, batch = self._ops, len(samples)
@@ -54,14 +54,14 @@ class EncoderLayers(nn.Module):
             taps = functional.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).transpose(2, 3)
             x = ops.expand(taps.contiguous().view(-1, 3 * x.shape[2]), convolution)
             x = x.unflatten(0, (batch, -1))
-        x, delta = x.flatten(0, 1), self._positions.repeat(batch, 1)
-        for layer in self.layers:
-            x, normed = ops.add_norm(x, delta, layer.self_attn_layer_norm)
+        norms = [*(layer.self_attn_layer_norm for layer in self.layers), self.norm]
+        x, normed = ops.add_norm(x.flatten(0, 1), self._positions.repeat(batch, 1), norms[0])
+        for layer, next_norm in zip(self.layers, norms[1:], strict=True):
             qkv = layer.self_attn.qkv(normed).view(batch, len(self._positions), 3, self._heads, -1)
             found = ops.attend_all(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).reshape(x.shape)
-            x, normed = ops.add_norm(x, layer.self_attn.out_proj(found), layer.final_layer_norm)
-            delta = layer.fc2(ops.expand(normed, layer.fc1))
-        return ops.add_norm(x, delta, self.norm)[1].unflatten(0, (batch, -1))
+            x, normed = ops.add_product(x, found, layer.self_attn.out_proj, layer.final_layer_norm)
+            x, normed = ops.add_product(x, ops.expand(normed, layer.fc1), layer.fc2, next_norm)
+        return normed.unflatten(0, (batch, -1))
 
     def _features(self, samples: Tensor) -> Tensor:
         """The log-mel spectrogram, as `[batch, frames, bands]`."""
@@ -85,14 +85,13 @@ class DecoderLayers(nn.Module):
         if head.weight is self.tokens.weight:
             self.tokens.weight = self.head.weight
         for layer in self.layers:
-            _fuse(layer.self_attn, "qkv")
-            _fuse(layer.encoder_attn, "kv")
+            layer.self_attn.qkv = _fused([layer.self_attn], "qkv")
+        self.hearing = _fused([layer.encoder_attn for layer in self.layers], "kv")
 
     def listen(self, encoded: Tensor, sound: Tensor) -> None:
         """Writes a window's keys and values into its slot, `[layers, 2, heads, states, size]`."""
-        for layer, kept in zip(self.layers, sound, strict=True):
-            both = layer.encoder_attn.kv(encoded).view(len(encoded), 2, self._heads, -1)
-            kept.copy_(both.permute(1, 2, 0, 3))
+        found = self.hearing(encoded).view(len(encoded), len(self.layers), 2, self._heads, -1)
+        self._ops.copy(sound, found.permute(1, 2, 3, 0, 4))
 
     def forward(self, rows: Tensor, asked: Tensor, sound: Tensor, past: Tensor) -> Tensor:
         """The logits after the rows that are `asked`. `plain.py` describes the others."""
@@ -109,13 +108,11 @@ class DecoderLayers(nn.Module):
         return self.head(ops.add_norm(x, delta, self.norm)[1].index_select(0, asked))
 
 
-def _fuse(attention: nn.Module, name: str) -> None:
-    """Replaces the projections that the letters of `name` stand for with one."""
-    parts = [getattr(attention, f"{letter}_proj") for letter in name]
+def _fused(attentions: list[Any], letters: str) -> nn.Linear:
+    """Takes from each the projections that `letters` stand for, and makes one of them all."""
+    parts = [each._modules.pop(f"{letter}_proj") for each in attentions for letter in letters]
     biases = [p.weight.new_zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]
-    setattr(attention, name, _linear(torch.cat([p.weight for p in parts]), torch.cat(biases)))
-    for letter in name:
-        delattr(attention, f"{letter}_proj")
+    return _linear(torch.cat([p.weight for p in parts]), torch.cat(biases))
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from contextlib import nullcontext
 
-import numpy as np
 import torch
 from transformers import WhisperForConditionalGeneration
 
 from stagemesh import Stepper, invalid
 from stagemesh_services.kit import Checkpoint, prepack_linears
-from stagemesh_services.models.whisper.alignment import Timing, align
+from stagemesh_services.models.whisper.alignment import align
 from stagemesh_services.models.whisper.decoder import Decoder, slot_bytes
 from stagemesh_services.models.whisper.encoder import Encoder
 from stagemesh_services.models.whisper.layers import DecoderLayers, EncoderLayers, operations
@@ -21,6 +20,8 @@ from stagemesh_services.models.whisper.writer import Writer
 
 # By default a GPU has as many slots as fit in this share of its memory, within these limits.
 _SHARE, _FEWEST_SLOTS, _MOST_SLOTS = 1 / 20, 8, 64
+# Aligning less takes under a millisecond, and a thread would only fight the decoder's for the GIL.
+_SHORT_GAZE = 100_000
 
 
 class Network:
@@ -52,10 +53,11 @@ class Network:
         async with states as encoded:
             writer = Writer(job, encoded, self.vocabulary, self.config)
             try:
-                [scores] = [each async for each in self._stepper(writer)]
+                [gaze] = [each async for each in self._stepper(writer)]
             finally:
                 writer.is_abandoned = True
-        writer.reading.timings = await asyncio.to_thread(_timings, scores)
+        is_short = gaze.size < _SHORT_GAZE
+        writer.reading.timings = align(gaze) if is_short else await asyncio.to_thread(align, gaze)
         return writer.reading
 
     def close(self) -> None:
@@ -68,8 +70,3 @@ def _default_slots(device: torch.device, each: int) -> int:
         return _FEWEST_SLOTS
     room = _SHARE * torch.cuda.get_device_properties(device).total_memory
     return min(max(int(room / each), _FEWEST_SLOTS), _MOST_SLOTS)
-
-
-def _timings(scores: np.ndarray) -> list[Timing]:
-    odds = np.exp(scores - scores.max(2, keepdims=True))
-    return align(odds / odds.sum(2, keepdims=True))

@@ -20,6 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from stagemesh_services.models.whisper.alignment import smooth
+
 
 def add_norm(x: Tensor, delta: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
     """The sum, which may be written over `x`, and its norm."""
@@ -29,8 +31,18 @@ def add_norm(x: Tensor, delta: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tens
     return x, norm(x)
 
 
+def add_product(
+    x: Tensor, given: Tensor, linear: nn.Linear, norm: nn.LayerNorm
+) -> tuple[Tensor, Tensor]:
+    return add_norm(x, linear(given), norm)
+
+
 def expand(x: Tensor, linear: nn.Linear) -> Tensor:
     return functional.gelu(linear(x))
+
+
+def copy(target: Tensor, source: Tensor) -> None:
+    target.copy_(source)
 
 
 def attend_all(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -71,11 +83,12 @@ def choose(logits: Tensor, asks: Tensor, bars: Tensor, noise: Tensor, telling: T
 
 
 def look(past: Tensor, sound: Tensor, heads: Tensor, slot: int, text: range, states: int) -> Tensor:
-    """The scores, as `[heads, text, states]`, of pairs of layer and head. Here, of all layers."""
+    """What `align` takes, from pairs of layer and head. `past` and `sound` are of all layers."""
     layer, head = heads.unbind(1)
     queries = past[:, slot, 2, :, text.start : text.stop][layer, head].float()
     keys = sound[:, slot, 0, :, :states][layer, head].float()
-    return queries @ keys.mT * past.shape[-1] ** -0.5
+    weights = (queries @ keys.mT * past.shape[-1] ** -0.5).softmax(-1)
+    return torch.from_numpy(smooth(weights.cpu().numpy()))
 
 
 def _runs(rows: Tensor) -> Iterator[tuple[slice, list[int]]]:

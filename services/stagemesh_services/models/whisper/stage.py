@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stagemesh import Chunk, Param, Request, invalid, unknown_name
+from stagemesh import Audio, Chunk, Param, Request, invalid, unknown_name
 from stagemesh_services.kit import Checkpoint, Windows, tokenize
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
@@ -23,6 +23,8 @@ DEFAULT_MODEL = "openai/whisper-base"
 GRANULARITIES = ("segment", "word")
 # The model reads only a prompt's last 223 tokens, and these characters hold more.
 _PROMPT_CHARACTERS = 4096
+# So much PCM, if it needs no conversion, is read in about a millisecond.
+_QUICK_BYTES = 1 << 20
 
 
 class Whisper:
@@ -75,8 +77,7 @@ class Whisper:
                 request.params,
             )
             if chunk.audio is not None:
-                windows = turn.windows.feed(chunk.audio)
-                while (samples := await asyncio.to_thread(next, windows, None)) is not None:
+                async for samples in _cut(turn.windows, chunk.audio):
                     if (heard := await turn.hear([samples])).text:
                         yield heard
             if chunk.segment_end:
@@ -115,6 +116,19 @@ class Whisper:
         return tuple(await asyncio.to_thread(tokenize, tokenizer, " " + text))
 
 
+async def _cut(windows: Windows, audio: Audio) -> AsyncIterator[np.ndarray]:
+    """The windows that `audio` completes."""
+    found = windows.feed(audio)
+    # Threads would have a burst of requests take turns, so that the first is as late as the last.
+    is_quick = (audio.sample_rate, audio.channels) == (RATE, 1) and len(audio.pcm) < _QUICK_BYTES
+    if is_quick and not audio.file:
+        for samples in found:
+            yield samples
+    else:
+        while (decoded := await asyncio.to_thread(next, found, None)) is not None:
+            yield decoded
+
+
 class _Turn:
     def __init__(self, windows: Windows, hearing: Hearing, params: dict[str, Any]) -> None:
         self.windows, self._hearing, self._params = windows, hearing, params
@@ -128,7 +142,7 @@ class _Turn:
         return chunk
 
     async def close(self) -> Chunk:
-        chunk = await self.hear(await asyncio.to_thread(self.windows.flush))
+        chunk = await self.hear(self.windows.flush())
         chunk.segment_end = True
         if self._params["timestamp_granularities"]:
             codes = [code for code, _ in self._tokens_by_language.most_common(1)]

@@ -24,6 +24,7 @@ class Stream:
                 yield
             else:
                 with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                    torch.cuda.set_device(self._stream.device)  # cuBLAS warns in a fresh thread.
                     yield
 
     def mark(self) -> torch.cuda.Event | None:

@@ -238,7 +238,7 @@ def test_the_talkers_rows_are_projected_in_their_order(folder, made, kinds):
 
 
 def test_every_step_gets_a_deep_stack_for_all_of_its_rows(folder):
-    plugin, levels = Deepstack(part(folder, "thinker")[1].model, 2), torch.rand(2, 4, 48)
+    plugin, levels = Deepstack(torch.rand(5, 48), 2), torch.rand(2, 4, 48)
     plugin.on_add_request(0, PluginRequest("a", {}, {}))
     plugin.on_add_request(1, PluginRequest("b", {}, {PICTURES: {3: levels}}))
 

@@ -113,6 +113,25 @@ class Says(ModelPlugin):
         return logits
 
 
+class Faulty(ModelPlugin):
+    """Fails a request that asks for it, once another one has begun to run."""
+
+    def __init__(self, model, args):
+        super().__init__(model, args)
+        self.failing, self.has_company = set(), False
+
+    def on_add_request(self, slot, request):
+        if request.data.get("fail_beside_others"):
+            self.failing.add(slot)
+            self.has_company = False
+
+    def prepare_extra_inputs(self, batch):
+        self.has_company |= len(batch.slots) > 1
+        if self.has_company and self.failing.intersection(batch.slots):
+            raise RuntimeError("asked to fail")
+        return {}
+
+
 async def relay(request):
     async for chunk in request.inputs:
         yield Chunk(token_ids=chunk.token_ids, data=chunk.data, segment_end=chunk.segment_end)

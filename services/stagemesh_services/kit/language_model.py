@@ -51,6 +51,7 @@ class LanguageModel:
 
     `plugin` is the family's own, and runs before any that the pipeline names. With it, or with
     several `position_axes`, each answer has a slot of its own, whose `data` holds its "prompt".
+    Such a model is on vLLM only under `engine: vllm`, and `plugin` is then pickled for its workers.
     """
 
     args: ClassVar[dict[str, Param]] = {
@@ -90,7 +91,9 @@ class LanguageModel:
         self.stop_ids = frozenset(_end_ids(checkpoint) if stop_ids is None else stop_ids)
         self._grammars = Grammars(lambda: checkpoint.tokenizer, self.stop_ids)
         self._engine: Engine
-        fits_vllm = not self._own and (vllm_model or not load)
+        fits_vllm = vllm_model or not (load or self._own)
+        if self._own and args["engine"] != "vllm":
+            fits_vllm = False  # Plugins cost vLLM its graphs and its prefix cache.
         if args["engine"] == "vllm" and not fits_vllm:
             raise invalid("this model runs on `engine: torch` only")
         if fits_vllm and wants_vllm(args["engine"], checkpoint.device):

@@ -75,7 +75,9 @@ class Positions(ModelPlugin):
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
         rows: list[int] = []
-        for slot, positions in zip(batch.slots, batch.positions, strict=True):
+        for slot, span, positions in zip(batch.slots, batch.rows, batch.positions, strict=True):
+            if gap := span.start * self._axes - len(rows):  # On vLLM, some rows are no slot's.
+                rows += [0] * gap
             prompt, shift = self._slots[slot]
             given = prompt.positions
             for at in positions:

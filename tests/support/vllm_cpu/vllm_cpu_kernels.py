@@ -4,7 +4,7 @@ vLLM loads this as a plugin in each of its processes. Its scheduler, runner and 
 """
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 
 def map_slots(table, requests, starts, positions):
@@ -46,6 +46,15 @@ def attend(*, query, key_cache, value_cache, output, block_table, scale, **step)
         )[0].transpose(0, 1)
 
 
+def mix_experts(output, rows, gate_up, down, bias, last_bias, weights, chosen, act, isa, early):
+    assert act == "silu" and bias is None and last_bias is None and not early
+    output.zero_()
+    for expert in chosen.unique().tolist():
+        at, place = (chosen == expert).nonzero().T
+        gate, up = (rows[at] @ gate_up[expert].T).chunk(2, dim=-1)
+        output[at] += weights[at, place, None] * ((silu(gate) * up) @ down[expert].T)
+
+
 def draw(logits, seeds):
     tokens = [
         torch.multinomial(row.softmax(0), 1, generator=torch.Generator().manual_seed(seed))
@@ -77,6 +86,7 @@ def with_rewinding(add_request):
 def install():
     from vllm import ModelRegistry, _custom_ops
     from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.gpu_input_batch import InputBatch
@@ -97,6 +107,8 @@ def install():
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **step: None
     _custom_ops.cpu_attn_reshape_and_cache = store
     _custom_ops.cpu_attention_with_kv_cache = attend
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
+    cpu_moe.cpu_fused_moe = mix_experts
 
     # vLLM's own class. Given by name, it would be inspected in one more slow process.
     from vllm.model_executor.models.llama import LlamaForCausalLM

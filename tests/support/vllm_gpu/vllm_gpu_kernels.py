@@ -2,8 +2,6 @@
 
 import torch
 
-# Layers look these up as they are built. With `custom_ops: [none]` they call none of them.
-LOOKED_UP = ("silu_and_mul", "gelu_and_mul")
 # Whether there is a kernel for some quantized format.
 QUESTIONS = (
     "cutlass_group_gemm_supported",
@@ -39,11 +37,46 @@ def penalise(logits, in_prompt, in_answer, penalties):
     logits.copy_(torch.where(logits > 0, logits / factor, logits * factor))
 
 
-native = torch.ops._C
+def gate_by_silu(output, rows):
+    gate, up = rows.chunk(2, dim=-1)
+    output.copy_(torch.nn.functional.silu(gate) * up)
+
+
+def choose_experts(weights, chosen, places, logits, renormalize, bias, is_padding):
+    assert bias is None
+    best = logits.float().softmax(-1).topk(chosen.shape[1])
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    chosen.copy_(best.indices)
+
+
+def group_by_expert(chosen, experts, block, order, owners, total, *unused):
+    """Lists the choices in blocks of one expert each. An index past the last is padding."""
+    assert all(each is None for each in unused)
+    order.fill_(chosen.numel())
+    owners.fill_(-1)
+    end = 0
+    for expert in range(experts):
+        (own,) = (chosen.flatten() == expert).nonzero().T
+        blocks = -(-len(own) // block)
+        order[end * block :][: len(own)] = own
+        owners[end : end + blocks] = expert
+        end += blocks
+    total.fill_(end * block)
+
+
+def sum_experts(parts, output, *unused):
+    assert all(each is None for each in unused)
+    output.copy_(parts.sum(1))
+
+
+native, for_experts = torch.ops._C, torch.ops._moe_C
 native.get_cuda_view_from_cpu_tensor = view_on_gpu
 native.weak_ref_tensor = lambda tensor: tensor
 native.apply_repetition_penalties_ = penalise
-for name in LOOKED_UP:
-    setattr(native, name, None)
+native.silu_and_mul = gate_by_silu
+native.gelu_and_mul = None  # only looked up, with `custom_ops: [none]`
+for_experts.topk_softmax = choose_experts
+for_experts.moe_align_block_size = group_by_expert
+for_experts.moe_sum = sum_experts
 for name in QUESTIONS:
     setattr(native, name, lambda *about: False)

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from grpc import StatusCode
 from vllm.engine.protocol import StreamingInput
@@ -29,8 +30,9 @@ from stagemesh_services.engines.interface import (
     Token,
     check_prompt,
 )
-from stagemesh_services.engines.vllm.channel import Mailbox, deliver, pack, unpack
+from stagemesh_services.engines.vllm.channel import Mailbox, deliver, unpack
 from stagemesh_services.engines.vllm.lifeline import Lifelines
+from stagemesh_services.engines.vllm.pickling import dumps
 from stagemesh_services.engines.vllm.start import start
 from stagemesh_services.engines.vllm.translate import (
     as_mesh_error,
@@ -282,12 +284,14 @@ class _Session:
 
     async def _add_slot(self) -> None:
         if self._adding is None:
-            request = pack([self._request.id, self._request.params, self._request.data])
-            call = self._engine.llm.collective_rpc("add_slot", args=(self._slot, request))
-            self._adding = self._engine._spawn(call)
+            self._adding = self._engine._spawn(self._send_request())
         # On every turn, since the one that asked may have been interrupted before the reply.
         for reply in await asyncio.shield(self._adding):
             unpack(reply)
+
+    async def _send_request(self) -> list[bytes]:
+        request = await asyncio.to_thread(dumps, self._request, np.ndarray)  # It may be large.
+        return await self._engine.llm.collective_rpc("add_slot", args=(self._slot, request))
 
     async def _remove_slot(self, adding: asyncio.Task[Any]) -> None:
         with suppress(EngineDeadError):

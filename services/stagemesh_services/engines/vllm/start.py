@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import socket
 import tempfile
@@ -25,6 +24,7 @@ from stagemesh_services.engines.vllm import flashinfer
 from stagemesh_services.engines.vllm.arguments import engine_arguments, with_share
 from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE
 from stagemesh_services.engines.vllm.lifeline import Lifelines
+from stagemesh_services.engines.vllm.pickling import dumps
 
 _SCHEDULER = "stagemesh_services.engines.vllm.scheduler.with_grammars"
 
@@ -78,7 +78,8 @@ def start(
         listener.listen()
         # Not in additional_config, which is part of the key of vLLM's compilation cache.
         os.environ[FOLDER_VARIABLE] = folder
-        ours = {"models": models, "hooks": dataclasses.asdict(hooks)}
+        Path(folder, "hooks").write_bytes(dumps(hooks))
+        ours = {"models": models}
         arguments["additional_config"] = arguments.get("additional_config", {}) | {
             "stagemesh": ours
         }

@@ -6,6 +6,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import pickle
 import pkgutil
 import signal
 import socket
@@ -19,11 +20,10 @@ from vllm import ModelRegistry
 from vllm.platforms import current_platform
 
 from stagemesh.errors import MeshError
-from stagemesh.pipeline.spec import CodeSpec
-from stagemesh.plugin import Batch, PluginRequest
+from stagemesh.plugin import Batch
 from stagemesh_services.engines.hooks import Hooks, HookSettings, as_failure
 from stagemesh_services.engines.vllm import flashinfer
-from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE, frame, pack, unpack
+from stagemesh_services.engines.vllm.channel import FOLDER_VARIABLE, frame, pack
 
 # Before vLLM's worker, some of whose modules import FlashInfer if they can.
 flashinfer.hide_if_unusable()
@@ -54,10 +54,7 @@ class Worker(BaseWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        given = self._settings["hooks"]
-        settings = HookSettings(
-            **given | {"plugin": given["plugin"] and CodeSpec(**given["plugin"])}
-        )
+        settings: HookSettings = pickle.loads((self._folder / "hooks").read_bytes())
         if not settings:
             return
         model = self.get_model()
@@ -86,7 +83,7 @@ class Worker(BaseWorker):
 
     def add_slot(self, slot: int, request: bytes) -> bytes:
         try:
-            self._hooks.add(slot, PluginRequest(*unpack(request)))
+            self._hooks.add(slot, pickle.loads(request))
         except Exception as error:
             return pack(as_failure(error))
         return pack(None)

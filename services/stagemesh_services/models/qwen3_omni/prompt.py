@@ -97,10 +97,8 @@ class Deepstack(ModelPlugin):
     Every step gets a tensor for all of its rows, so one with a picture runs as any other does.
     """
 
-    def __init__(self, layers: Any, levels: int) -> None:
-        # transformers' own picks rows by a mask, which waits for the GPU.
-        layers._deepstack_process = lambda hidden, mask, added: hidden + added
-        self._levels, self._row = levels, layers.get_input_embeddings().weight[:1].clone()
+    def __init__(self, embeddings: torch.Tensor, levels: int) -> None:
+        self._levels, self._row = levels, embeddings[:1].clone()
         # For each slot that has pictures: the rows that each fills, and what it adds.
         self._pictures: dict[int, list[tuple[int, int, torch.Tensor]]] = {}
 
@@ -118,7 +116,7 @@ class Deepstack(ModelPlugin):
         return Sharing()  # The keys of a picture's rows stand for all that is made of it.
 
     def prepare_extra_inputs(self, batch: Batch) -> dict[str, Any]:
-        added = self._row.new_zeros(self._levels, *batch.embeds.shape)
+        added = batch.embeds.new_zeros(self._levels, *batch.embeds.shape)
         slots = zip(batch.slots, batch.rows, batch.positions, strict=True)
         for slot, rows, at in slots if self._pictures else ():
             for start, end, levels in self._pictures.get(slot, ()):

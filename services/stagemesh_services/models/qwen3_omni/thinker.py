@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -20,7 +21,12 @@ from stagemesh_services.kit import (
     MediaCache,
     run_stage,
 )
-from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, load_part, rehearses
+from stagemesh_services.models.qwen3_omni.network import (
+    MODEL_TYPE,
+    load_encoders,
+    load_part,
+    rehearses,
+)
 from stagemesh_services.models.qwen3_omni.prompt import (
     FEW_ROWS,
     Deepstack,
@@ -47,8 +53,11 @@ class Thinker:
     internal = ("embeds", *(f"data.{name}" for name in _CONTEXT))
     reference = REFERENCE
     args: ClassVar = {
-        n: p for n, p in LanguageModel.torch_args.items() if not n.startswith("hidden_")
-    } | MediaCache.args
+        **{n: p for n, p in LanguageModel.args.items() if not n.startswith("hidden_")},
+        # vLLM only when it is asked for: there it has neither graphs nor a prefix cache.
+        "engine": replace(LanguageModel.args["engine"], default="torch"),
+        **MediaCache.args,
+    }
     params = ChatModel.params
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
@@ -60,17 +69,27 @@ class Thinker:
             checkpoint.generation_config.do_sample = True
         layer = config.talker_config.accept_hidden_layer if self._speaks else None
         args = args | {"hidden_states": self._speaks, "hidden_layer": layer}
-        thinker = load_part(checkpoint, "thinker")
+        options: dict[str, Any] = {"position_axes": 3}
+        if args["engine"] == "vllm":
+            thinker, embeddings = load_encoders(checkpoint, args["load_format"] == "dummy")
+            torch.cuda.empty_cache()  # of the weights' copies
+            options["vllm_model"] = f"{__package__}.vllm_model:Qwen3OmniThinkerText"
+        else:
+            thinker = load_part(checkpoint, "thinker")
+            # transformers' own picks rows by a mask, which waits for the GPU.
+            thinker.model._deepstack_process = lambda hidden, mask, added: hidden + added
+            embeddings = thinker.model.get_input_embeddings().weight
+            options["load"] = partial(CausalModel, thinker.model, thinker.lm_head)
         # Before the engine, which sizes its cache by the memory that their graphs leave.
         self._senses = Senses(checkpoint, thinker, args)
-        network = CausalModel(thinker.model, thinker.lm_head)
-        plugin = Deepstack(thinker.model, len(thinker.visual.deepstack_visual_indexes))
-        self._chat = ChatModel(checkpoint, args, lambda: network, plugin=plugin, position_axes=3)
+        plugin = Deepstack(embeddings, len(thinker.visual.deepstack_visual_indexes))
+        args = {name: value for name, value in args.items() if name not in MediaCache.args}
+        self._chat = ChatModel(checkpoint, args, plugin=plugin, **options)
         self._chat.model.stop_ids |= {config.im_end_token_id}
         self.watch, self.close = self._chat.watch, self._chat.close
         self._rehearses = rehearses(device, args, self._chat.model)
         # On the host: reading one row from a GPU would wait for the step that is running there.
-        self._embeddings = network.get_input_embeddings().weight.cpu()
+        self._embeddings = embeddings.cpu()
         marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
         self._marks = self._embeddings[marks if self._speaks else []]
 

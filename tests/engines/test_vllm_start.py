@@ -13,7 +13,8 @@ import tiny
 import vllm_on_cpu
 from paths import ROOT
 from stagemesh import MeshError
-from stagemesh_services.kit import Checkpoint
+from stagemesh.params import resolve
+from stagemesh_services.kit import Checkpoint, LanguageModel
 
 pytestmark = vllm_on_cpu.needs_vllm
 
@@ -114,6 +115,12 @@ def test_vllm_starts_on_a_card_that_others_use(given, held, gib):
         request_memory(card, CacheConfig(**with_share({}, held)))
     with pytest.raises(MeshError, match=r"is 0\.25, but the stage has 0\.300 of its GPU"):
         with_share({"gpu_memory_utilization": 0.25}, 0.3)
+
+
+def test_a_vllm_for_cpus_does_not_serve_a_stage_that_has_a_gpu(tmp_path):
+    args = resolve(LanguageModel.args, {"engine": "vllm", "dtype": "float32"})
+    with pytest.raises(MeshError, match="this vLLM runs on a CPU, and the stage has a GPU"):
+        LanguageModel(Checkpoint(tiny.causal_checkpoint(tmp_path), "cuda", args), args)
 
 
 @pytest.mark.models

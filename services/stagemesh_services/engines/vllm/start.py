@@ -66,6 +66,8 @@ def start(
     arguments = engine_arguments(given, model_defaults, hooks, gpus)
     if device == "cpu" and not current_platform.is_cpu():
         raise invalid("this build of vLLM needs a GPU, and the stage has none; use `engine: torch`")
+    if device != "cpu" and current_platform.is_cpu():
+        raise invalid("this vLLM runs on a CPU, and the stage has a GPU; use `engine: torch`")
     if gpus:
         arguments = with_share(arguments, _share_held())
     flashinfer.refuse_if_asked_for(arguments)

@@ -40,7 +40,6 @@ from engine_kit import (
 )
 from meshes import (
     Talk,
-    background,
     events,
     eventually,
     failure,
@@ -61,12 +60,12 @@ RANKS = 1 if vllm_kit.ON_GPU else 2
 
 @pytest.fixture(scope="module", params=vllm_on_cpu.ENGINES)
 def mesh(request, tmp_path_factory):
-    """`plain` has no hooks; `probed` feeds `relay`; `steered` has no supervisor."""
+    """`plain` has no hooks; `probed` feeds `relay`; it and `steered` have no supervisor."""
     folder, engine = tmp_path_factory.mktemp("engines"), request.param
     (folder / "plugins.py").symlink_to(SUPPORT / "plugins.py")
     (folder / "steering.py").symlink_to(ROOT / "examples" / "steering.py")
     checkpoint = tiny.causal_checkpoint(folder / "model", **SHAPE)
-    log, address = folder / "log", free_address()
+    log, apart = folder / "log", {"probed": free_address(), "steered": free_address()}
 
     def chat(args, vllm_args, **keys):
         args = {"dtype": "float32", "max_batch_size": BATCH, "prefill_tokens": 32} | args
@@ -88,24 +87,23 @@ def mesh(request, tmp_path_factory):
             {"hidden_states": True, "kv_cache_mib": (1 + (engine == "vllm")) * HEAD // 16},
             {},
             plugin={"uses": "plugins:Probe", "args": {"log": str(log)}},
+            address=apart["probed"],
         ),
-        "relay": {"uses": "plugins:relay", "output": "data"},
+        "relay": {"uses": "plugins:relay", "devices": "cpu", "output": "data"},
         "steered": chat(
             {"hidden_states": True, "hidden_layer": 1},
             {"tensor_parallel_size": RANKS},
             plugin={"uses": "steering:Steering", "args": {"layer": 0}},
-            address=address,
+            address=apart["steered"],
         ),
     }
     path = write_pipeline(folder, stages, ["probed relay"], limits={"max_buffer_mb": 8})
     with ExitStack() as stack:
         stack.enter_context(vllm_kit.environment())
-        alone = stack.enter_context(
-            background("stage", path, "steered", "--listen", address, "--http", "127.0.0.1:0")
-        )
+        probed, alone = (stack.enter_context(vllm_kit.apart(path, *each)) for each in apart.items())
         client = stack.enter_context(stagemesh.launch(path))
+        eventually(lambda: is_ready(client) or probed.poll() or alone.poll(), seconds=800)
         when_ready = events(log)
-        eventually(lambda: is_ready(client) or alone.poll(), seconds=800)
         yield SimpleNamespace(
             client=client, engine=engine, log=log, when_ready=when_ready, alone=alone
         )

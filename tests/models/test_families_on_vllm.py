@@ -9,7 +9,7 @@ import stagemesh
 import vision_kit
 import vllm_kit
 import vllm_on_cpu
-from meshes import Talk, wait_until_idle, write_pipeline
+from meshes import Talk, eventually, free_address, is_ready, wait_until_idle, write_pipeline
 from stage_calls import ids_of, text_of
 from stagemesh import Chunk
 from stagemesh_services.media.images import encode_png
@@ -33,17 +33,29 @@ def mesh(tmp_path_factory, smolvlm):
     spark_args |= {"hf_overrides": {"max_position_embeddings": LONG}, "kv_cache_mib": 16}
     answer_args["hf_overrides"] = {"text_config": {"max_position_embeddings": 400}}
     if vllm_kit.ON_GPU and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "0":
-        # This one engine sizes its cache by its share, with the others' memory coming and going.
+        # This one measures what its share leaves for a cache, and then takes little of that.
         del answer_args["kv_cache_mib"]
-        answer_args["gpu_memory_utilization"] = 0.4
+        answer_args |= {"gpu_memory_utilization": 0.4, "num_gpu_blocks_override": 1024}
     on_cpu = {"devices": "cpu", "args": {"dtype": "float32"}}
+    address = free_address()
     stages = {
-        "spark": {"uses": "spark", "model": spark, "args": spark_args, **on_vllm},
+        "spark": {
+            "uses": "spark",
+            "model": spark,
+            "args": spark_args,
+            "address": address,
+            **on_vllm,
+        },
         "see": {"uses": "smolvlm_encoder", "model": smolvlm, **on_cpu},
         "answer": {"uses": "smolvlm_language", "model": smolvlm, "args": answer_args, **on_vllm},
     }
     path = write_pipeline(tmp_path_factory.mktemp("mesh"), stages, ["see answer"])
-    with vllm_kit.environment(), stagemesh.launch(path) as client:
+    with (
+        vllm_kit.environment(),
+        vllm_kit.apart(path, "spark", address) as process,
+        stagemesh.launch(path) as client,
+    ):
+        eventually(lambda: is_ready(client) or process.poll(), seconds=280)
         yield client
 
 

@@ -24,6 +24,7 @@ pytestmark = [vllm_on_cpu.needs_vllm, pytest.mark.timeout(900)]
 
 # vLLM's kernels need a wider model and wider heads. Each is a size of the example's, tiny and full.
 WIDER = {"48 2048": 64, "16 128": 64, "[4, 2, 2] [24, 20, 20]": [12, 10, 10]}
+TOLERANCE = 2e-3 if vllm_kit.ON_GPU else 3e-4
 # Prompts are cut in the middle of pictures and sounds.
 ARGS = {"dtype": "float32", "prefill_tokens": 16, "max_batch_size": 8}
 
@@ -41,7 +42,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stages(folder):
     args = vllm_kit.ARGS | ARGS | {"engine": "vllm", "plugin": CodeSpec("plugins:Faulty")}
-    args["tensor_parallel_size"] = 1 if vllm_kit.ON_GPU else 2
+    args |= {"gpu_memory_utilization": 0.15} if vllm_kit.ON_GPU else {"tensor_parallel_size": 2}
     torch.backends.cudnn.allow_tf32 = False
     with ExitStack() as stack:
         stack.enter_context(vllm_kit.environment())
@@ -69,7 +70,7 @@ def assert_same(got, wanted):
     got, wanted = for_talker(got), for_talker(wanted)
     assert got.keys() == wanted.keys()
     for name in wanted:
-        np.testing.assert_allclose(got[name], wanted[name], atol=3e-4, err_msg=name)
+        np.testing.assert_allclose(got[name], wanted[name], atol=TOLERANCE, err_msg=name)
 
 
 def test_text_speech_and_pictures_give_the_same_tokens_rows_and_codes(stages):

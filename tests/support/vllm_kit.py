@@ -6,6 +6,7 @@ import os
 import pytest
 
 import vllm_on_cpu
+from meshes import background
 
 ON_GPU = os.environ.get("STAGEMESH_TEST_VLLM") == "gpu"
 # For a stage's `devices`, and for a `Checkpoint`.
@@ -41,3 +42,8 @@ def _gpu_environment():
 
 
 environment = _gpu_environment if ON_GPU else vllm_on_cpu.environment
+
+
+def apart(path, stage, address):
+    """Runs a stage that has an `address`. A launch would load those on a GPU one after another."""
+    return background("stage", path, stage, "--listen", address, "--http", "127.0.0.1:0")

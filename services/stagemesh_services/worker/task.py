@@ -28,6 +28,13 @@ log = logging.getLogger(__name__)
 _TURN_SECONDS = 0.002
 
 
+def _loop_turn() -> list[bool]:
+    """A list that is empty once the event loop has gone round."""
+    turn = [True]
+    asyncio.get_running_loop().call_soon(turn.clear)
+    return turn
+
+
 class Ticket(NamedTuple):
     """What is the same for a request in every stage."""
 
@@ -149,7 +156,7 @@ class StageTask:
 
     async def _pump(self, chunks: AsyncGenerator[Chunk, None]) -> None:
         emit, clock = self.outlet.emit, time.monotonic
-        due = clock() + _TURN_SECONDS
+        due, turn = clock() + _TURN_SECONDS, _loop_turn()
         advance = chunks.__anext__()
         try:
             while True:
@@ -162,8 +169,9 @@ class StageTask:
                 try:
                     await emit(chunk)
                     if clock() > due:
-                        await asyncio.sleep(0)
-                        due = clock() + _TURN_SECONDS
+                        if turn:  # Otherwise the stage has awaited meanwhile.
+                            await asyncio.sleep(0)
+                        due, turn = clock() + _TURN_SECONDS, _loop_turn()
                     advance = chunks.__anext__()
                 except asyncio.CancelledError as cancelled:
                     # A stage that is paused at a yield hears of it as one that awaits does.

@@ -134,6 +134,13 @@ def test_only_parts_that_compute_the_same_are_fused(family, rotary, norm):
     assert_near(model(ids).logits, wanted, torch.float32)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("writes", "reads"), [(70, 100), (5, 2100)])
+def test_one_rows_product_equals_torchs(writes, reads, dtype):
+    inputs = [torch.randn(each).to(DEVICE, dtype) for each in [(1, reads), (writes, reads), writes]]
+    assert_near(kernels.linear(*inputs), torch.nn.functional.linear(*inputs), dtype)
+
+
 def fused_blocks(family, dtype=torch.float32, **settings):
     """The model, and whether its attention, its MLP and its whole layer were replaced."""
     model = tiny.causal_model(family, head_dim=16, num_hidden_layers=1, **settings)

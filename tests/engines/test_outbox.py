@@ -47,8 +47,10 @@ def test_only_speech_that_is_ahead_and_goes_on_is_held(may_hold, slack, is_heard
     assert asyncio.run(run()) == (([], results) if is_held else (results, []))
 
 
-@pytest.mark.parametrize(("readers", "each_step"), [(60, 60), (128, 64), (400, 100)])
-def test_many_readers_of_text_take_turns_but_no_first_or_last_token_waits(readers, each_step):
+@pytest.mark.parametrize(
+    ("readers", "seconds", "turns"), [(30, 0.001, 1), (64, 0.001, 2), (400, 0.02, 4), (400, 1, 1)]
+)
+def test_many_readers_of_text_take_turns_but_no_first_or_last_token_waits(readers, seconds, turns):
     async def run():
         outbox = Outbox(may_hold=True, holds_text=True)
         got = {job_with(float("inf"), is_heard=False): [] for _ in range(readers)}
@@ -64,9 +66,9 @@ def test_many_readers_of_text_take_turns_but_no_first_or_last_token_waits(reader
         for number, token in enumerate(tokens):
             outbox.send_or_hold([(job, token) for job in got])
             assert await woken() == (readers if token in (tokens[0], LAST) else 0)
-            outbox.send_next()
-            assert await woken() == each_step or number < 5 or token is LAST
-            assert min(job.read for job in got) >= number - 2
+            outbox.send_next(seconds)
+            assert await woken() == readers // turns or number < 5 or token is LAST
+            assert min(job.read for job in got) > number + 1 - turns
         assert list(got.values()) == [tokens] * readers
 
     tokens = [*map(Token, range(12)), LAST]

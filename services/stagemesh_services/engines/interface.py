@@ -39,6 +39,12 @@ class Sampling:
     # In llguidance's Lark. It ends in one of `stop_ids`.
     grammar: str = ""
 
+    @property
+    def adjusts(self) -> bool:
+        """Whether it has a bias or a penalty."""
+        offsets = self.logit_bias or self.presence_penalty or self.frequency_penalty
+        return self.repetition_penalty != 1 or bool(offsets)
+
 
 class Logprobs(NamedTuple):
     """Log probabilities after plugins and the grammar, and before all the rest of `Sampling`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ _SHORTEST_SPAN = 64
 _QUERIES_AT_ONCE = 4
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """The tokens that one sequence adds in a step. `start` is the position of the first."""
 
     token_ids: list[int]
@@ -84,7 +86,7 @@ class PackedBatch:
         self.last_rows = self._tensor([row - 1 for row in self._first_rows[1:]])
         # For each of the cache's groups of layers, the pieces with the pages that it has for them.
         self._paged = [pieces] + [
-            [each._replace(blocks=cache.pages[each.blocks, group].tolist()) for each in pieces]
+            [replace(each, blocks=cache.pages[each.blocks, group].tolist()) for each in pieces]
             for group in range(1, cache.groups)
         ]
         self._cells = [self._tensor([at for p in own for at in p.cells]) for own in self._paged]

@@ -62,7 +62,8 @@ class Hits:
     def skipped(self, job: Job, count: int) -> list[StepOutput]:
         """Counts what a job skipped before the `count` tokens just run, and gives its states."""
         start, reached = job.sequence.cached, job.reached
-        job.reached = max(reached, start + count)
+        if reached < start + count:
+            job.reached = start + count
         if start <= reached:
             return []
         job.meter.cached_tokens += max(0, min(start, len(job.prompt)) - reached)

@@ -18,7 +18,7 @@ from stagemesh_services.engines.torch.sampler import Seen
 MAX_FORCED = 7
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A session's tokens. The first `cached` have their keys and values in `blocks`."""
 

@@ -16,8 +16,8 @@ from stagemesh_services.engines.torch.job import Job
 Result = tuple[Job, Token | Exception]
 
 # Waking a reader costs the host several times what one more token for it does. So where more than
-# this many wait in the middle of a text, they take turns, and each waits for at most so many steps.
-_READERS_A_STEP, _MOST_TURNS = 64, 4
+# this many wait in the middle of a text, they take turns, within so many steps and seconds.
+_READERS_A_STEP, _MOST_TURNS, _MOST_SECONDS = 32, 8, 0.08
 
 
 class Outbox:
@@ -39,11 +39,12 @@ class Outbox:
             self._held.setdefault(job, []).append(result)
         self._deliver(list(self._held))
 
-    def send_next(self) -> None:
+    def send_next(self, step_seconds: float) -> None:
         """Those whose turn it is, once a step has been launched."""
+        turns = max(1, int(_MOST_SECONDS / max(step_seconds, _MOST_SECONDS / _MOST_TURNS)))
         texts = [job for job in self._held if not job.urgency.is_heard]
-        count = max(_READERS_A_STEP, -(-len(texts) // _MOST_TURNS))
-        later = {job for job in texts[count:] if len(self._held[job]) < _MOST_TURNS}
+        count = max(_READERS_A_STEP, -(-len(texts) // turns))
+        later = {job for job in texts[count:] if len(self._held[job]) < turns}
         self._deliver([job for job in self._held if job not in later])
 
     def send_or_hold(self, results: list[Result]) -> None:

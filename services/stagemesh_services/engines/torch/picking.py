@@ -30,12 +30,16 @@ class Picks:
         outputs: Outputs | None,
     ) -> None:
         # The others are in the middle of a prompt or of a replay, and their tokens are dropped.
-        self.due = due = {
-            row: job
-            for row, (job, count) in enumerate(step)
-            if count == job.sequence.uncached and not job.is_over
-        }
-        matchers = {row: job.matcher for row, job in due.items() if job.matcher}
+        self.due: dict[int, Job] = {}
+        draws, matchers, counts = [_DROPPED] * len(step), {}, {}
+        for row, (job, count) in enumerate(step):
+            if count == job.sequence.uncached and not job.is_over:
+                self.due[row], how = job, job.sampling
+                draws[row] = Draw(how, job.sequence.tokens, job.seed, job.written, job.seen)
+                if job.matcher:
+                    matchers[row] = job.matcher
+                if how.logprobs is not None:
+                    counts[row] = how.logprobs
         self._failures: dict[int, MeshError] = {}
         if grammars and matchers:
             masks = torch.empty(
@@ -46,13 +50,9 @@ class Picks:
             runner.restrict(logits, list(matchers), masks)
             broken = {row: each for row, each in matchers.items() if each.error}
             self._failures = {r: grammars.failure(m.grammar, m.error) for r, m in broken.items()}
-        counts = {row: n for row, job in due.items() if (n := job.sampling.logprobs) is not None}
         self._scores = Scores(logits, counts) if counts else None
-        draws = [_DROPPED] * len(step)
-        for row, job in due.items():
-            draws[row] = Draw(job.sampling, job.sequence.tokens, job.seed, job.written, job.seen)
         self.sampled = sampled = runner.sample(logits, draws)
-        if outputs and due:
+        if outputs and self.due:
             outputs.draw_frames(sampled)
         wanted = (sampled, *(self._scores.picked(sampled) if self._scores else ()))
         self._copies = [each.to("cpu", non_blocking=True, copy=True) for each in wanted]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ class Seen:
         return self._ids
 
 
-class Draw(NamedTuple):
+@dataclass(slots=True)
+class Draw:
     """What one pick needs: the settings, the sequence so far, and the request's seed."""
 
     sampling: Sampling

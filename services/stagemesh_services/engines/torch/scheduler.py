@@ -10,6 +10,7 @@ from collections.abc import Callable
 from stagemesh.urgency import LOW
 from stagemesh_services.engines.interface import shared_start
 from stagemesh_services.engines.torch.job import Job, Sequence
+from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS
 from stagemesh_services.engines.torch.pace import Pace
 from stagemesh_services.engines.torch.prefix_cache import PrefixCache
 
@@ -82,8 +83,10 @@ class Scheduler:
     def confirm(self, sequence: Sequence) -> None:
         """They have run and gave finite logits, so others may have them."""
         sequence.unchecked_from = None
-        sequence.given = max(sequence.given, sequence.cached)
-        self._cache.file(sequence)
+        if sequence.given < sequence.cached:
+            sequence.given = sequence.cached
+        if sequence.cached >= (sequence.filed + 1) * BLOCK_TOKENS:
+            self._cache.file(sequence)
 
     def jobs(self) -> list[Job]:
         return [*self.running, *self.waiting, *self.paused]
@@ -92,6 +95,9 @@ class Scheduler:
         """The jobs of the next step, each with the number of its tokens to run."""
         self._began = now = self._clock()
         self._pause_and_resume()
+        if not self.waiting and all(map(self._goes_on, self.running)):
+            self.prompt_tokens = 0
+            return [(job, 1) for job in self.running]
         ranks = {job: job.urgency.rank(now) for job in (*self.running, *self.waiting)}
         self.running.sort(key=ranks.__getitem__)
         # At every step, since a request that came with it may be reading the same start.
@@ -101,6 +107,13 @@ class Scheduler:
         if self.waiting:
             self._admit(sorted(ranks, key=ranks.__getitem__))
         return self._fill_step(now)
+
+    def _goes_on(self, job: Job) -> bool:
+        """Whether it has only its next token to run, and no listener. Then its rank is the same."""
+        sequence, urgency = job.sequence, job.urgency
+        if sequence.uncached > 1 or urgency.is_heard or urgency.runs_out_at < math.inf:
+            return False
+        return not self._cache.lacks(sequence) or self._reserve(job)
 
     def _admit(self, ranked: list[Job]) -> None:
         """Gives the batch's places to the most urgent jobs that the cache has room for."""

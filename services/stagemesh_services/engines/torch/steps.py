@@ -92,7 +92,7 @@ class Steps:
         """Waits for the step under way, if there is one, and hands on its results."""
         if (flight := self._flight) is None:
             return
-        self._outbox.send_next()  # Their readers work while the GPU does.
+        self._outbox.send_next(self.seconds)  # Their readers work while the GPU does.
         outcomes: list[tuple[Pick, StepOutput | None]]
         try:
             picks, outputs = flight.picks.wait(), flight.outputs

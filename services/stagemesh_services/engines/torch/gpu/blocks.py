@@ -76,6 +76,8 @@ class Gated:
         else:
             inner = kernels.gated(module.gate_proj(states), module.up_proj(states))
             if onto is not None and type(down) is nn.Linear and down.bias is None:
+                if inner.shape[1] == 1:
+                    return kernels.linear(inner, down.weight, onto[0, 0])
                 return onto[0].addmm_(inner[0], down.weight.T)[None]
             result = down(inner)
         return result if onto is None else onto + result

@@ -12,12 +12,14 @@ serves any number of rows, and nothing is copied for it.
 
 from __future__ import annotations
 
-import numpy as np
+import struct
+
 import torch
 import triton
 import triton.language as tl
 
-ROW = np.dtype([("seed", "i8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i8")])
+# A seed, a temperature, top_p and top_k.
+ROW = struct.Struct("qffq")
 # `settings` are int64: the logits' address, the number of rows, and then each ROW.
 HEADER = 2
 _COLUMNS = 1024
@@ -176,7 +178,10 @@ def _race(
                 scores = tl.where(is_kept, scores, float("-inf"))
             if tl.max(scores, 0) > float("-inf"):
                 # Gumbel noise from a counter: it depends on the seed and the token alone.
-                scores -= temperature * tl.log(-tl.log(tl.maximum(tl.rand(seed, at), 1e-10)))
+                quarter = tl.program_id(0) * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)
+                a, b, c, d = tl.rand4x(seed, quarter)
+                uniform = tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), [COLUMNS])
+                scores -= temperature * tl.log(-tl.log(tl.maximum(uniform, 1e-10)))
         best, place = tl.max(scores, 0), row * CHUNKS + tl.program_id(0)
         tl.store(sums + place, best)
         tl.store(marks + place, tl.min(tl.where(scores == best, at, WIDTH), 0))

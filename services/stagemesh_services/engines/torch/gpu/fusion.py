@@ -26,20 +26,13 @@ _ROTARY = "apply_rotary_pos_emb"
 
 @torch.no_grad()
 def fuse(model: nn.Module) -> None:
+    parts = _linear, _norm, _attention, _router, _experts
     for module in reversed(list(model.modules())):  # A block's parts come before it.
         if "forward" in vars(module):
             continue
         for names in _SIBLINGS:
             _merge([getattr(module, name, None) for name in names])
-        for recognise in (
-            _norm,
-            _attention,
-            _router,
-            _experts,
-            blocks.attention,
-            blocks.mlp,
-            blocks.layer,
-        ):
+        for recognise in (*parts, blocks.attention, blocks.mlp, blocks.layer):
             if forward := recognise(module):
                 module.forward = forward
 
@@ -84,11 +77,19 @@ class _Merged:
 
     def part(self, index: int, states: torch.Tensor) -> torch.Tensor:
         if index == 0:
-            parts = linear(states, self._weight, self._bias).split_with_sizes(self._widths, -1)
+            parts = kernels.linear(states, self._weight, self._bias).split_with_sizes(
+                self._widths, -1
+            )
             self._ready = {at: (states, part) for at, part in enumerate(parts)}
         given, part = self._ready.pop(index, (None, states))
         own = self._linears[index]
         return part if given is states else linear(states, own.weight, own.bias)
+
+
+def _linear(module: Any) -> Callable[..., Any] | None:
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
+        return None
+    return lambda states: kernels.linear(states, module.weight, module.bias)
 
 
 def _norm(module: Any) -> Callable[..., Any] | None:

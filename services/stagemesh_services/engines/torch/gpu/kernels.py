@@ -14,6 +14,7 @@ MOST_EXPERT_ROWS = 16
 # Narrow rows share a program up to this many numbers, or a prompt would start tens of thousands.
 _SHARED_NUMBERS = 1024
 _GATED_COLUMNS = 2048
+_PRODUCT_NUMBERS, _PRODUCT_DEPTH = 4096, 2048
 _MASKED_COLUMNS = 4096
 
 
@@ -42,6 +43,23 @@ def add_rms_norm(
         *(epsilon, width, padded, together),
     )
     return total, output
+
+
+def linear(
+    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """As torch's. For one row, plain sums read the weights faster than cuBLAS's tiles do."""
+    writes, reads = weight.shape
+    is_plain = weight.is_contiguous() and states.is_contiguous() and states.dtype == weight.dtype
+    if not (is_plain and states.numel() == states.shape[-1] == reads):
+        return torch.nn.functional.linear(states, weight, bias)
+    output = states.new_empty(*states.shape[:-1], writes)
+    depth = min(triton.next_power_of_2(reads), _PRODUCT_DEPTH)
+    columns = _PRODUCT_NUMBERS // depth
+    _one_row[(triton.cdiv(writes, columns),)](
+        states, weight, bias, output, reads, writes, columns, depth
+    )
+    return output
 
 
 def gated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -134,6 +152,24 @@ def _rms_norm(
     factors = tl.load(weight + at, inside, 0.0).to(tl.float32)
     values = values * tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + EPSILON)
     tl.store(output + place, values * factors, wanted)
+
+
+@triton.jit
+def _one_row(
+    states, weight, bias, output,
+    READS: tl.constexpr, WRITES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    live, rows = column < WRITES, weight + column[:, None].to(tl.int64) * READS
+    sums = tl.zeros([COLUMNS, DEPTH], tl.float32)
+    for base in range(0, READS, DEPTH):
+        at = base + tl.arange(0, DEPTH)[None, :]
+        part = tl.load(rows + at, live[:, None] & (at < READS), 0.0, eviction_policy="evict_first")
+        sums += part.to(tl.float32) * tl.load(states + at, at < READS, 0.0).to(tl.float32)
+    result = tl.sum(sums, 1)
+    if bias is not None:
+        result += tl.load(bias + column, live, 0.0)
+    tl.store(output + column, result, live)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ rows of one piece with all of theirs.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -59,25 +60,34 @@ class _Shape(NamedTuple):
     stages: int
 
 
-def _shapes(members: int, width: int, itemsize: int) -> tuple[_Shape, _Shape]:
+def _shapes(query: torch.Tensor, members: int, singles: int) -> tuple[_Shape, _Shape]:
     """For singles and for other tiles. `members` query heads share the reads of a key head."""
-    if itemsize > 2 or width > 256:
+    if query.itemsize > 2 or query.shape[2] > 256:
         return _Shape(1, 16, 16, 4, 2), _Shape(TILE_ROWS, 1, 16, 8, 1)
-    if width > 128:
+    if query.shape[2] > 128:
         return _Shape(1, 16, 32, 4, 2), _Shape(TILE_ROWS, 1, 32, 4, 2)
-    heads = min(members, 2)
-    return _Shape(1, 16, 64, 4, 2), _Shape(TILE_ROWS, heads, 64, 4 * heads, 3)
+    # Many small programs hide each other's waits. A few must each do more at once.
+    single = _Shape(1, 16, 16, 1, 5) if singles >= 128 else _Shape(1, 16, 32, 4, 5)
+    heads, stages = min(members, 2), 5 if _shared_bytes(query.device) >= 160 << 10 else 2
+    return single, _Shape(TILE_ROWS, heads, 64, 4 * heads, stages)
+
+
+@cache
+def _shared_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
 def attend(
     new: tuple[torch.Tensor, ...],
-    cache: tuple[torch.Tensor, ...],
+    tables: tuple[torch.Tensor, ...],
     work: Work,
     scale: float | None,
     softcap: float | None,
     rotation: Rotation | None,
 ) -> torch.Tensor:
-    """`new` are the step's queries, keys and values, and `cache` the layer's keys and values."""
+    """`new` are the step's queries, keys and values, and `tables` the layer's keys and values."""
     query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in new)
     (rows, heads, width), (_, key_heads, value_width) = query.shape, value.shape
     members = heads // key_heads
@@ -87,7 +97,7 @@ def attend(
     arrived = query.new_empty(rows, heads, dtype=torch.int32)
     asked = query.new_empty(query.shape) if rotation else query
     _store[rows, key_heads](
-        *(query, key, value, *cache, work.cells, asked, output, arrived),
+        *(query, key, value, *tables, work.cells, asked, output, arrived),
         *(*query.stride()[:2], *key.stride()[:2], *value.stride()[:2]),
         *(rotation or (None, None, None, None, 0.0)),
         *(*sizes, triton.next_power_of_2(members)),
@@ -95,10 +105,11 @@ def attend(
     )
     sums = query.new_empty(work.programs[0], heads, value_width, dtype=torch.float32)
     scales = query.new_empty(work.programs[0], heads, 2, dtype=torch.float32)
-    for programs, shape in zip(work.programs, _shapes(members, width, query.itemsize), strict=True):
+    shapes = _shapes(query, members, work.programs[0])
+    for programs, shape in zip(work.programs, shapes, strict=True):
         if programs:
             _attend[key_heads * triton.cdiv(members, shape.heads), programs](
-                *(asked, *cache, work.tiles, output, sums, scales, arrived, *asked.stride()[:2]),
+                *(asked, *tables, work.tiles, output, sums, scales, arrived, *asked.stride()[:2]),
                 *(work.group, (scale or width**-0.5) * _LOG2_E, (softcap or 0.0) * _LOG2_E),
                 *(work.window or 0, work.groups - 1 if work.group else 0, *sizes, *shape[:3]),
                 *(min(triton.next_power_of_2(members), shape.heads), BLOCK_TOKENS, HEADER, FIELDS),
@@ -253,17 +264,18 @@ def _read(
         page = tl.load(table + position // BLOCK * STRIDE, filled, 0)
         place = ((page * BLOCK + position % BLOCK) * KEY_HEADS)[:, None]
         key = tl.load(keys + place * WIDTH + at, filled[:, None] & (at < WIDTH), 0.0)
-        scores = tl.dot(asked, tl.trans(key), input_precision="ieee") * SCALE
+        scores = tl.dot(asked, tl.trans(key), input_precision="ieee")
         if SOFTCAP > 0:
-            scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # tanh
+            # A tanh.
+            scores = (2 * tl.sigmoid(scores * (2 * SCALE / SOFTCAP)) - 1) * (SOFTCAP / SCALE)
         if MASKED:
             behind = asked_at[:, None] - position[None, :]
             visible = behind >= 0
             if WINDOW > 0:
                 visible = visible & (behind < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, shrink = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * shrink + tl.sum(weights, 1)
         wanted = filled[:, None] & (to < VALUE_WIDTH)
         value = tl.load(values + place * VALUE_WIDTH + to, wanted, 0.0)

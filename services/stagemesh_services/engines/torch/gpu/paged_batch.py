@@ -6,7 +6,7 @@ A CUDA graph can therefore replay any step of its size: single tokens, pieces of
 from __future__ import annotations
 
 from array import array
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blo
 _SMALL_STEP = 32
 # The singles' keys are cut into about this many equal shares, so that a few long contexts still
 # keep the GPU busy. No share is shorter than the least, and no single has more than the most.
-_SHARES, _LEAST_SHARE, _MOST_SHARES = 96, 128, 32
+_SHARES, _LEAST_SHARE, _MOST_SHARES = 96, 192, 32
 
 
 def plan_length(cache: KVCache, size: int, pieces: int, context_length: int) -> int:
@@ -63,17 +63,23 @@ class PagedBatch:
         others = 0 if is_small else -(-self.size // TILE_ROWS) + 2
         self._programs = min(singles + _SHARES, singles * _MOST_SHARES), others
 
-        tiles, places = _tiles(pieces, self._first_rows, cache, is_small)
-        tokens = np.array([token for piece in pieces for token in piece.token_ids], np.int64)
         first_rows = np.array(self._first_rows)
-        starts = np.array([piece.start for piece in pieces], np.int64) - first_rows[:-1]
-        positions = np.arange(rows) + np.repeat(starts, np.diff(first_rows))
-        blocks = tiles[
-            tiles[2] + np.repeat(places, np.diff(first_rows)) + positions // BLOCK_TOKENS
-        ]
+        counts, starts = np.diff(first_rows), np.array([each.start for each in pieces], np.int64)
+        # For each row, its piece and its position.
+        owners = np.repeat(np.arange(len(pieces)), counts)
+        positions = np.arange(rows) + (starts - first_rows[:-1])[owners]
+        blocks, near, places = _tables(pieces, cache)
+        listed = _tiles(
+            positions - starts[owners], positions, counts[owners], places[owners], is_small
+        )
+        begin = HEADER + FIELDS * sum(map(len, listed))
+        header = [*map(len, listed), begin, begin + len(blocks)]
+        tiles = np.concatenate([header, *listed, blocks, cache.pages[near, 1:]], axis=None)
+        tokens = np.fromiter(chain.from_iterable([each.token_ids for each in pieces]), np.int64)
+        pages = cache.pages[blocks[places[owners, 0] + positions // BLOCK_TOKENS]]
         # Padding is rows with no cell. Triton compiles anew for odd offsets.
         cells = np.full((cache.groups, self.size + self.size % 2), -1)
-        cells[:, :rows] = cache.pages[blocks].T * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        cells[:, :rows] = pages.T * BLOCK_TOKENS + positions % BLOCK_TOKENS
         parts = (cells.ravel(), tiles, tokens, positions, first_rows[1:] - 1)
         whole = upload(torch.from_numpy(np.concatenate(parts)), device, plan)
         views = whole.split_with_sizes([len(part) for part in parts])
@@ -103,39 +109,32 @@ class PagedBatch:
         )
 
 
+def _tables(pieces: list[Piece], cache: KVCache) -> tuple[np.ndarray, ...]:
+    """All the pieces' blocks, those within a window's reach, and where each would begin in both."""
+    blocks, near, places = array("q"), array("q"), np.zeros((len(pieces), 2), np.int64)
+    places[1:, 0] = np.cumsum([len(each.blocks) for each in pieces[:-1]])
+    blocks.fromlist(list(chain.from_iterable([each.blocks for each in pieces])))
+    for index, piece in enumerate(pieces if cache.groups > 1 else ()):
+        first = max(0, piece.start + 1 - cache.window) // BLOCK_TOKENS
+        places[index, 1] = len(near) - first
+        near.fromlist(piece.blocks[first : blocks_for(piece.end)])
+    return np.frombuffer(blocks, np.int64), np.frombuffer(near, np.int64), places
+
+
 def _tiles(
-    pieces: list[Piece], first_rows: list[int], cache: KVCache, is_small: bool
+    offsets: np.ndarray,
+    positions: np.ndarray,
+    counts: np.ndarray,
+    places: np.ndarray,
+    is_small: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The kernels' list with its two tables, and where each piece's blocks are in the first."""
-    blocks, near, places = array("q"), array("q"), []
-    singles: list[tuple[int, ...]] = []
-    others: list[tuple[int, ...]] = []
-    for (tokens, start, own, *_), row in zip(pieces, first_rows, strict=False):
-        end, place, near_place = start + len(tokens), len(blocks), 0
-        own = own[: blocks_for(end)]
-        places.append(place)
-        blocks.fromlist(own)
-        if cache.groups > 1:
-            first = max(0, start + 1 - cache.window) // BLOCK_TOKENS
-            near_place = len(near) - first
-            near.fromlist(own[first:])
-        if end - start == 1:
-            singles.append((row, 1, start, place, near_place, 0, 1))
-        elif is_small:
-            singles += [
-                (row + n, 1, start + n, place, near_place, 0, 1) for n in range(end - start)
-            ]
-        else:
-            for at in range(start, end, TILE_ROWS):
-                count = min(TILE_ROWS, end - at)
-                others.append((row + at - start, count, at, place, near_place, 0, 1))
-    others.sort(key=lambda tile: -tile[2])  # The longest first, so that short ones fill the gaps.
-    shared = _in_shares(np.array(singles, np.int64).reshape(-1, FIELDS))
-    begin = HEADER + FIELDS * (len(shared) + len(others))
-    header = [len(shared), len(others), begin, begin + len(blocks)]
-    parts = cache.pages[np.frombuffer(near, np.int64), 1:]
-    listed = (header, shared, np.array(others, np.int64), np.frombuffer(blocks, np.int64), parts)
-    return np.concatenate(listed, axis=None), np.array(places, np.int64)
+    """The singles and the other tiles. The arrays say, for each row, where it is in its piece."""
+    is_single, zeros = (counts == 1) | is_small, np.zeros_like(counts)
+    rows = np.minimum(counts - offsets, np.where(is_single, 1, TILE_ROWS))
+    tiles = np.column_stack([np.arange(len(rows)), rows, positions, places, zeros, zeros + 1])
+    others = tiles[~is_single & (offsets % TILE_ROWS == 0)]
+    # The longest first, so that short ones fill the gaps.
+    return _in_shares(tiles[is_single]), others[np.argsort(-others[:, 2])]
 
 
 def _in_shares(singles: np.ndarray) -> np.ndarray:

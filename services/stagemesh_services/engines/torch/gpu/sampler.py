@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from functools import partial
 from itertools import product
 
@@ -14,6 +15,8 @@ from stagemesh_services.engines.torch.gpu import kernels
 from stagemesh_services.engines.torch.gpu.draw_kernels import HEADER, ROW, draw
 from stagemesh_services.engines.torch.logits import shift
 from stagemesh_services.engines.torch.sampler import GREEDY_BELOW, Draw
+
+_GREEDY = ROW.pack(0, 0.0, 1.0, 0)
 
 
 @torch.inference_mode()
@@ -55,10 +58,10 @@ def _adjusted(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     """With biases and penalties, and laid out as the kernels read them."""
     logits = logits.clone() if logits.data_ptr() % 16 else logits
     logits = logits.contiguous()
-    shift(logits, [each.biases() for each in draws])
-    if any(each.sampling.repetition_penalty != 1 for each in draws):
+    if any(each.sampling.adjusts for each in draws):
+        shift(logits, [each.biases() for each in draws])
         _penalise(logits, draws)
-    shift(logits, [each.penalties() for each in draws])
+        shift(logits, [each.penalties() for each in draws])
     return logits
 
 
@@ -77,13 +80,13 @@ def _penalise(logits: torch.Tensor, draws: list[Draw]) -> None:
 
 def _settings(logits: torch.Tensor, draws: list[Draw]) -> tuple[torch.Tensor, tuple[bool, ...]]:
     """For the kernels, with whether any row has a `top_k` and whether any has a `top_p`."""
-    width, rows = logits.shape[1], []
+    width, settings = logits.shape[1], bytearray(struct.pack("qq", logits.data_ptr(), len(draws)))
+    by_count = by_mass = False
     for each in draws:
-        how = each.sampling
-        if how.temperature < GREEDY_BELOW:
-            rows.append((0, 0.0, 1.0, 0))
-        else:
-            rows.append((each.seed, how.temperature, how.top_p, how.top_k * (how.top_k < width)))
-    table = np.array(rows, ROW)
-    settings = np.concatenate([[logits.data_ptr(), len(draws)], table.view(np.int64)])
-    return torch.from_numpy(settings), (bool(table["top_k"].any()), bool(table["top_p"].min() < 1))
+        if (how := each.sampling).temperature < GREEDY_BELOW:
+            settings += _GREEDY
+            continue
+        top_k = how.top_k if how.top_k < width else 0
+        settings += ROW.pack(each.seed, how.temperature, how.top_p, top_k)
+        by_count, by_mass = by_count or top_k > 0, by_mass or how.top_p < 1
+    return torch.frombuffer(settings, dtype=torch.long), (by_count, by_mass)

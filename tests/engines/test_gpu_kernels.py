@@ -40,7 +40,12 @@ def assert_near(got, wanted, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("heads", "key_heads", "width", "window", "softcap"),
-    [(6, 2, 24, None, None), (2, 1, 128, 21, 2.0), *[(18, 1, 256, None, None)] * (not INTERPRETED)],
+    [
+        (6, 2, 24, None, None),
+        (2, 1, 128, 21, 2.0),
+        pytest.param(8, 2, 128, None, None, marks=needs_gpu),
+        pytest.param(18, 1, 256, None, None, marks=needs_gpu),
+    ],
 )
 def test_paged_attention_equals_packed(
     dtype, heads, key_heads, width, window, softcap, monkeypatch
@@ -72,12 +77,14 @@ def test_paged_attention_equals_packed(
 
 
 @needs_gpu
-def test_shares_of_long_contexts_join_the_same_whichever_ends_last():
-    device, cache = torch.device(DEVICE), KVCache(8 * 256)
-    states = torch.randn(8, 48, 128).to(device, torch.bfloat16).split([32, 8, 8], dim=1)
+@pytest.mark.parametrize("count", [8, 40])
+def test_shares_of_long_contexts_join_the_same_whichever_ends_last(count):
+    device, cache = torch.device(DEVICE), KVCache(count * 256)
+    states = torch.randn(count, 48, 128).to(device, torch.bfloat16).split([32, 8, 8], dim=1)
     for part in cache.layer(0, *states[1:])[:2]:
         part.normal_()
-    pieces = [Piece([0], 500 * n + 300, list(range(256 * n, 256 * n + 256))) for n in range(8)]
+    tables = torch.arange(count * 256).view(count, -1).tolist()
+    pieces = [Piece([0], n % 8 * 500 + 300, own) for n, own in enumerate(tables)]
     wanted = PackedBatch(pieces, cache, [None], device).attend(0, *states, None, None)
     batch, results = PagedBatch(pieces, cache, [None], device), []
     for sign in (1, -1) * 200:  # So that what an earlier call left in a buffer is wrong.

@@ -10,7 +10,7 @@ rows of one piece with all of theirs.
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -76,7 +76,8 @@ def _shapes(query: torch.Tensor, members: int, singles: int) -> tuple[_Shape, _S
 def _shared_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin
 
 
 def attend(

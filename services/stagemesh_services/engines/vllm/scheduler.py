@@ -30,8 +30,18 @@ def with_grammars(vllm_config: Any, **others: Any) -> Any:
     """Stands in for the scheduler's class, and extends the one that vLLM would have used."""
     config = copy.copy(vllm_config.scheduler_config)
     config.scheduler_cls = vllm_config.additional_config["stagemesh"]["scheduler"]
-    extended = type("Scheduler", (_Masking, _Reporting, config.get_scheduler_cls()), {})
+    extended = type(
+        "Scheduler", (_Masking, _KeepingIds, _Reporting, config.get_scheduler_cls()), {}
+    )
     return extended(vllm_config=vllm_config, **others)
+
+
+class _KeepingIds:
+    def add_request(self, request: Any) -> None:
+        """vLLM puts id 0 under each row of embeds, and its second runner would penalise that."""
+        if request.prompt_is_token_ids and request.sampling_params.repetition_penalty != 1:
+            request._all_token_ids[:] = request.prompt_token_ids
+        super().add_request(request)  # type: ignore[misc]
 
 
 class _Reporting:

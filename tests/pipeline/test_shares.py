@@ -85,7 +85,7 @@ def test_vllm_stages_get_their_weights_and_equal_parts_of_the_rest(divide, model
 
 
 def test_vllm_leaves_what_other_stages_and_other_processes_hold(divide, model):
-    assert divide(stages(a=model(0.2, uses="whisper"), b=model(70))) == [None, 0.92 * 80]
+    assert divide(stages(a=model(0.2, uses="piper"), b=model(70))) == [None, 0.92 * 80]
     _, share = divide(stages(a=model(12, uses="whisper"), b=model(20)), free=60)
     assert 40 < share < 60 - 12 - 1
 
@@ -100,6 +100,20 @@ def test_both_engines_get_a_share_of_one_card(divide, model):
 def test_unknown_sizes_divide_evenly(divide, model):
     dummy = model(50, args={"load_format": "dummy"})
     assert divide(stages(a=dummy, b=model(4))) == [0.46 * 80] * 2
+    unknown, large = divide(stages(a=dummy, b=model(57)))
+    assert large > 57 + 5 and unknown > 5 and unknown + large <= 0.92 * 80
+
+
+def test_a_small_stage_of_the_users_does_not_halve_a_models_share(divide, model):
+    small, unknown = model(0.1, uses="mine:Part"), {"uses": "mine:Part", "model": "voice.onnx"}
+    for chat, own in [({"model": "/not/here"}, small), (model(57, plugin="mine:P"), unknown)]:
+        assert divide(stages(a=chat, b=own))[0] == pytest.approx(0.82 * 80, abs=0.1)
+
+
+@pytest.mark.parametrize(("gib", "slots"), [(24, 2), (80, 4), (140, 7)])
+def test_vllm_leaves_room_for_whispers_slots(divide, model, gib, slots):
+    _, share = divide(stages(a=model(3, uses="whisper"), b=model(12)), gib=gib)
+    assert gib - share >= 3 + slots + 2
 
 
 def test_weights_are_spread_over_the_gpus_of_a_vllm_stage(divide, model):

@@ -45,6 +45,11 @@ class Tenant(NamedTuple):
         return engine if engine in ("torch", "vllm") else None
 
     @property
+    def is_users_own(self) -> bool:
+        """Whether it is the user's code, which may have no engine at all."""
+        return self.stage.uses not in builtins.builtin("stages") and not self.is_sure_of_vllm
+
+    @property
     def is_sure_of_vllm(self) -> bool:
         """Under `auto`, code that has not been imported may yet rule vLLM out."""
         is_known = self.stage.uses in builtins.builtin("stages") and not self.stage.plugin

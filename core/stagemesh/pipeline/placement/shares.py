@@ -21,6 +21,8 @@ _GIB = 1024 * MIB
 _BESIDES = {"torch": 5 * _GIB, "vllm": _GIB, None: 2 * _GIB}
 # vLLM has made a context by the time that it asks whether its share is free.
 _CONTEXT = _GIB
+# What Whisper's slots take of a large card.
+_WHISPER_SLOTS = 0.05
 # Left for an engine whose size is unknown.
 _GUESS = 0.1
 _LEAST_SHARE = 0.01
@@ -77,6 +79,8 @@ def _need(tenant: Tenant, gpus: Sequence[int], card: Card | None) -> _Need:
     parts = len(gpus) / (_number(args, "data_parallel_size") or 1) if engine == "vllm" else 1
     cache = MIB * _number(args, "kv_cache_mib") or _number(args, "kv_cache_memory_bytes")
     weights, cache, besides = (n / card.total for n in (size / parts, cache, _BESIDES[engine]))
+    if tenant.stage.uses == "whisper":
+        besides += max(_WHISPER_SLOTS, besides)
     return _Need(tenant, engine, stated, weights, is_exact and len(gpus) == 1, cache, besides)
 
 
@@ -97,7 +101,7 @@ def _divide_card(gpu: int, card: Card | None, needs: list[_Need]) -> dict[_Need,
     if shares := _with_vllm(card, needs):
         return shares
     # Nothing is refused on a guess, nor for the comfort of an engine that can do with less.
-    bare = {_bare(each): each for each in needs}
+    bare = {_bare(each, _BESIDES[None] / card.total if card else 0): each for each in needs}
     if not any(each.engine and not each.stated for each in bare):
         return {}
     if not (shares := _with_vllm(card, list(bare))):
@@ -105,9 +109,10 @@ def _divide_card(gpu: int, card: Card | None, needs: list[_Need]) -> dict[_Need,
     return {bare[each]: share for each, share in shares.items()}
 
 
-def _bare(need: _Need) -> _Need:
+def _bare(need: _Need, spare: float) -> _Need:
     engine = "vllm" if need.tenant.is_sure_of_vllm else None
-    return replace(need, engine=engine, weights=need.weights if need.is_exact else 0)
+    besides = need.besides if engine else spare
+    return replace(need, engine=engine, weights=need.weights * need.is_exact, besides=besides)
 
 
 def _certain(need: _Need) -> float:
@@ -139,19 +144,20 @@ def _with_vllm(card: Card | None, needs: list[_Need]) -> dict[_Need, float]:
         [each for each in unstated if each.engine == engine] for engine in ("vllm", "torch", None)
     )
     shares: dict[_Need, float] = {}
-    if any(each.tenant.is_sure_of_vllm for each in on_vllm):
+    users = [each for each in on_vllm if each.tenant.is_users_own]
+    if len(users) < len(on_vllm) and not all(each.weights for each in on_vllm):
         # Or a small stage of the user's, with no engine at all, would halve a large model's share.
-        shares = {e: _GUESS for e in on_vllm if not (e.weights or e.tenant.is_sure_of_vllm)}
+        shares = {each: _GUESS for each in users if each.least <= _GUESS}
         on_vllm = [each for each in on_vllm if each not in shares]
     left = VLLM_DEFAULT
     if card:
-        beside = len(others) * _BESIDES[None] + len(on_vllm) * _CONTEXT
-        left = min(left, (card.free - beside) / card.total - sum(e.weights for e in others))
+        free = (card.free - len(on_vllm) * _CONTEXT) / card.total
+        left = min(left, free - sum(each.weights + each.besides for each in others))
     left -= sum(each.stated for each in needs) + sum(shares.values())
     left -= sum(each.least if each.weights else max(each.least, _GUESS) for each in on_torch)
-    # A model of unknown size may be the largest, so then none is favoured.
-    are_known = all(each.weights for each in on_vllm)
-    least = {each: each.least if are_known else 0 for each in on_vllm}
+    # A model of unknown size may be the largest, so then none is favoured unless it must be.
+    enough = 0 if all(each.weights for each in on_vllm) else left / len(on_vllm)
+    least = {each: each.least if each.least > enough else 0 for each in on_vllm}
     left -= sum(least.values())
     for each in on_torch:
         if each.weights:

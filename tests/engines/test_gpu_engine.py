@@ -1,8 +1,8 @@
 """What the torch engine does only on a GPU. test_torch_engine.py has the rest, on both devices."""
 
 import asyncio
+import copy
 import gc
-import linecache
 import warnings
 from contextlib import closing, contextmanager
 
@@ -51,7 +51,7 @@ def complaints(caplog):
 
 @contextmanager
 def waits_for_the_gpu():
-    """Gives a list, which afterwards has the place of each but the one for a step's tokens."""
+    """Gives a list, which afterwards has the place of each. A wait for an event is not one."""
     waits, set_mode = [], (lambda mode: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -61,8 +61,7 @@ def waits_for_the_gpu():
         finally:
             set_mode("default")
     found = (each for each in caught if "called a synchronizing" in str(each.message))
-    places = (linecache.getline(each.filename, each.lineno) for each in found)
-    waits += [each for each in places if "synchronize()" not in each]
+    waits += [(each.filename, each.lineno) for each in found]
 
 
 class Stretch(ModelPlugin):
@@ -86,6 +85,21 @@ class Stretch(ModelPlugin):
         self.kept.append(hidden[-1])
         multimodal_outputs[batch.slots[-1]]["kept"] = torch.stack(self.kept)
         return hidden, multimodal_outputs
+
+
+class Surgeon(ModelPlugin):
+    """Changes the model in ways that code fused beforehand would not follow."""
+
+    def __init__(self, model, args):
+        layer = model.model.layers[0]
+
+        class Steered(type(layer)):
+            def forward(self, *args, **named):
+                return super().forward(*args, **named) + 1
+
+        layer.__class__, layer.mlp.down_proj = Steered, copy.deepcopy(layer.mlp.down_proj)
+        layer.mlp.down_proj.weight.data.neg_()
+        model.lm_head.weight.data = model.lm_head.weight.data[:100]
 
 
 def stretch(declares=True):
@@ -119,6 +133,15 @@ def test_layers_that_keep_only_a_window_pass_through_a_replay(start, caplog):
     engine = start(model, prefill_tokens=34)
     assert together(engine, [(prompt, Sampling(3))] * 2) == [expected] * 2
     assert (engine._runner.cache.groups, eager_steps(engine), complaints(caplog)) == (3, 0, [])
+
+
+def test_a_plugin_may_change_the_models_layers_and_its_head(start):
+    reference, prompts = tiny.causal_model(), [prompt_of(3), prompt_of(2)]
+    Surgeon(reference, {})
+    expected = [tiny.greedy(reference, each, 3, eos_token_id=None) for each in prompts]
+    hooks = HookSettings(CodeSpec(uses="test_gpu_engine:Surgeon"))
+    engine = start(tiny.causal_model().to(DEVICE), hooks=hooks)
+    assert together(engine, [(each, Sampling(3)) for each in prompts]) == expected
 
 
 @pytest.mark.parametrize("declares", [True, False])
@@ -162,7 +185,7 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_line(start, caplog, monk
 
 @needs_gpu
 @pytest.mark.parametrize("hooks", [None, stretch()])
-def test_a_step_waits_for_the_gpu_once(start, caplog, hooks):
+def test_a_step_waits_only_for_its_own_tokens(start, caplog, hooks):
     model = tiny.causal_model("qwen3_moe", **EXPERTS).to(DEVICE, torch.bfloat16)
     engine = start(model, prefill_tokens=100, hooks=hooks)
     settings = [Sampling(9), Sampling(9, 0.8, 0.9, 0, 1.1), Sampling(9, 1.0, 1.0, 20)]

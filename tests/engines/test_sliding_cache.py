@@ -10,6 +10,7 @@ from test_torch_engine import collect, device, prompt_of, start, together  # noq
 import tiny
 from stagemesh import MeshError
 from stagemesh.limits import MIB
+from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.interface import Sampling
 from stagemesh_services.engines.torch.engine import TorchEngine
 from stagemesh_services.models.spark.config import SparkConfig
@@ -78,6 +79,17 @@ def test_a_turn_that_goes_back_past_the_window_is_read_again(start, device):
             assert sum(map(sum, engine.steps)) == new
 
     asyncio.run(main())
+
+
+def test_forced_tokens_have_pages_though_they_are_more_than_a_prompts_piece(start):
+    grammars, prompt = Grammars(tiny.byte_tokenizer, [tiny.EOS]), prompt_of(13)
+    sampling = Sampling(90, grammar='start: (/[a-z]/ "0123456789"){9}', logprobs=0)
+    paged, plain = (
+        start(sliding_model(), grammars=grammars, prefill_tokens=size) for size in (2, 512)
+    )
+    assert [each._runner.cache.groups for each in (paged, plain)] == [4, 1]
+    got, wanted = ([t.logprobs.chosen for t in ask(e, prompt, sampling)[0]] for e in (paged, plain))
+    assert got == pytest.approx(wanted, abs=1e-3)
 
 
 def test_sparks_cache_is_about_a_quarter_of_what_all_its_layers_would_take():

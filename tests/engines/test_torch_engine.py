@@ -272,6 +272,18 @@ def test_an_answer_ends_at_its_stop_though_a_further_step_may_have_begun(start, 
     assert together(start(model), list(zip(prompts, settings, strict=True))) == expected
 
 
+def test_an_id_that_the_model_cannot_read_may_only_end_an_answer(start, monkeypatch):
+    run_ahead(monkeypatch)
+    model, beyond, read = tiny.causal_model(), tiny.VOCAB_SIZE, []
+    model.lm_head = torch.nn.Linear(64, beyond + 1)
+    engine, how = start(model), {"logit_bias": {beyond: 100.0}}
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].max()))
+    settings = Sampling(5, stop_ids=frozenset({beyond}), **how), Sampling(5, **how)
+    stopped, error = together(engine, [([5, 6], each) for each in settings])
+    assert stopped == [beyond] and "cannot read" in error.message
+    assert max(read) < beyond  # On a GPU that would end every request.
+
+
 def test_bad_prompts_are_invalid(start):
     cases = {"512 tokens, but the context holds 512": prompt_of(512), "no tokens": []}
     cases |= {"-1 is outside": [5, -1], "259 is outside the vocabulary of 259": [259, 5]}

@@ -67,7 +67,7 @@ class TorchEngine:
         grammars: Grammars | None = None,
         enable_prefix_caching: bool | None = None,
     ) -> None:
-        self._runner = runner = Runner(model)
+        self._runner = runner = Runner(model, stays=not (hooks and hooks.plugin))
         self._grammars = grammars
         self.vocab_size, self.output_size = runner.vocab_size, runner.output_size
         self.hidden_size = runner.hidden_size
@@ -93,7 +93,7 @@ class TorchEngine:
             torch.set_num_threads(1)
             self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
         self._right_of_way = RightOfWay(feeds=True)
-        self._outbox = Outbox(runner.device.type == "cuda", holds_text=runner.runs_ahead)
+        self._outbox = Outbox(runner.device.type == "cuda" or runner.runs_ahead, runner.runs_ahead)
         self._steps = Steps(
             runner, self._scheduler, self._hits, self._hooks, grammars, self._outbox
         )

@@ -18,6 +18,7 @@ from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch import sampler
 from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch, Piece, upload
+from stagemesh_services.engines.torch.job import MAX_FORCED
 from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import Scores, restrict
 from stagemesh_services.engines.torch.memory import cache_bytes, warm_pinned_memory
@@ -34,7 +35,8 @@ _PROBE_TOKENS = 12
 class Runner:
     """Runs `model` on packed batches. From then on, that works only through `forward`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, stays: bool = True) -> None:
+        """`stays` is false where a user's plugin will get the model, and may change it."""
         self._model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
@@ -56,7 +58,7 @@ class Runner:
             raise invalid(f"the torch engine cannot run {name}: {error}") from error
         self.stand_in = max(self.vocab_size, self.output_size)
         if _wants_kernels(self.device):
-            self._use_kernels(check)
+            self._use_kernels(check, stays)
 
     def cache_budget(
         self, mib: int | None, fraction: float | None, max_batch_size: int, prefill_tokens: int
@@ -74,7 +76,7 @@ class Runner:
         if context_length and context_length > self._longest:
             raise invalid(f"context_length is {context_length}, but the model's is {self._longest}")
         longest, (groups, grouped_bytes) = context_length or self._longest, self.cache.grouped()
-        whole = Reach(self.cache.longest_window, prefill_tokens, 0)
+        whole = Reach(self.cache.longest_window, max(prefill_tokens, 1 + MAX_FORCED), 0)
         layouts = [
             (whole, self.cache.block_bytes),
             (whole._replace(parts=groups - 1), grouped_bytes),
@@ -142,7 +144,8 @@ class Runner:
         """From now on, the id `stand_in + n` in a piece means the nth of these."""
         assert self._meanings is not None
         first = self.stand_in
-        torch.clamp(tokens, min=0, out=self._meanings[first : first + len(tokens)])
+        # Any other ends its answer, so the step that reads it is dropped.
+        torch.clamp(tokens, 0, self.vocab_size - 1, out=self._meanings[first : first + len(tokens)])
 
     @torch.inference_mode()
     def forward_with_hooks(self, pieces: list[Piece], hooks: Hooks) -> tuple[torch.Tensor, Outputs]:
@@ -246,14 +249,14 @@ class Runner:
         if not (error := float(torch.cat(errors).median())) < tolerance:
             raise NotImplementedError(f"batching changes its logits by {error:.1%}")
 
-    def _use_kernels(self, check: Callable[[], None]) -> None:
+    def _use_kernels(self, check: Callable[[], None], stays: bool) -> None:
         """Triton may be missing, or lack a C compiler, or not know this GPU."""
         try:
             from stagemesh_services.engines.torch.gpu import fusion, paged_batch
             from stagemesh_services.engines.torch.gpu import sampler as gpu_sampler
 
             self._batch_class = paged_batch.PagedBatch
-            with fusion.fused_unless_raising(self._model.base_model):
+            with fusion.fused_unless_raising(self._model.base_model, stays):
                 check()
             self.sample, self.restrict = gpu_sampler.sample, gpu_sampler.restrict
         except Exception as error:

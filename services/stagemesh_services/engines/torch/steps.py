@@ -7,10 +7,14 @@ penalties do, belongs to the pick, and that comes after the landing.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from grpc import StatusCode
+
+from stagemesh.errors import MeshError
 from stagemesh.telemetry import metrics
 from stagemesh_services.engines.grammar import Grammars
 from stagemesh_services.engines.hooks import Hooks, as_failure
@@ -140,9 +144,12 @@ class Steps:
     ) -> list[Result]:
         results: list[Result] = []
         maker, due = self._hooks and self._hooks.frame_maker, flight.picks.due
+        readable = self._runner.vocab_size if self._runner.runs_ahead else math.inf
         for row, (job, (picked, output)) in enumerate(zip(flight.jobs, outcomes, strict=True)):
             if job.is_over:
                 continue
+            if row in due and not isinstance(picked, Exception) and picked[0] >= readable:
+                picked = self._unreadable(job, picked[0]) or picked
             if isinstance(picked, Exception):
                 self._scheduler.remove(job)
                 self._scheduler.release(job.sequence)
@@ -165,6 +172,12 @@ class Steps:
             if job.matcher and not (finish_reason or self._hooks):  # Hooks see every step.
                 results += self._write_forced(job, job.matcher.forced())
         return results
+
+    def _unreadable(self, job: Job, token: int) -> MeshError | None:
+        """Some models can write ids that they have no embedding for, to end an answer with."""
+        if token in job.sampling.stop_ids or self._is_full(job, job.written + 1):
+            return None
+        return MeshError(StatusCode.INTERNAL, f"the model wrote id {token}, which it cannot read")
 
     def _write_forced(self, job: Job, tokens: list[int]) -> Iterator[Result]:
         """They need no logits, so a later step reads them all at once, as it would a prompt."""

@@ -1,7 +1,7 @@
 """Fewer kernels for the blocks that most decoders share: attention, the gated MLP, and the layer.
 
 A block is replaced only if its own `forward` names nothing but what the usual one does, and gives
-the same on a trial. It is used again if a plugin changes or hooks a part that the kernels skip.
+the same on a trial. It runs again if a part that the kernels skip is later replaced or hooked.
 """
 
 from __future__ import annotations

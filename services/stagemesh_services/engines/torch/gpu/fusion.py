@@ -25,24 +25,26 @@ _ROTARY = "apply_rotary_pos_emb"
 
 
 @torch.no_grad()
-def fuse(model: nn.Module) -> None:
-    parts = _linear, _norm, _attention, _router, _experts
+def fuse(model: nn.Module, stays: bool = True) -> None:
+    """Unless the model `stays` as it is, its blocks and linear layers keep their own code."""
+    kinds: list[Any] = [_norm, _attention, _router, _experts]
+    kinds += [_linear, blocks.attention, blocks.mlp, blocks.layer] * stays
     for module in reversed(list(model.modules())):  # A block's parts come before it.
         if "forward" in vars(module):
             continue
         for names in _SIBLINGS:
             _merge([getattr(module, name, None) for name in names])
-        for recognise in (*parts, blocks.attention, blocks.mlp, blocks.layer):
+        for recognise in kinds:
             if forward := recognise(module):
                 module.forward = forward
 
 
 @contextmanager
-def fused_unless_raising(model: nn.Module) -> Iterator[None]:
+def fused_unless_raising(model: nn.Module, stays: bool) -> Iterator[None]:
     """Fuses the model for good, unless the block, which tries it, raises."""
     plain = [module for module in model.modules() if "forward" not in vars(module)]
     try:
-        fuse(model)
+        fuse(model, stays)
         yield
     except Exception:
         for module in plain:

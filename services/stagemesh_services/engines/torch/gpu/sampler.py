@@ -32,7 +32,7 @@ class GraphedSampler:
 
     def __init__(self, most: int, width: int, device: torch.device) -> None:
         self._settings = torch.zeros(HEADER + 3 * most, dtype=torch.long, device=device)
-        recorder = Recorder(device)
+        self._width, recorder = width, Recorder(device)
         self._graphs = {
             limits: recorder.record(partial(draw, self._settings, width, *limits), check=False)
             for limits in product((False, True), repeat=2)
@@ -40,6 +40,8 @@ class GraphedSampler:
 
     @torch.inference_mode()
     def __call__(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+        if logits.shape[1] != self._width:  # A plugin has changed the head.
+            return sample(logits, draws)
         logits = _adjusted(logits, draws)
         settings, limits = _settings(logits, draws)
         upload(settings, logits.device, self._settings)

@@ -37,7 +37,8 @@ class Probe(ModelPlugin):
 
     def prepare_extra_inputs(self, batch):
         for index, request in self.each(batch, "prepare_extra_inputs"):
-            batch.embeds[batch.rows[index]] += request.data.get("shift", 0)
+            if "shift" in request.data:
+                batch.embeds[batch.rows[index]] += request.data["shift"].to(batch.embeds)
             positions = batch.positions[index]
             self.log(f"run:{request.id}:{positions.start}:{positions.stop}")
         return {"inputs_embeds": batch.embeds}

@@ -49,8 +49,11 @@ class _Tree:
 
     def closest(self, parent: int, names: Names) -> tuple[int, int]:
         """The child that starts with the most of `names`, and how many those are."""
+        children = self._children[parent]
+        if len(children) == 1 and self.names[children[0]] == names:  # as all along a long prompt
+            return children[0], len(names)
         at = self._place(parent, names)
-        near = self._children[parent][max(0, at - 1) : at + 1]
+        near = children[max(0, at - 1) : at + 1]
         found = ((each, shared_start(self.names[each], names)) for each in near)
         return max(found, key=lambda pair: pair[1], default=(parent, 0))
 

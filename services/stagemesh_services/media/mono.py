@@ -27,6 +27,8 @@ class Mono:
         self._held = np.zeros((0, 1), np.float32)
 
     def add(self, block: Samples, rate: int) -> Samples:
+        if self._resampler is None and (rate, block.shape[1]) == (self._rate, 1):
+            return np.ascontiguousarray(block[:, 0])
         before = np.zeros(0, np.float32)
         if self._resampler is None or (rate, block.shape[1]) != self._format:
             before = self.drain()

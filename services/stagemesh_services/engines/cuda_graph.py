@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -42,6 +43,10 @@ def _has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def _fits(shape: torch.Size, room: torch.Size) -> bool:
+    return len(shape) == len(room) and all(map(operator.le, shape, room))
+
+
 class _Graph(NamedTuple):
     inputs: list[Any]
     replay: Callable[[], None]
@@ -69,10 +74,12 @@ class _Graphed:
     @torch.inference_mode()
     def by_bucket(self, *inputs: torch.Tensor) -> Any:
         for buffers, replay, outputs in self._buckets:
-            pairs = zip(buffers, inputs, strict=True)
-            corners = [buffer[tuple(map(slice, each.shape))] for buffer, each in pairs]
-            if [corner.shape for corner in corners] == [each.shape for each in inputs]:
-                for corner, each in zip(corners, inputs, strict=True):
+            pairs = list(zip(buffers, inputs, strict=True))
+            # By shapes alone, since every operation on a tensor hands the GIL to another thread.
+            if all(_fits(each.shape, buffer.shape) for buffer, each in pairs):
+                for buffer, each in pairs:
+                    is_whole = buffer.shape == each.shape
+                    corner = buffer if is_whole else buffer[tuple(map(slice, each.shape))]
                     corner.copy_(each, non_blocking=True)
                 replay()
                 return outputs

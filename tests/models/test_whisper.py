@@ -9,8 +9,9 @@ import pytest
 from sounds import RATE, not_speech, silence
 from stagemesh import MeshError
 from stagemesh_services.models.whisper import languages
-from stagemesh_services.models.whisper.alignment import Timing, _median_of_seven, align, smooth
+from stagemesh_services.models.whisper.alignment import Timing, _median_of_seven, places, timings
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
+from stagemesh_services.models.whisper.network import slots_that_fit
 from stagemesh_services.models.whisper.phrases import find_phrases
 from stagemesh_services.models.whisper.reading import Guess, Job, Reading
 from stagemesh_services.models.whisper.transcript import segments, timed_words
@@ -75,7 +76,7 @@ def test_tokens_are_aligned_in_order():
     for token, (start, stop) in enumerate([(0, 10), (10, 40), (40, 60)]):
         weights[:, token, start:stop] = 1 / (stop - start)
     weights[:, 2, 3] = 0.5  # A stray look back does not undo the order.
-    assert [(t.start // 320, t.stop // 320) for t in align(smooth(weights))] == [
+    assert [(t.start // 320, t.stop // 320) for t in timings(places(weights), 60)] == [
         (0, 10),
         (10, 40),
         (40, 60),
@@ -101,6 +102,14 @@ def test_words_and_segments_keep_letters_whole():
     passage = Passage(0, SOUND, reading([b" Mr", b".", b" Sm", b"ith", b"?", b" Yes"]))
     found = segments(passage, timed_words(passage))
     assert [each["text"] for each in found] == [" Mr. Smith?", " Yes"]
+
+
+@pytest.mark.parametrize(
+    ("slot_mib", "free_gib", "total_gib", "slots"),
+    [(43, 130, 140, 64), (340, 130, 140, 21), (340, 18, 24, 8), (43, 2, 140, 11), (340, 1, 140, 1)],
+)
+def test_the_slots_follow_the_card_and_what_is_free_of_it(slot_mib, free_gib, total_gib, slots):
+    assert slots_that_fit(slot_mib << 20, free_gib << 30, total_gib << 30) == slots
 
 
 def test_languages_as_clients_name_them():

@@ -78,7 +78,8 @@ def test_the_choice(kernels):
     same(kernels.choose(*given), plain.choose(*given))
 
 
-def test_where_the_heads_looked(kernels):
-    past, sound = random(2, 3, 3, HEADS, POSITIONS, SIZE), random(2, 3, 2, HEADS, STATES, SIZE)
-    given = past, sound, table((1, 0), (0, 1)).long(), 1, range(3, 6), 150
-    same(kernels.look(*given).cpu(), plain.look(*given))
+@pytest.mark.parametrize(("tokens", "states"), [(4, 150), (1, 9), (6, 4)])
+def test_where_the_heads_looked(kernels, tokens, states):
+    past, sound = random(2, 3, 3, HEADS, 9, SIZE), random(2, 3, 2, HEADS, STATES, SIZE)
+    given = past, sound, table((1, 0), (0, 1)).long(), table(1, 3, tokens, states)
+    assert kernels.look(*given)[:tokens].tolist() == plain.look(*given).tolist()

@@ -14,7 +14,7 @@ from benchmarks.random_whisper import RATE
 
 from gpu_kit import DEVICE, needs_gpu
 from stagemesh_services.kit import Checkpoint
-from stagemesh_services.models.whisper.alignment import align, smooth
+from stagemesh_services.models.whisper.alignment import places, timings
 from stagemesh_services.models.whisper.network import Network
 from stagemesh_services.models.whisper.phrases import Phrase
 from stagemesh_services.models.whisper.reading import Job
@@ -151,7 +151,8 @@ def test_chances_and_times_are_those_of_transformers(network, saved, alone):
     heads = model.generation_config.alignment_heads
     weights = torch.stack([output.cross_attentions[layer][0, head] for layer, head in heads])
     weights = weights[:, 3:, : len(JOBS[3].samples) // 320]
-    assert reading.timings == align(smooth((weights / weights.sum(2, keepdim=True)).numpy()))
+    found = places((weights / weights.sum(2, keepdim=True)).numpy())
+    assert reading.timings == timings(found, weights.shape[2])
 
 
 def test_each_phrase_is_guessed_at_among_silence(network, saved):
@@ -209,8 +210,8 @@ def test_every_pass_is_a_graph_and_half_precision_is_close(saved, dtype, monkeyp
             layers.register_forward_pre_hook(lambda *_: eager.append(1))
         replays.clear()
         (reading,) = read(network, JOBS[3])
-    # The encoder, the guess, and each token with the one that ends them.
-    assert len(replays) == 2 + len(reading.logprobs) and not eager
+    # The encoder, the guess, each token with the one that ends them, and their times.
+    assert len(replays) == 3 + len(reading.logprobs) and not eager
     model, mel = saved[1], features(saved, JOBS[3])
     states = model.model.encoder(mel)[0][0]
     assert (reading.encoded.cpu() - states).norm() < 0.02 * states.norm()

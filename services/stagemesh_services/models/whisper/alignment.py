@@ -17,22 +17,24 @@ class Timing(NamedTuple):
     stop: int
 
 
-def smooth(weights: np.ndarray) -> np.ndarray:
-    """From attention, `[heads, tokens, states]` with the end token, to what `align` takes."""
+def places(weights: np.ndarray) -> list[list[int]]:
+    """For each token, the state at which it starts and the one at which the heads look hardest.
+
+    `weights` is [heads, tokens, states], and has the end token.
+    """
     # As Whisper's authors do: each state's weights are standardised, and then smoothed over time.
     scores = (weights - weights.mean(1, keepdims=True)) / (weights.std(1, keepdims=True) + 1e-9)
-    return np.stack([_median_of_seven(scores).mean(0), weights.mean(0)])
+    starts, looks = _best_path(_median_of_seven(scores).mean(0)), weights.mean(0)
+    spans = zip(starts, [*starts[1:], len(looks[0])], looks, strict=True)
+    return [[start, start + int(look[start : stop + 1].argmax())] for start, stop, look in spans]
 
 
-def align(gaze: np.ndarray) -> list[Timing]:
-    """One for each token. `gaze` is `[2, tokens, states]`: the scores, and the mean attention."""
-    starts, looks, timings = _best_path(gaze[0]), gaze[1], []
-    for start, stop, look in zip(starts, [*starts[1:], len(looks[0])], looks, strict=True):
-        peak = start + int(look[start : stop + 1].argmax())
-        timings.append(
-            Timing(SAMPLES_A_STATE * start, SAMPLES_A_STATE * peak, SAMPLES_A_STATE * stop)
-        )
-    return timings
+def timings(found: list[list[int]], states: int) -> list[Timing]:
+    stops = [*(start for start, _ in found[1:]), states]
+    return [
+        Timing(SAMPLES_A_STATE * start, SAMPLES_A_STATE * peak, SAMPLES_A_STATE * stop)
+        for (start, peak), stop in zip(found, stops, strict=True)
+    ]
 
 
 def _median_of_seven(scores: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 
 from stagemesh_services.kit import graphed
 from stagemesh_services.models.whisper import plain
-from stagemesh_services.models.whisper.alignment import SAMPLES_A_STATE
+from stagemesh_services.models.whisper.alignment import SAMPLES_A_STATE, timings
 from stagemesh_services.models.whisper.layers import DecoderLayers
+from stagemesh_services.models.whisper.reading import Reading
 from stagemesh_services.models.whisper.streams import Stream
 from stagemesh_services.models.whisper.vocabulary import Vocabulary
 from stagemesh_services.models.whisper.writer import Writer
@@ -30,7 +32,7 @@ def slot_bytes(config: Any, dtype: torch.dtype) -> int:
 class Decoder:
     """`forward` and `advance` are for a `Stepper` of at most `slots` writers.
 
-    A writer's output is what `align` takes, once its text has ended.
+    A writer's output is its reading, once its text has ended.
     """
 
     def __init__(
@@ -66,6 +68,11 @@ class Decoder:
             self._run = graphed(self._step, device, examples)
             for example in examples:
                 self._run(*example)  # A graph's first replay uploads it.
+            span = torch.tensor([self._spare, 0, 1, 1], dtype=torch.int32)
+            self._past[:, -1] = 0
+            look = partial(ops.look, self._past, self._sound, self._heads)
+            self._look = graphed(look, device, [[span]] if self._buckets else [])
+            self._look(span)
         self._stream.wait()
 
     def forward(self, writers: list[Writer]) -> list[np.ndarray]:
@@ -81,17 +88,18 @@ class Decoder:
                     at += count
         return answers
 
-    def advance(self, writer: Writer, answers: np.ndarray) -> tuple[np.ndarray | None, bool]:
+    def advance(self, writer: Writer, answers: np.ndarray) -> tuple[Reading | None, bool]:
         if not np.isfinite(answers[0, 1]):
             raise FloatingPointError("the model's output is not a number; try `dtype: float32`")
         if not writer.take(answers):
             return None, False
-        text = range(writer.prefix - 1, len(writer.ids))
+        reading, tokens = writer.reading, len(writer.reading.logprobs)
         states = min(len(writer.job.samples) // SAMPLES_A_STATE, self._states)
+        span = np.array([self._slots.pop(writer), writer.prefix - 1, tokens, states], np.int32)
         with self._stream.entered():
-            slot = self._slots.pop(writer)
-            gaze = self._ops.look(self._past, self._sound, self._heads, slot, text, states)
-            return gaze.cpu().numpy(), True
+            found = self._look(torch.from_numpy(span)).cpu().numpy()
+        reading.timings = timings(found[:tokens].tolist(), states)
+        return reading, True
 
     def _seat(self, writers: list[Writer]) -> None:
         if not (newcomers := [each for each in writers if each not in self._slots]):

@@ -123,7 +123,7 @@ class Encoder:
                 used += len(sounds[at])
             found = self._run(samples[start:used], spans[first : first + size])
             # Copies, since the next pass writes over these, and a view would keep all of them.
-            states += [each.clone() for each in found]
+            states += torch.ops.aten.unbind_copy(found)
         return states
 
     def _pass(self, samples: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:

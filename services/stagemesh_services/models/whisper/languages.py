@@ -34,5 +34,7 @@ def name_of(code: str) -> str:
 def choose(
     chances: Mapping[str, float], allowed: Collection[str], last: str | None, seconds: float
 ) -> str:
-    odds = _SHORT_ODDS if seconds < SHORT_SECONDS else _ODDS
-    return max(allowed or chances, key=lambda code: chances[code] * (odds if code == last else 1))
+    if last is not None and last in chances:
+        odds = _SHORT_ODDS if seconds < SHORT_SECONDS else _ODDS
+        chances = {**chances, last: chances[last] * odds}
+    return max(allowed or chances, key=chances.__getitem__)

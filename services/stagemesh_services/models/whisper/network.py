@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from contextlib import nullcontext
 
 import torch
@@ -10,7 +9,6 @@ from transformers import WhisperForConditionalGeneration
 
 from stagemesh import Stepper, invalid
 from stagemesh_services.kit import Checkpoint, prepack_linears
-from stagemesh_services.models.whisper.alignment import align
 from stagemesh_services.models.whisper.decoder import Decoder, slot_bytes
 from stagemesh_services.models.whisper.encoder import Encoder
 from stagemesh_services.models.whisper.layers import DecoderLayers, EncoderLayers, operations
@@ -18,10 +16,9 @@ from stagemesh_services.models.whisper.reading import Job, Reading
 from stagemesh_services.models.whisper.vocabulary import Vocabulary
 from stagemesh_services.models.whisper.writer import Writer
 
-# By default a GPU has as many slots as fit in this share of its memory, within these limits.
-_SHARE, _FEWEST_SLOTS, _MOST_SLOTS = 1 / 20, 8, 64
-# Aligning less takes under a millisecond, and a thread would only fight the decoder's for the GIL.
-_SHORT_GAZE = 100_000
+_USUAL_SLOTS, _MOST_SLOTS = 8, 64
+# Kept free for the graphs, which are captured after the slots are counted.
+_GRAPH_BYTES = 1 << 30
 
 
 class Network:
@@ -32,7 +29,6 @@ class Network:
             raise invalid(f"{checkpoint.name} has the activation '{activation}', not 'gelu'")
         self.vocabulary = Vocabulary(checkpoint)
         model = checkpoint.load(WhisperForConditionalGeneration).to(device).requires_grad_(False)
-        slots = max_batch_size or _default_slots(device, slot_bytes(self.config, checkpoint.dtype))
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             ops = operations(device)
         self.hearing = EncoderLayers(model.model.encoder, features, ops)
@@ -41,6 +37,7 @@ class Network:
         if device.type == "cpu":
             prepack_linears(self.hearing, checkpoint.dtype)
             prepack_linears(self.writing, checkpoint.dtype)
+        slots = max_batch_size or _default_slots(device, slot_bytes(self.config, checkpoint.dtype))
         self._encoder = Encoder(self.hearing, device, features.n_samples, slots)
         heads = getattr(checkpoint.generation_config, "alignment_heads", None)
         self.decoder = Decoder(
@@ -53,12 +50,10 @@ class Network:
         async with states as encoded:
             writer = Writer(job, encoded, self.vocabulary, self.config)
             try:
-                [gaze] = [each async for each in self._stepper(writer)]
+                [reading] = [each async for each in self._stepper(writer)]
             finally:
                 writer.is_abandoned = True
-        is_short = gaze.size < _SHORT_GAZE
-        writer.reading.timings = align(gaze) if is_short else await asyncio.to_thread(align, gaze)
-        return writer.reading
+        return reading
 
     def close(self) -> None:
         self._encoder.close()
@@ -67,6 +62,12 @@ class Network:
 
 def _default_slots(device: torch.device, each: int) -> int:
     if device.type != "cuda":
-        return _FEWEST_SLOTS
-    room = _SHARE * torch.cuda.get_device_properties(device).total_memory
-    return min(max(int(room / each), _FEWEST_SLOTS), _MOST_SLOTS)
+        return _USUAL_SLOTS
+    torch.cuda.empty_cache()
+    return slots_that_fit(each, *torch.cuda.mem_get_info(device))
+
+
+def slots_that_fit(each: int, free: int, total: int) -> int:
+    """A twentieth of the card, but only half of what the stages that share it have left."""
+    wanted = min(max(total // 20 // each, _USUAL_SLOTS), _MOST_SLOTS)
+    return max(min(wanted, (free - _GRAPH_BYTES) // 2 // each), 1)

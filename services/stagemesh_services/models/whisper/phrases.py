@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from stagemesh_services.kit import quietest_point
 
@@ -34,24 +33,23 @@ class Phrase(NamedTuple):
 
 def may_hold_speech(samples: np.ndarray, rate: int) -> bool:
     """False for silence, hiss and hum, whose level is steady, and for less than a syllable."""
-    levels = _levels(samples, FRAME * rate // RATE)
-    return len(levels) > 2 and bool(levels.max() > max(_SILENT, 1.5 * levels.min()))
+    return _varies(_levels(samples, FRAME * rate // RATE))
 
 
 def loud_frames(samples: np.ndarray) -> np.ndarray:
-    """Each is compared with the second around it, so that a quiet speaker counts too."""
-    levels = _levels(samples, FRAME)
-    around = sliding_window_view(np.pad(levels, 25), 51).max(axis=1)
-    return levels > np.maximum(_SILENT, around / 16)
+    return _loud(_levels(samples, FRAME))
 
 
 def find_phrases(samples: np.ndarray) -> list[Phrase]:
-    if not may_hold_speech(samples, RATE) or not len(loud := np.flatnonzero(loud_frames(samples))):
+    levels = _levels(samples, FRAME)
+    if not _varies(levels) or not (loud := np.flatnonzero(_loud(levels)).tolist()):
         return []
-    runs = np.split(loud, np.flatnonzero(np.diff(loud) > _PAUSE_FRAMES) + 1)
-    found = [Phrase(int(run[0]) * FRAME, (int(run[-1]) + 1) * FRAME) for run in runs]
+    pauses = [(a, b) for a, b in pairwise(loud) if b - a > _PAUSE_FRAMES]
+    firsts, lasts = [loud[0], *(b for _, b in pauses)], [*(a for a, _ in pauses), loud[-1]]
+    found = [Phrase(a * FRAME, (b + 1) * FRAME) for a, b in zip(firsts, lasts, strict=True)]
     parts = [part for each in found for part in _short_parts(samples, each)]
-    return _joined([each for each in parts if may_hold_speech(samples[slice(*each)], RATE)])
+    # Every cut is between two frames.
+    return _joined([p for p in parts if _varies(levels[p.start // FRAME : p.stop // FRAME])])
 
 
 def quietest_near(samples: np.ndarray, at: int) -> int:
@@ -64,6 +62,19 @@ def quietest_near(samples: np.ndarray, at: int) -> int:
 
 def _levels(samples: np.ndarray, size: int) -> np.ndarray:
     return samples[: len(samples) // size * size].reshape(-1, size).std(axis=1)
+
+
+def _varies(levels: np.ndarray) -> bool:
+    return len(levels) > 2 and bool(levels.max() > max(_SILENT, 1.5 * levels.min()))
+
+
+def _loud(levels: np.ndarray) -> np.ndarray:
+    """Each is compared with the second around it, so that a quiet speaker counts too."""
+    around = np.zeros(len(levels) + 50, levels.dtype)
+    around[25:-25] = levels
+    for reach in (1, 2, 4, 8, 16, 19):  # After these, each is the greatest of 51.
+        around = np.maximum(around[:-reach], around[reach:])
+    return levels > np.maximum(_SILENT, around / 16)
 
 
 def _short_parts(samples: np.ndarray, phrase: Phrase) -> Iterator[Phrase]:

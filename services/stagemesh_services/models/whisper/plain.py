@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stagemesh_services.models.whisper.alignment import smooth
+from stagemesh_services.models.whisper.alignment import places
 
 
 def add_norm(x: Tensor, delta: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
@@ -82,13 +82,17 @@ def choose(logits: Tensor, asks: Tensor, bars: Tensor, noise: Tensor, telling: T
     return torch.cat([picks.float(), logprobs.gather(1, picks), *guesses], 1)
 
 
-def look(past: Tensor, sound: Tensor, heads: Tensor, slot: int, text: range, states: int) -> Tensor:
-    """What `align` takes, from pairs of layer and head. `past` and `sound` are of all layers."""
-    layer, head = heads.unbind(1)
-    queries = past[:, slot, 2, :, text.start : text.stop][layer, head].float()
+def look(past: Tensor, sound: Tensor, heads: Tensor, span: Tensor) -> Tensor:
+    """The `places` of a text's tokens, by the `heads`, which are pairs of layer and head.
+
+    `past` and `sound` are of all layers. `span` is the slot, the text's first position, and how
+    many tokens and states there are.
+    """
+    (layer, head), (slot, start, tokens, states) = heads.unbind(1), span.tolist()
+    queries = past[:, slot, 2, :, start : start + tokens][layer, head].float()
     keys = sound[:, slot, 0, :, :states][layer, head].float()
     weights = (queries @ keys.mT * past.shape[-1] ** -0.5).softmax(-1)
-    return torch.from_numpy(smooth(weights.cpu().numpy()))
+    return torch.tensor(places(weights.cpu().numpy()))
 
 
 def _runs(rows: Tensor) -> Iterator[tuple[slice, list[int]]]:

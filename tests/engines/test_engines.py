@@ -302,6 +302,13 @@ def test_a_request_that_waits_for_the_cache_counts_as_waiting(mesh):
     assert last.summary.stages[0].queue_seconds > 0
 
 
+def test_a_long_prompts_outputs_may_exceed_the_limit_if_they_are_read(mesh):
+    chunk = Chunk(token_ids=PROMPT * 40, data={"tag": np.zeros(2**18, np.uint8)})
+    answer = list(ask(mesh, "probed", chunk, max_tokens=1))
+    assert ids_of(answer) == greedy(chunk.token_ids, 1)
+    assert sum(each.data["tag"].nbytes for each in answer) > 12 * 2**20
+
+
 def test_unread_output_beyond_the_pipelines_limit_ends_a_request_on_vllm(mesh):
     if mesh.engine == "torch":
         pytest.skip("the torch engine pauses for its reader")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -57,6 +58,12 @@ def test_without_nvcc_neither_the_sampler_nor_blackwells_attention_is_flashinfer
     gpu = SimpleNamespace(is_cuda=lambda: True)
     monkeypatch.setattr(topk_topp_sampler, "current_platform", gpu)
     assert not topk_topp_sampler.flashinfer_sampler_supported()
+
+
+def test_vllms_worker_hides_flashinfer_as_it_is_imported(flashinfer):
+    code = "import sys, stagemesh_services.engines.vllm.worker; print(sys.modules['flashinfer'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.stdout.split()[-1:] == ["None"], done.stderr
 
 
 def test_flashinfer_is_refused_without_nvcc_and_left_alone_with_it(flashinfer, tmp_path):

@@ -47,7 +47,7 @@ class Mailbox:
     """The step outputs of one of vLLM's requests."""
 
     def __init__(self) -> None:
-        self._payloads: asyncio.Queue[bytes] = asyncio.Queue()
+        self._payloads: asyncio.Queue[bytes | MeshError] = asyncio.Queue()
         # vLLM cannot pause a request for its reader.
         self.max_buffer_mb = Limits.max_buffer_mb
         self._bytes = 0
@@ -59,12 +59,16 @@ class Mailbox:
         if self._bytes > self.max_buffer_mb * MIB:
             self._overflowed = True
             cause = f"over {self.max_buffer_mb} MiB of output is unread, and vLLM cannot pause"
-            payload = pack(exhausted(f"{cause} (limits.max_buffer_mb)"))
+            return self.fail(exhausted(f"{cause} (limits.max_buffer_mb)"))
         self._bytes += len(payload)
         self._payloads.put_nowait(payload)
 
+    def fail(self, error: MeshError) -> None:
+        self._payloads.put_nowait(error)
+
     async def get(self) -> StepOutput:
-        payload = await self._payloads.get()
+        if isinstance(payload := await self._payloads.get(), MeshError):
+            raise payload
         self._bytes -= len(payload)
         return StepOutput(*unpack(payload))
 
@@ -80,6 +84,6 @@ async def deliver(connection: socket.socket, mailboxes: dict[int, Mailbox]) -> N
                 mailbox.put(payload)
     except (asyncio.IncompleteReadError, ConnectionError):
         for mailbox in mailboxes.values():
-            mailbox.put(pack(stopped_error()))
+            mailbox.fail(stopped_error())
     finally:
         writer.close()

@@ -184,7 +184,8 @@ class _Stream:
                     self.reused = max(self.reused, output.num_cached_tokens or 0)
                     self._take(output.outputs[0])
         except Exception as error:
-            self.tokens.put_nowait(as_mesh_error(error))
+            self.tokens.put_nowait(failure := as_mesh_error(error))
+            self.mailbox.fail(failure)
         finally:
             self.idle = False
             self._engine._streams.pop(self, None)
@@ -243,17 +244,17 @@ class _Session:
         try:
             with engine._waiting.answering(stream.number, meter, is_queued):
                 for length in itertools.count(len(prompt)):
+                    output = None
+                    # Before the token, or all of a long prompt's outputs would pile up unread.
+                    while engine._hooked and (output := await stream.mailbox.get()).end < length:
+                        yield Token(None, output=output)
                     token = await stream.tokens.get()
                     if isinstance(token, MeshError):
                         raise token
                     if length == len(prompt):
                         meter.cached_tokens += stream.reused
-                    if engine._hooked:
-                        while (output := await stream.mailbox.get()).end < length:
-                            yield Token(None, output=output)
-                        token = token._replace(output=output)
                     finished = bool(token.finish_reason)
-                    yield token
+                    yield token._replace(output=output) if output else token
                     if finished:
                         return
         finally:

@@ -250,8 +250,8 @@ def test_a_short_request_does_not_wait_for_a_long_one(speak):
 @pytest.mark.parametrize("name", ["listen", "speak"])
 def test_the_listener_with_the_least_sound_left_is_served_first(request, name, clips, monkeypatch):
     stage, served, go = request.getfixturevalue(name), [], threading.Event()
-    batcher = (stage._network._encoder if name == "listen" else stage)._batcher
-    stepper, inputs = batcher._stepper, spoken(clips[0])
+    owner = stage._network._encoder if name == "listen" else stage._batcher
+    stepper, inputs = owner._stepper, spoken(clips[0])
     step = stepper._step
 
     def noted(entries):

@@ -112,6 +112,11 @@ def test_the_slots_follow_the_card_and_what_is_free_of_it(slot_mib, free_gib, to
     assert slots_that_fit(slot_mib << 20, free_gib << 30, total_gib << 30) == slots
 
 
+@pytest.mark.parametrize(("free_gib", "slots"), [(130, 100), (9, 12)])
+def test_a_stated_number_of_slots_is_a_ceiling(free_gib, slots):
+    assert slots_that_fit(340 << 20, free_gib << 30, 140 << 30, asked=100) == slots
+
+
 def test_languages_as_clients_name_them():
     known = ["en", "no", "zh"]
     given = ["en", "EN_us", "English", "nb-NO", "zh-Hans-CN", "", "auto", None]

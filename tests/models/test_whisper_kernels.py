@@ -39,6 +39,14 @@ def test_add_norm(kernels):
 
 
 @torch.no_grad()
+def test_float16_is_clamped_but_keeps_a_nan(kernels):
+    norm, x = torch.nn.LayerNorm(48, device=DEVICE).half(), random(2, 48).half()
+    x[0, 3], x[1, 3] = torch.nan, torch.inf
+    _, normed = kernels.add_norm(x, random(2, 48).half(), norm)
+    assert normed.isfinite().all(dim=1).tolist() == [False, True]
+
+
+@torch.no_grad()
 def test_add_product(kernels):
     layers = torch.nn.Linear(16, 48, device=DEVICE), torch.nn.LayerNorm(48, device=DEVICE)
     x, given = random(3, 48), random(3, 16)

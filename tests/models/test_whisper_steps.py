@@ -13,6 +13,8 @@ from benchmarks import random_whisper
 from benchmarks.random_whisper import RATE
 
 from gpu_kit import DEVICE, needs_gpu
+from stagemesh.telemetry.meter import METER, Meter
+from stagemesh.urgency import HIGH, LOW
 from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models.whisper.alignment import places, timings
 from stagemesh_services.models.whisper.network import Network
@@ -173,6 +175,44 @@ def test_a_seed_draws_the_same_in_any_batch_and_leaves_others_greedy(network, al
     (first,) = texts(read(network, hot))
     other, greedy, again = texts(read(network, replace(hot, seed=4), cold, hot))
     assert greedy == expected[0] and again == first and first not in (greedy, other)
+
+
+def test_a_step_that_runs_again_or_has_a_cancelled_window_draws_the_same(network, alone):
+    hot = replace(JOBS[0], earlier=alone[0], temperature=0.8, seed=3)
+    (wanted,) = read(network, hot)
+    made = (Writer(hot, alone[0].encoded, network.vocabulary, network.config) for _ in range(3))
+    kept, cancelled, newcomer = made
+    network.decoder.forward([kept, cancelled])
+    cancelled.is_abandoned = True
+    network.decoder.forward([kept, cancelled, newcomer])
+    newcomer.is_abandoned = True
+    while not network.decoder.advance(kept, *network.decoder.forward([kept]))[1]:
+        pass
+    assert kept.reading.tokens == wanted.tokens
+
+
+def test_an_urgent_window_passes_those_that_wait_for_room(saved):
+    async def encode(name, priority):
+        METER.set(meter := Meter())
+        meter.urgency.priority = priority
+        async with network._encoder(JOBS[0].samples):
+            order.append(name)
+            await may_end.wait()
+
+    async def main():
+        tasks = []
+        for name, priority in [("first", LOW), ("second", LOW), ("urgent", HIGH)]:
+            tasks.append(asyncio.create_task(encode(name, priority)))
+            await asyncio.sleep(0.1)
+            while not order:
+                await asyncio.sleep(0.01)
+        may_end.set()
+        await asyncio.gather(*tasks)
+
+    order, may_end = [], asyncio.Event()
+    with closing(Network(Checkpoint(saved[0], "cpu", {"dtype": "float32"}), 1)) as network:
+        asyncio.run(main())
+    assert order == ["first", "urgent", "second"]
 
 
 def test_cancelled_windows_leave_their_places(network, expected, monkeypatch):

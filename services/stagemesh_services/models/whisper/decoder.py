@@ -104,7 +104,9 @@ class Decoder:
     def _seat(self, writers: list[Writer]) -> None:
         if not (newcomers := [each for each in writers if each not in self._slots]):
             return
-        self._slots = {each: at for each, at in self._slots.items() if not each.is_abandoned}
+        # One that was cancelled after this step chose it still has a row in it.
+        held = self._slots.items()
+        self._slots = {each: at for each, at in held if each in writers or not each.is_abandoned}
         free = sorted(set(range(self._spare)).difference(self._slots.values()), reverse=True)
         for writer in newcomers:
             if not free:  # Then one is held by a writer that has given way to the more urgent.
@@ -139,7 +141,7 @@ class Decoder:
         """The line of noise whose sum with the logits is highest at a token drawn by its odds."""
         if writer.chance is None or not writer.ids:
             return self._spare
-        noise = self._noise[self._slots[writer]].exponential_(generator=writer.chance)
+        noise = self._noise[self._slots[writer]].exponential_(generator=writer.next_chance())
         noise.clamp_(min=1e-30).log_().mul_(-max(writer.job.temperature, 1e-3))
         return self._slots[writer]
 

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from stagemesh import Batcher
+from stagemesh import Stepper
 from stagemesh_services.kit import graphed
 from stagemesh_services.models.whisper.streams import Stream
 
 # A larger pass is no faster for each window, and its first window waits for its last.
 _GPU_PASS = 8
+# A pass that has been launched, with what to wait for on a GPU.
+_Launched = tuple[Future[None] | None]
 
 
 @dataclass(eq=False)
@@ -26,6 +28,10 @@ class _Window:
     samples: np.ndarray
     is_over: bool = False
     encoded: torch.Tensor | None = None
+
+
+def _outcome(window: _Window, launched: _Launched | None) -> tuple[_Launched | None, bool]:
+    return launched, launched is not None
 
 
 class Encoder:
@@ -67,14 +73,16 @@ class Encoder:
                 self._run(*example)  # A graph's first replay uploads it.
             self.silence = self._launch([np.zeros(1, np.float32)])[0]
         self._stream.wait()
-        self._batcher = Batcher(self._encode, most, name="encoder")
+        # Dashboards know it by a Batcher's name.
+        self._stepper = Stepper(self._encode, _outcome, most, name="batch")
 
     @asynccontextmanager
     async def __call__(self, samples: np.ndarray) -> AsyncIterator[torch.Tensor]:
         """The window's states. It counts as being with the decoder until the block ends."""
         window = _Window(samples)
         try:
-            if done := await self._batcher(window):
+            [(done,)] = [each async for each in self._stepper(window)]
+            if done:
                 await asyncio.shield(asyncio.wrap_future(done))  # Others wait for it too.
             assert window.encoded is not None
             yield window.encoded
@@ -90,9 +98,11 @@ class Encoder:
             self._is_closed = True
             self._room.notify()
 
-    def _encode(self, windows: list[_Window]) -> list[Future[None] | None]:
+    def _encode(self, windows: list[_Window]) -> list[_Launched | None]:
         with self._room:
-            self._room.wait_for(lambda: len(self._held) <= self._lead or self._is_closed)
+            if not self._has_room():
+                self._room.wait_for(self._has_room)
+                return [None] * len(windows)  # A more urgent window may have come meanwhile.
         wanted = [each for each in windows if not each.is_over]
         try:
             with self._stream.entered():
@@ -108,7 +118,10 @@ class Encoder:
             self._held += [each for each in wanted if not each.is_over]
         if before:
             before.result()  # Its staging is free, and the next batch is as full as it can be.
-        return [self._latest] * len(windows)
+        return [(self._latest,)] * len(windows)
+
+    def _has_room(self) -> bool:
+        return len(self._held) <= self._lead or self._is_closed
 
     def _launch(self, sounds: list[np.ndarray]) -> list[torch.Tensor]:
         self._staging.rotate()

@@ -96,7 +96,8 @@ def _add_norm(
     value = tl.load(x + at, inside, 0.0).to(tl.float32)
     value += tl.load(delta + row * STRIDE + column, inside, 0.0).to(tl.float32)
     if CLAMP:
-        value = tl.minimum(tl.maximum(value, -64504.0), 64504.0)
+        # Not `minimum` and `maximum`, which would hide a NaN.
+        value = tl.where(value > 64504.0, 64504.0, tl.where(value < -64504.0, -64504.0, value))
     tl.store(x + at, value, inside)
     value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
     value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import nullcontext
 
 import torch
@@ -15,6 +16,8 @@ from stagemesh_services.models.whisper.layers import DecoderLayers, EncoderLayer
 from stagemesh_services.models.whisper.reading import Job, Reading
 from stagemesh_services.models.whisper.vocabulary import Vocabulary
 from stagemesh_services.models.whisper.writer import Writer
+
+logger = logging.getLogger(__name__)
 
 _USUAL_SLOTS, _MOST_SLOTS = 8, 64
 # Kept free for the graphs, which are captured after the slots are counted.
@@ -37,7 +40,7 @@ class Network:
         if device.type == "cpu":
             prepack_linears(self.hearing, checkpoint.dtype)
             prepack_linears(self.writing, checkpoint.dtype)
-        slots = max_batch_size or _default_slots(device, slot_bytes(self.config, checkpoint.dtype))
+        slots = _slots(device, slot_bytes(self.config, checkpoint.dtype), max_batch_size)
         self._encoder = Encoder(self.hearing, device, features.n_samples, slots)
         heads = getattr(checkpoint.generation_config, "alignment_heads", None)
         self.decoder = Decoder(
@@ -60,14 +63,17 @@ class Network:
         self._stepper.close()
 
 
-def _default_slots(device: torch.device, each: int) -> int:
+def _slots(device: torch.device, each: int, asked: int | None) -> int:
     if device.type != "cuda":
-        return _USUAL_SLOTS
+        return asked or _USUAL_SLOTS
     torch.cuda.empty_cache()
-    return slots_that_fit(each, *torch.cuda.mem_get_info(device))
+    slots = slots_that_fit(each, *torch.cuda.mem_get_info(device), asked)
+    if asked and slots < asked:
+        logger.warning("max_batch_size is %d, but the GPU has room for %d windows", asked, slots)
+    return slots
 
 
-def slots_that_fit(each: int, free: int, total: int) -> int:
-    """A twentieth of the card, but only half of what the stages that share it have left."""
-    wanted = min(max(total // 20 // each, _USUAL_SLOTS), _MOST_SLOTS)
+def slots_that_fit(each: int, free: int, total: int, asked: int | None = None) -> int:
+    """A twentieth of the card by default, and only half of what the stages on it have left."""
+    wanted = asked or min(max(total // 20 // each, _USUAL_SLOTS), _MOST_SLOTS)
     return max(min(wanted, (free - _GRAPH_BYTES) // 2 // each), 1)

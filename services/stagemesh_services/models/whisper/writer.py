@@ -44,6 +44,8 @@ class Writer:
         self.fed = self.prefix = 0
         self.is_abandoned = False
         self.chance: torch.Generator | None = None
+        # The length of the text at the last draw, and the generator's state before it.
+        self._drawn: tuple[int, torch.Tensor] | None = None
         if job.temperature:
             self.chance = torch.Generator(encoded.device).manual_seed(job.seed)
         if job.earlier:
@@ -53,6 +55,14 @@ class Writer:
         """To guess at: the whole, and each phrase's own states, for far less than encoding it."""
         phrases = self.job.phrases if len(self.job.phrases) > 1 else []
         return [View(0, self._states, self._states), *map(self._view, phrases)]
+
+    def next_chance(self) -> torch.Generator:
+        """The generator for its next token. A step that runs again draws the same."""
+        assert self.chance
+        if self._drawn and self._drawn[0] == len(self.ids):
+            self.chance.set_state(self._drawn[1])
+        self._drawn = len(self.ids), self.chance.get_state()
+        return self.chance
 
     def take(self, answers: np.ndarray) -> bool:
         """Moves on by the decoder's answers, and says whether the text has ended."""

@@ -291,7 +291,7 @@ def test_a_request_that_waits_for_the_cache_counts_as_waiting(mesh):
     chunk = Chunk(token_ids=PROMPT * 36)
     streams = [ask(mesh, "probed", chunk, max_tokens=500) for _ in range(BATCH - 1)]
     for stream in streams:
-        next(iter(stream))
+        next(each for each in stream if each.token_ids)
     assert waiting() == 0
     last = ask(mesh, "probed", chunk, name, max_tokens=1)
     eventually(lambda: waiting() == 1)

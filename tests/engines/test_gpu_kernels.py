@@ -220,6 +220,18 @@ def test_a_cutoff_keeps_the_last_token_that_transformers_keeps_and_no_more(dtype
         assert drawn <= kept if INTERPRETED else drawn == kept
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(20, 1.0), (0, 0.5), (50, 0.8)])
+def test_draws_within_limits_are_those_among_the_kept_tokens_alone(top_k, top_p):
+    logits = 4 * torch.randn(1, 1500, generator=torch.Generator().manual_seed(0))
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1500)(None, logits))
+
+    def drawn(given, *limits):
+        draws = [Draw(Sampling(1, 1.0, *limits), [0], n) for n in range(4 if INTERPRETED else 500)]
+        return sample(given.repeat(len(draws), 1).to(DEVICE), draws).tolist()
+
+    assert drawn(logits, top_p, top_k) == drawn(scores)
+
+
 def test_no_pick_depends_on_the_rest_of_the_batch():
     torch.manual_seed(0)
     logits = torch.randn(7, 3000, device=DEVICE)

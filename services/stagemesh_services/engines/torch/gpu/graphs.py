@@ -16,7 +16,7 @@ import torch
 from stagemesh_services.engines.cuda_graph import Recorder, cause
 from stagemesh_services.engines.hooks import Hooks
 from stagemesh_services.engines.torch.attention import Piece
-from stagemesh_services.engines.torch.gpu.paged_batch import PagedBatch, plan_length
+from stagemesh_services.engines.torch.gpu.paged_batch import SMALL_STEP, PagedBatch, plan_length
 from stagemesh_services.engines.torch.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
@@ -61,21 +61,24 @@ class LayerGraphs:
         self._row_axes = dict.fromkeys(own, 1) | _ROW_AXES
         largest = min(most_rows, _LARGEST)
         self.sizes = [size for size in _SIZES if size < 0.95 * largest] + [largest]
+        # A step of single tokens has graphs of its own, which spare it a launch in every layer.
+        self._most_singles = next((size for size in self.sizes if size >= most_pieces), 0)
         length = plan_length(cache, largest, most_pieces, context_length)
         self._plan = torch.zeros(length, dtype=torch.long, device=self._device)
         self._recorder = Recorder(self._device)
-        # By the form of the layers' arguments, then by size.
-        self.by_form: dict[tuple[Any, ...], dict[int, _Graph]] = {}
+        # By the form of the layers' arguments, then by size and whether all rows are singles.
+        self.by_form: dict[tuple[Any, ...], dict[tuple[int, bool], _Graph]] = {}
         self.replays = 0
         layers.forward = self._forward
 
     def batch(self, pieces: list[Piece]) -> PagedBatch:
         rows = sum([len(piece.token_ids) for piece in pieces])
-        return self._batch(pieces, next((size for size in self.sizes if size >= rows), None))
+        size = next((size for size in self.sizes if size >= rows), None)
+        return self._batch(pieces, size, rows == len(pieces) <= self._most_singles)
 
-    def _batch(self, pieces: list[Piece], size: int | None) -> PagedBatch:
+    def _batch(self, pieces: list[Piece], size: int | None, only_singles: bool) -> PagedBatch:
         static = (self._plan, size, self._most_pieces) if size else None
-        return PagedBatch(pieces, self._cache, self._windows, self._device, static)
+        return PagedBatch(pieces, self._cache, self._windows, self._device, static, only_singles)
 
     def _forward(self, *args: Any, **named: Any) -> Any:
         given = dict(zip(self._names, args, strict=False)) | named
@@ -84,7 +87,8 @@ class LayerGraphs:
         form = _form(given, batch.row_count, self._row_axes) if is_static else None
         if form is not None and form not in self.by_form and len(self.by_form) < _MOST_FORMS:
             self.by_form[form] = self._capture_all(given)
-        if form not in self.by_form or not (graph := self.by_form[form].get(batch.size)):
+        graphs = self.by_form.get(form) if form is not None else None
+        if not graphs or not (graph := graphs.get((batch.size, batch.only_singles))):
             return self._eager(*args, **named)
 
         rows = batch.row_count
@@ -101,23 +105,27 @@ class LayerGraphs:
         # A copy, since a plugin may keep it.
         return type(graph.output)(last_hidden_state=graph.output[0][:, :rows].clone())
 
-    def _capture_all(self, given: dict[str, Any]) -> dict[int, _Graph]:
+    def _capture_all(self, given: dict[str, Any]) -> dict[tuple[int, bool], _Graph]:
         """Every size at once, so that no later step waits for a capture."""
-        graphs: dict[int, _Graph] = {}
+        graphs: dict[tuple[int, bool], _Graph] = {}
         step_plan = self._plan.clone()
         try:
             self._check_no_hooks()
             for size in self.sizes:
-                graphs[size] = self._capture(given, size)
+                if size <= max(SMALL_STEP, self._most_singles):
+                    graphs[size, True] = self._capture(given, size, True)
+                if size > SMALL_STEP:
+                    graphs[size, False] = self._capture(given, size, False)
         except Exception as error:
-            self.sizes = list(graphs) if not self.by_form else self.sizes
-            which = f"steps of more than {max(graphs)} tokens" if graphs else "steps"
+            sizes = sorted({size for size, _ in graphs})
+            self.sizes = sizes if not self.by_form else self.sizes
+            which = f"steps of more than {sizes[-1]} tokens" if graphs else "steps"
             logger.warning("%s run without CUDA graphs: %s", which, cause(error))
         self._plan.copy_(step_plan)
         return graphs
 
-    def _capture(self, given: dict[str, Any], size: int) -> _Graph:
-        batch = self._batch([], size)  # all padding, so that the cache stays as it is
+    def _capture(self, given: dict[str, Any], size: int, only_singles: bool) -> _Graph:
+        batch = self._batch([], size, only_singles)  # all padding, so the cache stays as it is
         inputs = {}
         for name, axis in self._row_axes.items():
             if given.get(name) is not None:

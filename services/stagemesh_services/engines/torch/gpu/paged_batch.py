@@ -23,7 +23,7 @@ from stagemesh_services.engines.torch.gpu.paged_attention import (
 from stagemesh_services.engines.torch.kv_cache import BLOCK_TOKENS, KVCache, blocks_for
 
 # In a step of no more rows than this, each is a single.
-_SMALL_STEP = 32
+SMALL_STEP = 32
 # The singles' keys are cut into about this many equal shares, so that a few long contexts still
 # keep the GPU busy. No share is shorter than the least, and no single has more than the most.
 _SHARES, _LEAST_SHARE, _MOST_SHARES = 96, 192, 32
@@ -50,6 +50,7 @@ class PagedBatch:
         windows: list[int | None],
         device: torch.device,
         static: tuple[torch.Tensor, int, int] | None = None,
+        only_singles: bool = False,
     ) -> None:
         self._cache = cache
         self._windows = windows
@@ -58,7 +59,7 @@ class PagedBatch:
         self.row_count = rows = self._first_rows[-1]
         plan, self.size, most = static or (None, rows, len(pieces))
         self.is_static = static is not None
-        is_small = self.size <= _SMALL_STEP
+        self.only_singles = is_small = only_singles or self.size <= SMALL_STEP
         singles = self.size if is_small else min(self.size, most)
         others = 0 if is_small else -(-self.size // TILE_ROWS) + 2
         self._programs = min(singles + _SHARES, singles * _MOST_SHARES), others

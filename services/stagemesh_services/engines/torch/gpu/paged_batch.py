@@ -59,9 +59,9 @@ class PagedBatch:
         self.row_count = rows = self._first_rows[-1]
         plan, self.size, most = static or (None, rows, len(pieces))
         self.is_static = static is not None
-        self.only_singles = is_small = only_singles or self.size <= SMALL_STEP
-        singles = self.size if is_small else min(self.size, most)
-        others = 0 if is_small else -(-self.size // TILE_ROWS) + 2
+        self.only_singles = only_singles = only_singles or self.size <= SMALL_STEP
+        singles = self.size if only_singles else min(self.size, most)
+        others = 0 if only_singles else -(-self.size // TILE_ROWS) + 2
         self._programs = min(singles + _SHARES, singles * _MOST_SHARES), others
 
         first_rows = np.array(self._first_rows)
@@ -71,7 +71,7 @@ class PagedBatch:
         positions = np.arange(rows) + (starts - first_rows[:-1])[owners]
         blocks, near, places = _tables(pieces, cache)
         listed = _tiles(
-            positions - starts[owners], positions, counts[owners], places[owners], is_small
+            positions - starts[owners], positions, counts[owners], places[owners], only_singles
         )
         begin = HEADER + FIELDS * sum(map(len, listed))
         header = [*map(len, listed), begin, begin + len(blocks)]
@@ -127,10 +127,10 @@ def _tiles(
     positions: np.ndarray,
     counts: np.ndarray,
     places: np.ndarray,
-    is_small: bool,
+    only_singles: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The singles and the other tiles. The arrays say, for each row, where it is in its piece."""
-    is_single, zeros = (counts == 1) | is_small, np.zeros_like(counts)
+    is_single, zeros = (counts == 1) | only_singles, np.zeros_like(counts)
     rows = np.minimum(counts - offsets, np.where(is_single, 1, TILE_ROWS))
     tiles = np.column_stack([np.arange(len(rows)), rows, positions, places, zeros, zeros + 1])
     others = tiles[~is_single & (offsets % TILE_ROWS == 0)]

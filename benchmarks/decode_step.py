@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import random
 import statistics
 import tempfile
@@ -191,6 +192,7 @@ async def measure(options: argparse.Namespace) -> None:
     )
     async with directly(config) if options.direct else through_a_mesh(config, options.set) as ask:
         print(f"{options.model} is ready after {time.monotonic() - start:.0f} s", flush=True)
+        gc.freeze()  # Or a collection would walk all that torch has imported, while tokens wait.
         for case in (each for each in cases(config) if options.only in each.name):
             seconds = statistics.median([await case.run(ask) for _ in range(case.runs)])
             figures = (

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import random
 import threading
 from collections import Counter
@@ -261,6 +262,16 @@ def test_a_step_is_launched_before_the_last_has_landed_unless_there_are_hooks(
     model.register_forward_pre_hook(lambda *_: landed.append(jobs()[0].written))
     assert together(engine, [(prompt, Sampling(6))]) == [expected]
     assert landed == ([0, 1, 2, 3, 4, 5] if has_hooks else [0, 0, 1, 2, 3, 4])
+
+
+def test_full_steps_do_not_each_set_off_the_garbage_collector(start, monkeypatch):
+    run_ahead(monkeypatch)
+    gc.set_threshold(700)  # An earlier engine may have raised it.
+    engine = start(max_batch_size=256, prefill_tokens=1024)
+    before = gc.get_stats()[0]["collections"]
+    answers = together(engine, [(prompt_of(3, seed), Sampling(40)) for seed in range(256)])
+    assert {len(each) for each in answers} == {40}
+    assert gc.get_stats()[0]["collections"] - before < 10
 
 
 def test_an_answer_ends_at_its_stop_though_a_further_step_may_have_begun(start, device):

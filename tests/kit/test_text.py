@@ -1,10 +1,14 @@
+import asyncio
 import random
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import PreTrainedTokenizerFast
 
 import tiny
-from stagemesh_services.kit.text import Detokenizer, StopStrings
+from stagemesh import Chunk
+from stagemesh_services.kit.text import Detokenizer, StopStrings, text_chunks
 
 PIECES = ["a", "word", " word", " ", "  ", "\n", "é", "日本語", "👩‍👩‍👧", "<s>", "."]
 
@@ -54,6 +58,38 @@ def test_bytes_that_are_not_text_come_out_as_a_whole_decode_has_them():
     for _ in range(300):
         ids = rng.choices(range(rng.choice([0, 130]), tokenizer.get_vocab_size()), k=60)
         assert "".join(stream(tokenizer.decode, ids)) == tokenizer.decode(ids)
+
+
+class Loud(PreTrainedTokenizerFast):
+    def decode(self, *args, **options):
+        return super().decode(*args, **options).upper()
+
+
+class LoudWithin(PreTrainedTokenizerFast):
+    def _decode(self, *args, **options):
+        return super()._decode(*args, **options).upper()
+
+
+@pytest.mark.parametrize("make", [byte_level, sentencepiece])
+@pytest.mark.parametrize("kind", [PreTrainedTokenizerFast, Loud, LoudWithin])
+@pytest.mark.parametrize("holder", [list, np.array])
+@pytest.mark.parametrize("tag", ["", "<s>"])
+def test_chunks_have_the_text_that_the_tokenizers_own_class_gives(make, kind, holder, tag):
+    tokenizer = kind(tokenizer_object=make())
+    ids = tokenizer.encode("a word<s> 日本語 . a", add_special_tokens=False)
+    shown = tokenizer.encode(tag, add_special_tokens=False)
+
+    async def written():
+        for token in ids:
+            yield Chunk(token_ids=holder([token]))
+        yield Chunk(finish_reason="length")
+
+    async def read():
+        chunks = text_chunks(tokenizer, written(), shown=shown)
+        return "".join([chunk.text async for chunk in chunks])
+
+    expected = f"a word{tag} 日本語 . a"
+    assert asyncio.run(read()) == (expected.upper() if "Loud" in kind.__name__ else expected)
 
 
 def test_a_continuation_keeps_its_first_space():

@@ -66,17 +66,28 @@ async def text_chunks(
 
 def _decode(tokenizer: Any, shown: Collection[int] | None, ids: list[int]) -> str:
     """Of the special tokens, only those in `shown` have text, or all if it is None."""
-    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    if _is_plain(tokenizer):
+        decode = tokenizer.backend_tokenizer.decode
+    else:
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     if shown is None or not any(token in shown for token in ids):
         return decode(ids, skip_special_tokens=shown is not None)
-    return decode([t for t in ids if t in shown or decode([t, t], skip_special_tokens=True)])
+    kept = [t for t in ids if t in shown or decode([t, t], skip_special_tokens=True)]
+    return decode(kept, skip_special_tokens=False)
+
+
+@lru_cache(32)
+def _is_plain(tokenizer: Any) -> bool:
+    """Whether its `decode` adds nothing to its backend's, which takes a fraction of the time."""
+    kind, names = type(tokenizer), ("decode", "_decode")
+    return all(getattr(kind, n, None) is getattr(PreTrainedTokenizerFast, n) for n in names)
 
 
 @lru_cache(32)
 def _known_pieces(tokenizer: Any, shown: frozenset[int] | None) -> dict[int, str] | None:
     """A place for the text of each token, if no token's text depends on its neighbours."""
-    is_plain = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
-    return {} if is_plain and isinstance(tokenizer.backend_tokenizer.decoder, ByteLevel) else None
+    decoder = tokenizer.backend_tokenizer.decoder if _is_plain(tokenizer) else None
+    return {} if isinstance(decoder, ByteLevel) else None
 
 
 class Detokenizer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import itertools
 import threading
 from collections.abc import AsyncGenerator, Callable
@@ -49,6 +50,8 @@ ARGS = {
     "enforce_eager": Param(bool, False, "Replays no CUDA graphs."),
     "enable_prefix_caching": Param(bool, None, "With false, requests share no work."),
 }
+# More than full steps and their held tokens make. At Python's 700, every such step would collect.
+_YOUNG_OBJECTS = 10_000
 
 
 class TorchEngine:
@@ -92,6 +95,8 @@ class TorchEngine:
             # The host's work is small from here on, and each thread's team would spin for it.
             torch.set_num_threads(1)
             self._hits.warm_up(torch.zeros(0, runner.hidden_size, dtype=model.dtype))
+        if runner.runs_ahead:
+            gc.set_threshold(_YOUNG_OBJECTS)
         self._right_of_way = RightOfWay(feeds=True)
         self._outbox = Outbox(runner.device.type == "cuda" or runner.runs_ahead, runner.runs_ahead)
         self._steps = Steps(

@@ -8,9 +8,11 @@ import gc
 import secrets
 from collections.abc import Callable, Sequence
 
+from stagemesh.budget import BUDGET
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.heap import keep_freed_memory
-from stagemesh.process.server import Server, stop_signal
+from stagemesh.process.server import Server
+from stagemesh.process.signals import stop_signal
 from stagemesh.telemetry import metrics
 from stagemesh.v1 import live_pb2, mesh_pb2, stage_pb2
 from stagemesh.wire.security import Security
@@ -39,6 +41,7 @@ async def coordinate(
     """Serves until a signal. With `starts_workers`, stages that have no `address` run here."""
     stopping = stop_signal()
     keep_freed_memory()
+    BUDGET.set_limits(each.limits for each in pipelines)
     memberships = [
         Membership(each, _among_peers(each, security), each.name if len(pipelines) > 1 else "")
         for each in pipelines

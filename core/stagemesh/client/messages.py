@@ -24,7 +24,7 @@ from stagemesh.v1.mesh_pb2 import (
     Summary,
 )
 from stagemesh.wire import codec, splice
-from stagemesh.wire.channels import CHANNEL_OPTIONS
+from stagemesh.wire.channels import CLIENT_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.security import TOKEN_VARIABLE, bearer, checked_token, read_token
 from stagemesh.wire.values import Encoder
@@ -52,8 +52,8 @@ class Connection:
 
     def _open_channel(self, api: Any) -> Any:
         if self._credentials is None:
-            return api.insecure_channel(self.address, CHANNEL_OPTIONS)
-        return api.secure_channel(self.address, self._credentials, CHANNEL_OPTIONS)
+            return api.insecure_channel(self.address, CLIENT_OPTIONS)
+        return api.secure_channel(self.address, self._credentials, CLIENT_OPTIONS)
 
     def _options(self, timeout: float | None, traceparent: str = "") -> dict[str, Any]:
         trace = (("traceparent", traceparent),) if traceparent else ()

@@ -66,6 +66,10 @@ class Limits:
     stall_timeout: float = 300.0
     # The most input that one request may send.
     max_request_mb: int = 4096
+    # What all clients together may make one process hold.
+    max_held_mb: int = 4096
+    # Seconds for which a client may leave a connection unused, or something half sent.
+    client_timeout: float = 60.0
     # Live sessions that one coordinator holds at a time.
     max_sessions: int = 400
     # Seconds after which a live session ends.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import signal
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -188,18 +186,3 @@ def _handler(method: Any, function: Callable[..., Awaitable[Any]]) -> Any:
         # Not the declared type's serializer: a stream may write an EncodedResponse instead.
         lambda message: message.SerializeToString(),
     )
-
-
-def stop_signal() -> asyncio.Event:
-    """Set by the first SIGTERM or SIGINT. A second SIGINT ends the process at once."""
-    event = asyncio.Event()
-    loop = asyncio.get_running_loop()
-
-    def stop() -> None:
-        event.set()
-        loop.remove_signal_handler(signal.SIGINT)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop)
-    return event

@@ -15,6 +15,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from stagemesh.budget import BUDGET
 from stagemesh.telemetry.tallies import Distribution, Tally
 
 COORDINATOR = CollectorRegistry()
@@ -29,6 +30,8 @@ def prepare_to_serve(registry: CollectorRegistry) -> None:
     """Not done on import: a program that only uses the client keeps its own Prometheus settings."""
     disable_created_metrics()
     ProcessCollector(registry=registry)
+    held = Gauge("stagemesh_held_bytes", "What this process holds for clients.", registry=registry)
+    held.set_function(lambda: BUDGET.held)
 
 
 def _counter(name: str, text: str, *labels: str) -> Tally:

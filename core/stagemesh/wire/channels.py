@@ -29,6 +29,8 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.min_reconnect_backoff_ms", 5000),
 ]
 
+CLIENT_OPTIONS = CHANNEL_OPTIONS
+
 SERVER_OPTIONS: list[tuple[str, Any]] = [
     *_KEEPALIVE.items(),
     # Otherwise two servers share one port without a word.

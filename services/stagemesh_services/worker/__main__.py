@@ -14,13 +14,15 @@ import uvloop
 from grpc import StatusCode
 from prometheus_client import Metric, generate_latest
 
+from stagemesh.budget import BUDGET
 from stagemesh.errors import MeshError
 from stagemesh.limits import MIB
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.placement.devices import Placement
 from stagemesh.process.children import Parent
 from stagemesh.process.heap import keep_freed_memory, touch_memory
-from stagemesh.process.server import ListenError, Server, stop_signal
+from stagemesh.process.server import ListenError, Server
+from stagemesh.process.signals import stop_signal
 from stagemesh.right_of_way import Seat, take_seat
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.logs import start_logging
@@ -79,6 +81,7 @@ async def _watch(stage: LoadedStage) -> None:
 async def _work(parent: Parent) -> None:
     settings, stopping = parent.settings, stop_signal()
     security = Security(**settings["security"])
+    BUDGET.set_limits([parent.pipeline.limits])
     worker = Worker(parent.pipeline, settings["stage"], security)
     metrics.prepare_to_serve(metrics.WORKER)
     metrics.WORKER_REQUESTS.set_function(lambda: worker.active_requests)

@@ -9,8 +9,10 @@ MAX_MESSAGE_BYTES = 128 * MIB
 MAX_TENSOR_RANK = 32
 # Protobuf parsers stop at 100 levels, and one level of a map takes three.
 MAX_NESTING = 24
-# Of one chunk or JSON document. Each costs Python far more memory and time than its bytes say.
+# Of one JSON document. Each costs Python far more memory and time than its bytes say.
 MAX_VALUES = 1 << 20
+# The same for a protobuf message, in which a value is a field around a field.
+MAX_FIELDS = 2 * MAX_VALUES
 # The pace that a client has to keep up, once it has begun to send something.
 MIN_BYTES_PER_SECOND = 1 * KIB
 MAX_PARAMS_BYTES = 1 * MIB

@@ -227,6 +227,11 @@ class Inbound:
             for number, payload in enumerate(payloads, first)
         ]
 
+    @property
+    def held(self) -> int:
+        """What has arrived of a chunk that is not whole yet."""
+        return self._assembler.held
+
     def grant(self, size: int) -> None:
         """Returns credit in bulk. Half a window owed is never enough to leave a producer stuck."""
         self._owed += size

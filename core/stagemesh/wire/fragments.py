@@ -81,8 +81,21 @@ class Assembler:
         self._whole[start : self._filled] = data
         if self._filled < len(self._whole):
             return None
-        whole, self._whole, self._filled = self._whole, memoryview(b""), 0
+        whole = self._whole
+        self.clear()
         return whole
+
+    @property
+    def held(self) -> int:
+        """What has arrived of the chunk that is not whole yet."""
+        return self._filled
+
+    @property
+    def is_inside_chunk(self) -> bool:
+        return bool(self._whole)
+
+    def clear(self) -> None:
+        self._whole, self._filled = memoryview(b""), 0
 
     def check_complete(self) -> None:
         if self._whole:

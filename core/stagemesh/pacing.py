@@ -1,0 +1,50 @@
+"""Work whose length a client chooses, done in slices so that the event loop stays free.
+
+A thread would not do: it holds the GIL for 5 ms whenever the loop wants it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import Generator
+from time import perf_counter
+from typing import TypeVar
+
+Result = TypeVar("Result")
+# It yields wherever it may be paused.
+Steps = Generator[None, None, Result]
+
+# Ordinary work ends within its first slice, and so never waits.
+_FIRST_SLICE_SECONDS = 0.001
+_SLICE_SECONDS = 0.0005
+_REST_SECONDS = 0.001
+
+_resting: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
+_resting = weakref.WeakKeyDictionary()
+
+
+def first_slice(steps: Steps[None]) -> bool:
+    """Whether that finished them. If not, `paced` can go on with them."""
+    due = perf_counter() + _FIRST_SLICE_SECONDS
+    return all(perf_counter() < due for _ in steps)
+
+
+async def paced(steps: Steps[Result]) -> Result:
+    due = perf_counter() + _FIRST_SLICE_SECONDS
+    try:
+        while True:
+            next(steps)
+            if perf_counter() > due:
+                await _rest()
+                due = perf_counter() + _SLICE_SECONDS
+    except StopIteration as end:
+        return end.value
+    finally:
+        steps.close()
+
+
+async def _rest() -> None:
+    """One at a time, so that a hundred long jobs hold the loop no longer than one."""
+    async with _resting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(_REST_SECONDS)

@@ -1,0 +1,96 @@
+"""Counts the fields of a client's message before protobuf parses it.
+
+Two bytes can stand for a whole value, so a message's size says little of the memory and the time
+that it will take, and a parse cannot be paused or limited once it has begun.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from stagemesh.budget import Hold
+from stagemesh.errors import exhausted
+from stagemesh.limits import KIB, MAX_FIELDS
+from stagemesh.pacing import Steps, paced
+
+Parsed = TypeVar("Parsed", bound=Message)
+
+# Protobuf parses this much in about a millisecond, whatever is in it.
+_LIGHT_BYTES = 64 * KIB
+_BYTES_PER_FIELD = 32
+_PACKED_BYTES_PER_FIELD = 4
+_FIELDS_PER_STEP = 64
+_TOO_MANY = (
+    f"a message or chunk has more than {MAX_FIELDS} fields, of which each item of a list takes "
+    "two; send that many numbers as a tensor"
+)
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_TEXT = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+
+
+async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Parsed:
+    """`hold` grows by what the message takes. Raises MeshError, or DecodeError."""
+    hold.grow(len(data))
+    if len(data) > _LIGHT_BYTES:
+        hold.grow(await paced(weigh(kind, data)))
+    return kind.FromString(data)
+
+
+def weigh(kind: type[Message], data: bytes | memoryview) -> Steps[int]:
+    """About how much more than its bytes the message takes once it is parsed. Refuses too much."""
+    count, at = 0, 0
+    # The messages that `at` is inside: what their fields hold, and where they end.
+    inside = [(_contents(kind.DESCRIPTOR), len(data))]
+    while inside:
+        contents, end = inside[-1]
+        if at >= end:
+            at = inside.pop()[1]
+            continue
+        count += 1
+        if not count % _FIELDS_PER_STEP:
+            yield
+        tag, at = _varint(data, at, end)
+        wire_type = tag & 7
+        if wire_type == _LENGTH_DELIMITED:
+            size, at = _varint(data, at, end)
+            inner = contents.get(tag >> 3)
+            if inner is None or inner is int:
+                at += size
+                count += size // _PACKED_BYTES_PER_FIELD if inner and at <= end else 0
+            else:
+                inside.append((_contents(inner), min(at + size, end)))
+        elif wire_type == _VARINT:
+            at = _varint(data, at, end)[1]
+        else:
+            at += _FIXED_SIZES.get(wire_type, 0)
+        if count > MAX_FIELDS:
+            raise exhausted(_TOO_MANY)
+    return count * _BYTES_PER_FIELD
+
+
+@cache
+def _contents(descriptor: Any) -> dict[int, Any]:
+    """By field number: the type of a message, or `int` for packed numbers."""
+    return {
+        field.number: field.message_type or int
+        for field in descriptor.fields
+        if field.message_type or (field.is_repeated and field.type not in _TEXT)
+    }
+
+
+def _varint(data: bytes | memoryview, at: int, end: int) -> tuple[int, int]:
+    """Its value and its end. One that is malformed, as protobuf will say, ends its message."""
+    value = shift = 0
+    while at < end and shift < 70:
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+    return 0, end

@@ -7,7 +7,6 @@ and reports back as JSON lines on a pipe.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import select
@@ -15,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -41,15 +40,16 @@ def unpacked(data: Mapping[str, Any]) -> Pipeline:
     return parse_pipeline(data["pipeline"], Path(data["folder"]) if data["folder"] else None)
 
 
-def _settings_file(pipeline: Pipeline, settings: dict[str, Any]) -> IO[bytes]:
-    file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller hands it on
-    file.write(json.dumps(settings | packed(pipeline)).encode())
-    file.seek(0)
-    return file
+@contextlib.contextmanager
+def _settings_file(pipeline: Pipeline, settings: dict[str, Any]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        file.write(json.dumps(settings | packed(pipeline)).encode())
+        file.seek(0)
+        yield file
 
 
 class Child:
-    """A process in a group of its own, which the kernel kills if this process dies.
+    """A process in a group of its own, which is killed if this process dies.
 
     It inherits the file descriptors in `shared`.
     """
@@ -63,31 +63,36 @@ class Child:
         env: Mapping[str, str],
         shared: Sequence[int] = (),
     ) -> None:
-        lifeline, self._lifeline = os.pipe()
-        events, child_events = os.pipe()
-        self.events = open(events, "rb")  # noqa: SIM115 - closed by reap()
-        try:
-            settings = {**settings, "lifeline": lifeline, "events": child_events}
-            with _settings_file(pipeline, settings) as stdin:
-                self.process = subprocess.Popen(
-                    _command(module, title),
-                    stdin=stdin,
-                    stdout=2,  # What a stage prints must not end up in a command's JSON.
-                    env={**prompt.environment(), **env},
-                    pass_fds=(lifeline, child_events, *shared),
-                    start_new_session=True,
-                )
-        finally:
-            os.close(lifeline)
-            os.close(child_events)
+        # Any step can fail for lack of descriptors or memory, and then nothing stays open.
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            lifeline, _ = _pipe(theirs, ours)
+            self.events, events = _pipe(ours, theirs)
+            settings = {**settings, "lifeline": lifeline.fileno(), "events": events.fileno()}
+            self.process = subprocess.Popen(
+                _command(module, title),
+                stdin=theirs.enter_context(_settings_file(pipeline, settings)),
+                stdout=2,  # What a stage prints must not end up in a command's JSON.
+                env={**prompt.environment(), **env},
+                pass_fds=(lifeline.fileno(), events.fileno(), *shared),
+                start_new_session=True,
+            )
+            self._pipes = ours.pop_all()
 
     def reap(self) -> int:
         """Kills whatever is left of the child's group, and returns its exit status."""
-        with contextlib.suppress(ProcessLookupError):
+        # macOS refuses a group in which all are dead.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        os.close(self._lifeline)
-        self.events.close()
+        self._pipes.close()
         return self.process.wait()
+
+
+def _pipe(
+    reading: contextlib.ExitStack, writing: contextlib.ExitStack
+) -> tuple[IO[bytes], IO[bytes]]:
+    """Each end closes with its stack."""
+    read, write = os.pipe()
+    return reading.enter_context(open(read, "rb")), writing.enter_context(open(write, "wb"))
 
 
 def become(
@@ -109,20 +114,30 @@ class Parent:
         self.is_listening = "events" in self.settings
         if self.is_listening:
             os.set_inheritable(self.settings["events"], False)
-            _die_with_writer(self.settings["lifeline"])
+            kill_at_hangup(lifeline := self.settings["lifeline"], -os.getpgrp())
+            if select.select([lifeline], [], [], 0)[0]:
+                sys.exit("the parent process is gone")
 
     def tell(self, **event: Any) -> None:
         if self.is_listening:
             os.write(self.settings["events"], json.dumps(event).encode() + b"\n")
 
 
-def _die_with_writer(pipe: int) -> None:
-    """Has the kernel kill this process group when the pipe's other end closes.
+def kill_at_hangup(pipe: int, pid: int, writer: int | None = None) -> None:
+    """Has a process, or with a negative `pid` a group, killed when the pipe's writer closes.
 
+    Give the `writer` if it is in this process, whose death may close either end first.
     A watching thread would need the GIL, and PR_SET_PDEATHSIG would spare our own children.
     """
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([pipe], [], [], 0)[0]:
-        sys.exit("the parent process is gone")
+    try:
+        from fcntl import F_SETFL, F_SETOWN, F_SETSIG, fcntl
+    except ImportError:  # Only Linux does it in the kernel. Elsewhere a shell waits.
+        script = f"trap '' INT TERM; read line; kill -s KILL -- {pid}"
+        as_stdin = [(os.POSIX_SPAWN_DUP2, pipe, 0)]
+        group = max(-pid, 0)  # The one that it ends, or else its own, which outlives ours.
+        os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=as_stdin, setpgroup=group)
+        return
+    for end in (pipe,) if writer is None else (pipe, writer):
+        fcntl(end, F_SETOWN, pid)
+        fcntl(end, F_SETSIG, signal.SIGKILL)
+        fcntl(end, F_SETFL, os.O_ASYNC)

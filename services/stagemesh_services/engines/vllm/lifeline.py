@@ -1,20 +1,20 @@
-"""Has the kernel kill processes that a library starts, when this one dies."""
+"""Has processes that a library starts killed when this one dies."""
 
 from __future__ import annotations
 
-import fcntl
 import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from stagemesh.process.children import kill_at_hangup
 
 _POLL_SECONDS = 0.02
 
 
 class Lifelines:
-    """Holds both ends of a pipe for each child: when either closes, the other sends SIGKILL.
+    """Holds both ends of a pipe for each child: when the pipe closes, the child gets SIGKILL.
 
     That needs nothing of the child, so it holds while the child is importing, or stuck.
     """
@@ -47,9 +47,6 @@ class Lifelines:
                 os.close(end)
 
     def _tie(self, pid: int) -> None:
-        self._pipes[pid] = os.pipe()
-        for end in self._pipes[pid]:
-            with suppress(ProcessLookupError):
-                fcntl.fcntl(end, fcntl.F_SETOWN, pid)
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        reader, writer = self._pipes[pid] = os.pipe()
+        with suppress(ProcessLookupError):
+            kill_at_hangup(reader, pid, writer)

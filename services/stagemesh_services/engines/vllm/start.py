@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Collection
 from functools import partial
@@ -126,6 +127,6 @@ def _set_environment(hooks: bool) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     # vLLM's processes talk among themselves, on every interface unless told otherwise.
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if hooks:
         os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # They read the first runner's batch.

@@ -45,9 +45,10 @@ class Worker(BaseWorker):
         self._settings = vllm_config.additional_config["stagemesh"]
         self._folder = Path(os.environ[FOLDER_VARIABLE])
         logging.getLogger("vllm").addHandler(_KeepCause(self._folder / "cause"))
-        if multiprocessing.current_process().name.startswith("VllmWorker"):
+        prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Only Linux has it.
+        if prctl and multiprocessing.current_process().name.startswith("VllmWorker"):
             # A child of the engine's core, which the stage has tied to itself.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         register_models(self._settings["models"])
         super().__init__(vllm_config=vllm_config, **others)
         self._scheduled: dict[str, int] = {}

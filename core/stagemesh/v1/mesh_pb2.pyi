@@ -200,7 +200,7 @@ class ParamDescription(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., default_value: _Optional[_Union[_chunk_pb2.Value, _Mapping]] = ..., description: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[_chunk_pb2.Value, _Mapping]]] = ...) -> None: ...
 
 class ReplicaDescription(_message.Message):
-    __slots__ = ("address", "pid", "state", "active_requests", "waiting_requests", "detail", "http_address")
+    __slots__ = ("address", "pid", "state", "active_requests", "waiting_requests", "detail", "http_address", "fingerprint", "host")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +208,8 @@ class ReplicaDescription(_message.Message):
     WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     address: str
     pid: int
     state: str
@@ -215,7 +217,9 @@ class ReplicaDescription(_message.Message):
     waiting_requests: int
     detail: str
     http_address: str
-    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., active_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., detail: _Optional[str] = ..., http_address: _Optional[str] = ...) -> None: ...
+    fingerprint: str
+    host: str
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., active_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., detail: _Optional[str] = ..., http_address: _Optional[str] = ..., fingerprint: _Optional[str] = ..., host: _Optional[str] = ...) -> None: ...
 
 class EdgeDescription(_message.Message):
     __slots__ = ("source", "target")

@@ -130,7 +130,7 @@ class Welcome(_message.Message):
     def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call", "listener")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call", "listener", "cuda_returnable", "cuda_withdrawn")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +152,8 @@ class Frame(_message.Message):
     CUDA_RELEASED_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     LISTENER_FIELD_NUMBER: _ClassVar[int]
+    CUDA_RETURNABLE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: bytes
     elapsed_seconds: float
@@ -173,7 +175,9 @@ class Frame(_message.Message):
     cuda_released: _containers.RepeatedScalarFieldContainer[int]
     call: ClientCall
     listener: Listener
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ..., listener: _Optional[_Union[Listener, _Mapping]] = ...) -> None: ...
+    cuda_returnable: bool
+    cuda_withdrawn: bool
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ..., listener: _Optional[_Union[Listener, _Mapping]] = ..., cuda_returnable: _Optional[bool] = ..., cuda_withdrawn: _Optional[bool] = ...) -> None: ...
 
 class Listener(_message.Message):
     __slots__ = ("slack_seconds",)

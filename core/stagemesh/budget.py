@@ -16,6 +16,9 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import KIB, MIB, MIN_BYTES_PER_SECOND
 
+# The next piece may be as large as the last, and is not seen until it is whole.
+_SLOW_LINK_BYTES_PER_SECOND = 100 * KIB
+
 
 class Budget:
     """Only the event loop's thread may use it. Until `set_limits`, it counts and refuses none."""
@@ -25,6 +28,8 @@ class Budget:
         self.most = float("inf")
         self.client_timeout = 60.0
         self.holds: set[Hold] = set()
+        # What is only kept in case it is asked for. Each drops its oldest, and says if it had any.
+        self.caches: list[Callable[[], bool]] = []
 
     def set_limits(self, limits: Iterable[Any]) -> None:
         """From the `Limits` of each pipeline in this process. The most generous counts."""
@@ -34,6 +39,8 @@ class Budget:
 
     def make_room(self, asking: Hold) -> None:
         while self.held > self.most:
+            if any(drop_oldest() for drop_oldest in self.caches):
+                continue
             largest = max(self.holds, key=lambda hold: hold.size)
             if largest.size <= asking.size:
                 largest = asking
@@ -118,7 +125,8 @@ async def steadily(what: str) -> AsyncIterator[Callable[[int], None]]:
 
     def moved(size: int) -> None:
         if (due := timeout.when()) is not None and not timeout.expired():
-            timeout.reschedule(min(due + size / MIN_BYTES_PER_SECOND, now() + seconds))
+            latest = now() + seconds + size / _SLOW_LINK_BYTES_PER_SECOND
+            timeout.reschedule(min(due + size / MIN_BYTES_PER_SECOND, latest))
 
     try:
         async with timeout:

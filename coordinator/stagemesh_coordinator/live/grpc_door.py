@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 import grpc
@@ -37,33 +38,36 @@ class LiveService:
         headers: Any = context.invocation_metadata() or ()
         start, traceparent = first.start, dict(headers).get("traceparent", "")
 
-        async def write(event: events.Event) -> None:
-            for response in responses(event):
-                await context.write(response)
-
         try:
             with self._sessions.open(
                 start.model, not start.transcribe_only, traceparent
             ) as session:
-                door = _Door(session)
+                door = _Door(session, context)
                 door.update(start.settings)
                 started = TalkResponse.Started(model=session.model)
                 session.emit(events.Note(TalkResponse(tag=_tag(first), started=started)))
-                if error := await session.serve(door.read(context), write):
+                if error := await session.serve(door.read(), door.write):
                     raise error
         except ApiError as error:
             raise as_mesh_error(error) from None
 
 
 class _Door:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, context: grpc.aio.ServicerContext) -> None:
         self._session = session
+        self._context = context
+        self._writing = asyncio.Lock()
         self._defaults = session.settings
         # All that the caller has set, so that detection comes back on as it was.
         self._chosen = CallSettings()
 
-    async def read(self, context: grpc.aio.ServicerContext) -> None:
-        session = self._session
+    async def write(self, event: events.Event) -> None:
+        async with self._writing:
+            for response in responses(event):
+                await self._context.write(response)
+
+    async def read(self) -> None:
+        session, context = self._session, self._context
         while (request := await context.read()) is not grpc.aio.EOF:
             tag = ""
             try:
@@ -75,6 +79,9 @@ class _Door:
                 session.emit(events.Problem(error, tag))
             del request  # It may be large, and the next may be long in coming.
             await session.ready()
+        # gRPC ends the input of a cancelled call in the same way, but then nothing can be written.
+        async with self._writing:
+            await context.write(TalkResponse())
         await session.finish()
 
     def update(self, change: CallSettings) -> None:

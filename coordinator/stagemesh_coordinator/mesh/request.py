@@ -5,13 +5,16 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.chunk import CONTENT_FIELDS, INPUT
-from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
-from stagemesh.limits import MAX_HEARD_BYTES, MIB
+from stagemesh.budget import Hold
+from stagemesh.chunk import INPUT
+from stagemesh.errors import MeshError, exhausted, invalid
+from stagemesh.limits import KIB, MAX_HEARD_BYTES
+from stagemesh.pacing import Steps, first_slice, paced
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.urgency import NORMAL, PRIORITIES
 from stagemesh.v1.chunk_pb2 import Chunk
@@ -21,9 +24,10 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
-from stagemesh.wire.tensors import Bytes
+from stagemesh.wire.weighing import weigh
 from stagemesh_coordinator.admission.audience import Ticket
 from stagemesh_coordinator.admission.keeper import Keeper
+from stagemesh_coordinator.mesh.intake import Intake
 from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
@@ -35,6 +39,8 @@ Opening = GenerateRequest | ConverseRequest
 
 # A write that takes longer is waiting for the client.
 _WRITE_SECONDS = 0.1
+# The budget is not told of less, which `max_requests` bounds, so that a token costs it nothing.
+_UNCOUNTED_BYTES = 32 * KIB
 
 
 class MeshRequest:
@@ -56,25 +62,26 @@ class MeshRequest:
         self.is_over = False
         self._opening = opening
         self._traceparent = opening.traceparent
-        self._max_request_mb = membership.pipeline.limits.max_request_mb
-        self._input_bytes = 0
-        self._turns = 0
-        self._is_turn_open = True
+        self.intake = Intake(plan.input_edges, membership.pipeline.limits.max_request_mb)
+        self._feeding: asyncio.Task[None] | None = None
+        self._hold = Hold(self._evict)
         self._interrupted: set[int] = set()
         self._tracer = tracer
         self._key = key
         self._plan = plan
         self._membership = membership
         self._affinity = affinity
+        self._is_turn = False
         self._admitted_at = 0.0
         self._when_open: Callable[[], None] | None = None
         self._at_gate: tuple[Keeper, Ticket] | None = None
-        self._inputs: dict[str, Outbound] = {}
+        self._inputs = self.intake.outbound
         self._outputs: dict[str, Inbound] = {}
         self._unpaid = dict.fromkeys(plan.outputs, 0)
         self._summaries: dict[str, StageSummary] = {}
 
     def start(self, keeper: Keeper, is_turn: bool) -> None:
+        self._is_turn = is_turn
         if self._plan.speaker is None:
             return self.open()
         ticket = Ticket(self._opening.caller, self.priority, is_turn, self._is_held)
@@ -84,14 +91,14 @@ class MeshRequest:
     def _is_held(self) -> bool:
         since = self.replies.writing_since
         is_unread = since is not None and time.monotonic() - since > _WRITE_SECONDS
-        return is_unread or self._is_turn_open
+        return is_unread or self.intake.is_turn_open
 
     def open(self) -> None:
         """Tells the first stages the route. They tell the next."""
         pick, plan = self._membership.pick, self._plan
         try:
             self.route = route = {
-                name: pick(name, self._affinity.get(name)) for name in plan.sources
+                name: pick(name, self._affinity.get(name), self._is_turn) for name in plan.sources
             }
         except MeshError as error:
             return self.finish(error)
@@ -121,52 +128,72 @@ class MeshRequest:
             await is_open.wait()
 
     def put_whole_input(self, chunks: Sequence[Chunk]) -> None:
-        """Now, or when the request is let in."""
-        if self.route:
-            for chunk in chunks:
-                self.put_input(chunk)
-            self.end_input()
-        elif not self.is_over:
-            self._when_open = lambda: self.put_whole_input(chunks)
+        """Now, or when the request is let in. Very many chunks or values go in over time."""
+        if not self.route:
+            if not self.is_over:
+                self._when_open = lambda: self.put_whole_input(chunks)
+            return
 
-    def check_room(self, size: int) -> None:
-        if self._input_bytes + size > self._max_request_mb * MIB:
-            raise exhausted(f"the input is over {self._max_request_mb} MiB (limits.max_request_mb)")
+        def steps() -> Steps[None]:
+            for chunk in chunks:
+                yield from self.putting(chunk)
+            self.end_input()
+
+        if not first_slice(rest := steps()):
+            self.feed(paced(rest))
+
+    def feed(self, putting: Coroutine[Any, Any, None]) -> None:
+        """Runs it until the request is over. Its failure is the request's."""
+
+        def done(task: asyncio.Task[None]) -> None:
+            self._feeding = None
+            if not task.cancelled() and (error := task.exception()):
+                broke = invalid(f"the input stream broke: {error}")
+                self.finish(error if isinstance(error, MeshError) else broke)
+
+        self._feeding = asyncio.create_task(putting)
+        self._feeding.add_done_callback(done)
+        if self.is_over:
+            self._feeding.cancel()
 
     def put_input(self, chunk: Chunk) -> None:
-        self._put(chunk.SerializeToString(), chunk)
+        """For a chunk that has few values."""
+        for _ in self.putting(chunk):
+            pass
 
-    def put_serialized_input(self, payload: splice.Payload) -> None:
+    def putting(self, chunk: Chunk) -> Steps[None]:
+        yield from self.intake.putting(payload := chunk.SerializeToString(), chunk)
+        if len(payload) > _UNCOUNTED_BYTES or self.intake.held > _UNCOUNTED_BYTES:
+            self._count_held()
+
+    def putting_serialized(self, payload: splice.Payload) -> Steps[None]:
         """Its large tensors are checked and passed on where they lie."""
-        rest, attached = splice.split(payload)
-        self._put(payload, codec.parse(rest), attached)
+        with Hold(self.finish) as parsed:
+            parsed.grow(len(payload))
+            rest, attached = splice.split(payload)
+            parsed.grow((yield from weigh(Chunk, rest)))
+            yield from self.intake.putting(payload, codec.parse(rest), attached)
+        self._count_held()
 
-    def _put(self, payload: splice.Payload, chunk: Chunk, attached: Sequence[Bytes] = ()) -> None:
-        self.check_room(len(payload))
-        self._input_bytes += len(payload)
-        codec.check(chunk, attached)
-        self._turns += chunk.segment_end
-        self._is_turn_open = not chunk.segment_end
-        edges = self._plan.input_edges
-        to = chunk.to[:]
-        for name in to:
-            if all(edge.target != name for edge in edges):
-                targets = [edge.target for edge in edges]
-                raise invalid(unknown_name("input stage", name, targets), "to")
-        if all(edge.only is not None for edge in edges):
-            _check_taken(chunk, {field for edge in edges for field in edge.only or ()})
-        for edge in edges:
-            if (outbound := self._inputs.get(edge.target)) is not None:
-                only = edge.only if not to or edge.target in to else ()
-                if only is None or (attached and all(_takes(only, n) for n in _contents(chunk))):
-                    outbound.put(payload)
-                elif (part := codec.select(chunk, only)) is not None:
-                    if attached and codec.has_attachments(part):
-                        part = codec.select(codec.parse(payload), only) or part
-                    outbound.put(part.SerializeToString())
+    def _count_held(self) -> None:
+        """What waits here for a stage or for the client."""
+        unread = sum(self._unpaid.values()) + sum([each.held for each in self._outputs.values()])
+        try:
+            self._hold.resize(self.intake.held + unread)
+        except MeshError as error:
+            self._evict(error)
+
+    def _evict(self, error: MeshError) -> None:
+        self.finish(error)
+        self.replies.cut(error)
+
+    def close(self) -> None:
+        """Drops what the client has not read."""
+        self.replies.discard()
+        self._hold.close()
 
     def interrupt(self, interrupt: Interrupt) -> None:
-        if interrupt.turn >= self._turns:
+        if interrupt.turn >= self.intake.turns:
             message = f"turn {interrupt.turn} cannot be interrupted: it has not been closed"
             raise invalid(message, "interrupt")
         if interrupt.ByteSize() > MAX_HEARD_BYTES:
@@ -174,8 +201,7 @@ class MeshRequest:
         if interrupt.turn in self._interrupted:
             return
         self._interrupted.add(interrupt.turn)
-        self.check_room(interrupt.ByteSize())
-        self._input_bytes += interrupt.ByteSize()
+        self.intake.count(interrupt.ByteSize())
         self.replies.skip_to(interrupt.turn + 1)
         for name, replica in self.route.items():
             # Along the edges it cannot overtake the route; directly it reaches every stage at once.
@@ -189,10 +215,7 @@ class MeshRequest:
             await outbound.wait_for_credit()
 
     def end_input(self) -> None:
-        self._is_turn_open = False
-        for outbound in self._inputs.values():
-            if not outbound.closed:
-                outbound.finish()
+        self.intake.end()
 
     def receive(self, replica: Replica, frame: Frame, reports: Sequence[Report]) -> None:
         name = replica.stage
@@ -208,6 +231,12 @@ class MeshRequest:
             parcels = inbound.unpack(frame)
             self._unpaid[name] += sum([parcel[2] for parcel in parcels])
             self.replies.put([parcel[0] for parcel in parcels])
+            if self._unpaid[name] > _UNCOUNTED_BYTES or inbound.held:
+                self._count_held()
+        if self._hold.size:
+            self._count_held()
+        if self.is_over:
+            return
         if self._at_gate and frame.HasField("listener") and name == self._plan.speaker:
             keeper, ticket = self._at_gate
             keeper.hear(ticket, frame.listener)
@@ -225,9 +254,12 @@ class MeshRequest:
                 self.finish(None)
 
     def _return_credit(self) -> None:
-        for name, inbound in self._outputs.items():
-            inbound.grant(self._unpaid[name])
+        for name, size in self._unpaid.items():
             self._unpaid[name] = 0
+            if (inbound := self._outputs.get(name)) is not None:
+                inbound.grant(size)
+        if self._hold.size:
+            self._count_held()
 
     def finish(self, error: MeshError | None) -> None:
         """The first call decides the status. After an error, every stage is told to stop."""
@@ -236,6 +268,8 @@ class MeshRequest:
         self.is_over = True
         self._outputs.clear()
         self._when_open = None
+        if self._feeding is not None:
+            self._feeding.cancel()
         if self._at_gate:
             keeper, ticket = self._at_gate
             keeper.leave(ticket)
@@ -267,21 +301,3 @@ class MeshRequest:
             where = self._membership.label and f" in {self._membership.label}"
             log.log(level, "ended after %.3f s%s: %s", duration, where, error or "OK")
             REQUEST.reset(token)
-
-
-def _contents(chunk: Chunk) -> list[str]:
-    names = [field.name for field, _ in chunk.ListFields() if field.name in CONTENT_FIELDS]
-    return [name for name in names if name != "data"] + sorted(f"data.{key}" for key in chunk.data)
-
-
-def _takes(only: Collection[str], name: str) -> bool:
-    return name in only or name.partition(".")[0] in only
-
-
-def _check_taken(chunk: Chunk, taken: set[str]) -> None:
-    """Input that no stage takes would vanish without a word."""
-    given = _contents(chunk)
-    if given and not any(_takes(taken, name) for name in given):
-        refused = f"{' or '.join(given):.200}"
-        message = f"this pipeline takes no {refused}; it takes {', '.join(sorted(taken))}"
-        raise invalid(message, given[0])

@@ -27,6 +27,11 @@ def most_requests(limits: Limits, priority: Priority) -> int:
     return max(1, most * 7 // 8) if priority == PRIORITY_LOW else most
 
 
+def read_nothing(seconds: float) -> MeshError:
+    message = f"the client read nothing for {seconds:g} s (limits.stall_timeout)"
+    return MeshError(StatusCode.DEADLINE_EXCEEDED, message)
+
+
 class ServedPipeline:
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
@@ -95,11 +100,10 @@ class ServedPipeline:
     async def drop_stalled_clients(self) -> None:
         """Never returns. A client that has stopped reading would keep its place for ever."""
         limit = self.pipeline.limits.stall_timeout
-        message = f"the client read nothing for {limit:g} s (limits.stall_timeout)"
         while True:
             await asyncio.sleep(min(1, limit / 4))
             for call, handler in self.handlers.items():
                 since = call.replies.writing_since
                 if handler is not None and since is not None and time.monotonic() - since > limit:
                     call.replies.writing_since = None
-                    handler.cancel(MeshError(StatusCode.DEADLINE_EXCEEDED, message))
+                    handler.cancel(read_nothing(limit))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import secrets
 import time
@@ -16,16 +17,17 @@ from grpc import StatusCode
 from prometheus_client import generate_latest
 
 from stagemesh.errors import MeshError, exhausted, invalid
-from stagemesh.limits import MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
+from stagemesh.limits import MAX_OUTPUTS, MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
+from stagemesh.pacing import Steps, paced
 from stagemesh.v1 import mesh_pb2
-from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest
+from stagemesh.v1.mesh_pb2 import GenerateRequest
 from stagemesh.v1.stage_pb2 import Open
-from stagemesh.wire.fragments import Assembler
-from stagemesh.wire.values import check_params
+from stagemesh.wire.values import param_checks
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
 from stagemesh_coordinator.mesh.request import MeshRequest, Opening
 from stagemesh_coordinator.mesh.served import ServedPipeline
+from stagemesh_coordinator.mesh.streamed_input import StreamedInput
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
 from stagemesh_coordinator.recording import Exposed, Recorder
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
@@ -34,7 +36,6 @@ Context = grpc.aio.ServicerContext
 
 # A client's clock runs out a little before ours, since ours starts when the request arrives.
 _CLOCK_SLACK_SECONDS = 0.05
-_CANCEL_LAG_SECONDS = 0.01
 # For a request that is refused before it has a pipeline.
 _UNROUTED = Recorder("")
 
@@ -45,6 +46,8 @@ class MeshService:
         self.served = [ServedPipeline(each) for each in memberships]
         # Of all the pipelines, since Cancel names only an id.
         self._calls: dict[str, MeshRequest] = {}
+        # Set when clients should go elsewhere, which may be a moment before any is refused.
+        self.leaving = asyncio.Event()
         self._draining = False
         # From a random start, so that coordinators which share a worker do not collide.
         self._keys = itertools.count(secrets.randbits(63) + 1)
@@ -60,6 +63,7 @@ class MeshService:
         caller: int,
         write: Callable[[Any], Awaitable[None]],
     ) -> None:
+        await self._check_params(request)
         with self.admitted(request, traceparent, timeout, caller) as call:
             call.put_whole_input(request.inputs)
             await call.replies.deliver(write)
@@ -68,12 +72,19 @@ class MeshService:
         first = await context.read()
         if first is grpc.aio.EOF:
             raise invalid("the stream ended before its first message")
+        await self._check_params(first)
         with self.admitted(first, *_call_details(context)) as call:
-            feeding = asyncio.create_task(_feed(call, first, context))
-            try:
-                await call.replies.deliver(context.write)
-            finally:
-                feeding.cancel()
+            call.feed(StreamedInput(call, context).feed(first))
+            await call.replies.deliver(context.write)
+
+    async def _check_params(self, request: Opening) -> None:
+        """Params that the coordinator writes itself need only their size checked."""
+        try:
+            if request.params:
+                await paced(_all_param_checks(request))
+        except MeshError as error:
+            choose(self.served, request).membership.recorder.status(error)
+            raise
 
     async def cancel(
         self, request: mesh_pb2.CancelRequest, context: Context
@@ -100,6 +111,7 @@ class MeshService:
     async def drain(self, grace: float) -> None:
         """Refuses new and waiting requests, and gives the running ones `grace` seconds."""
         self._draining = True
+        self.leaving.set()
         for served in self.served:
             served.keeper.dismiss_waiters(_shutting_down())
         with contextlib.suppress(TimeoutError):
@@ -126,6 +138,8 @@ class MeshService:
         deadline = None if timeout is None else time.monotonic() + timeout
         recorder = _UNROUTED
         try:
+            if len(request.outputs) > MAX_OUTPUTS:
+                raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
             served = choose(self.served, request)
             recorder = served.membership.recorder
             call = self._admit(served, request, valid_traceparent(traceparent), caller, affinity)
@@ -143,12 +157,12 @@ class MeshService:
         except asyncio.CancelledError as cancelled:
             if cancelled.args and isinstance(cancelled.args[0], MeshError):
                 call.finish(cancelled.args[0])
-                raise cancelled.args[0] from None
+                raise copy.copy(cancelled.args[0]) from None
             raise
         finally:
             del self._calls[call.id]
             served.release(call)
-            call.replies.discard()
+            call.close()
             if not call.is_over:
                 # gRPC cancels the handler when the client leaves and when its deadline passes.
                 late = deadline is not None and time.monotonic() > deadline - _CLOCK_SLACK_SECONDS
@@ -172,7 +186,7 @@ class MeshService:
         if request_id in self._calls:
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
-        _check_all_params(request)
+        _check_size_of_params(request)
         affinity = {} if affinity is None else affinity
         opening = Open(
             request_id=request_id, traceparent=traceparent, priority=request.priority, caller=caller
@@ -187,48 +201,20 @@ def _shutting_down() -> MeshError:
     return MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
 
 
-def _check_all_params(request: Opening) -> None:
+def _check_size_of_params(request: Opening) -> None:
     size = 0
     for params in request.params.values():
         size += params.ByteSize()
         if size > MAX_PARAMS_BYTES:
             raise exhausted(f"params are over the limit of {MAX_PARAMS_BYTES} bytes", "params")
-        check_params(params.fields)
+
+
+def _all_param_checks(request: Opening) -> Steps[None]:
+    for params in request.params.values():
+        yield from param_checks(params.fields)
+        yield
 
 
 def _call_details(context: Context) -> tuple[str, float | None, int]:
     headers: Any = context.invocation_metadata() or ()
     return dict(headers).get("traceparent", ""), context.time_remaining(), caller_id(context.peer())
-
-
-async def _feed(call: MeshRequest, message: ConverseRequest, context: Context) -> None:
-    """Reads the client only as fast as the stages read, so gRPC holds the client back."""
-    assembler = Assembler()
-    try:
-        await call.opened()
-        while True:
-            if message.HasField("interrupt"):
-                call.interrupt(message.interrupt)
-            for chunk in message.inputs:
-                assembler.check_complete()
-                call.put_input(chunk)
-            if message.HasField("fragment"):
-                call.check_room(message.fragment.total_size)
-                if whole := assembler.add(message.fragment):
-                    call.put_serialized_input(whole)
-                    del whole
-            await call.wait_for_credit()
-            message = await context.read()
-            if message is grpc.aio.EOF:
-                break
-            for name in ("outputs", "params", "request_id", "entry", "model", "priority"):
-                if getattr(message, name):
-                    raise invalid(f"only the first message may set {name}", name)
-        assembler.check_complete()
-        # gRPC ends the input of a cancelled call in the same way, and cancels us just after.
-        await asyncio.sleep(_CANCEL_LAG_SECONDS)
-        call.end_input()
-    except MeshError as error:
-        call.finish(error)
-    except Exception as error:
-        call.finish(invalid(f"the input stream broke: {error}"))

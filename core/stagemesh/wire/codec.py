@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import asyncio
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from stagemesh.chunk import CONTENT_FIELDS, Chunk, Message, Part, has_media
-from stagemesh.errors import MeshError, invalid
+from stagemesh.errors import invalid
+from stagemesh.limits import MIB
 from stagemesh.media import Audio, Image
 from stagemesh.v1 import chunk_pb2
-from stagemesh.wire import splice, tensors
-from stagemesh.wire.values import Decoder, Encoder, checked_data, tensors_in
-
-_DISAGREES = "a message's `content` is not the text of its `parts`; change both, or give only one"
-_PARTS_TWICE = "a message with pictures or sound cannot have another key named `parts`"
+from stagemesh.wire import splice, tensors, weighing
+from stagemesh.wire.chunk_checks import DISAGREES, PARTS_TWICE, checks, kind_of
+from stagemesh.wire.values import Decoder, Encoder, PoliteDecoder, tensors_in
 
 
 def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
@@ -91,7 +91,7 @@ def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
     if has_media(parts):  # As a receiver got it.
         _encode_parts(extra.pop("parts"), message)
         if content is not None and content != message.content:
-            raise ValueError(_DISAGREES)
+            raise ValueError(DISAGREES)
     elif isinstance(content, list | tuple):
         _encode_parts(content, message)
     elif content and not isinstance(content, str):
@@ -99,7 +99,7 @@ def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
     else:
         message.content = content or ""
     if message.parts and "parts" in extra:
-        raise ValueError(_PARTS_TWICE)
+        raise ValueError(PARTS_TWICE)
     Encoder(ordered=True).fields(extra, message.extra)
 
 
@@ -133,7 +133,10 @@ def _part(given: Any) -> Part:
 
 
 def decode(
-    message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False
+    message: chunk_pb2.Chunk,
+    attached: Sequence[tensors.Bytes] = (),
+    as_torch: bool = False,
+    decoder: type[Decoder] = Decoder,
 ) -> Chunk:
     chunk = Chunk()
     for field, value in message.ListFields():
@@ -141,7 +144,7 @@ def decode(
         if name == "token_ids" or name == "to":
             value = value[:]
         elif name in _NESTED:
-            value = _NESTED[name](Decoder(attached, as_torch), value)
+            value = _NESTED[name](decoder(attached, as_torch), value)
         setattr(chunk, name, value)
     return chunk
 
@@ -166,14 +169,8 @@ def _decode_message(decoder: Decoder, message: chunk_pb2.Message) -> Message:
 
 
 def decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
-    kind = _kind(part)
+    kind = kind_of(part)
     return part.text if kind == "text" else _NESTED[kind](decoder, getattr(part, kind))
-
-
-def _kind(part: chunk_pb2.Part) -> str:
-    if (kind := part.WhichOneof("kind")) is None:
-        raise invalid("a message's part has no text, image or audio")
-    return kind
 
 
 _NESTED: dict[str, Any] = {
@@ -181,7 +178,7 @@ _NESTED: dict[str, Any] = {
     "audio": lambda _, audio: decode_audio(audio),
     "image": _decode_image,
     "messages": lambda decoder, messages: [_decode_message(decoder, each) for each in messages],
-    "data": Decoder.fields,
+    "data": lambda decoder, data: decoder.fields(data),
 }
 
 
@@ -198,65 +195,43 @@ def outline(payload: splice.Payload) -> chunk_pb2.Chunk:
 
 
 def load(
-    payload: splice.Payload, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False
+    payload: splice.Payload,
+    attached: Sequence[tensors.Bytes] = (),
+    as_torch: bool = False,
+    decoder: type[Decoder] = Decoder,
 ) -> Chunk:
     """Parses and decodes."""
     payload, views = splice.split(payload, len(attached) + 1)
     if views:
         # Copies, because a view may be read-only and is seldom aligned.
         attached = [*attached, *(view.copy() for view in views)]
-    return decode(parse(payload), attached, as_torch)
+    return decode(parse(payload), attached, as_torch, decoder)
+
+
+def is_slow_to_load(payload: splice.Payload) -> bool:
+    return len(payload) >= MIB or weighing.is_intricate(chunk_pb2.Chunk, payload)
+
+
+async def load_aside(
+    payload: splice.Payload, attached: Sequence[tensors.Bytes] = (), as_torch: bool = False
+) -> Chunk:
+    """Keeps the event loop free, where `load` would not."""
+    if not is_slow_to_load(payload):
+        return load(payload, attached, as_torch)
+    return await asyncio.to_thread(load, payload, attached, as_torch, PoliteDecoder)
 
 
 def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> None:
-    """Refuses a chunk from outside the mesh that no stage could use."""
-    named: set[int] = set()
-    field = "embeds"
-    try:
-        if message.HasField("embeds"):
-            _check_tensors([message.embeds], attached, named)
-        field = "data"
-        _check_tensors(tensors_in(message.data.values()), attached, named)
-        field = "audio"
-        _check_audio(message.audio)
-        field = "messages"
-        for each in message.messages:
-            _check_tensors(tensors_in(each.extra.values()), attached, named)
-            _check_parts(each)
-    except MeshError as error:
-        error.param = field
-        raise
-
-
-def _check_tensors(
-    found: Iterable[chunk_pb2.Tensor], attached: Sequence[tensors.Bytes], named: set[int]
-) -> None:
-    for tensor in found:
-        checked_data(tensor, attached)
-        if tensor.attachment and tensor.attachment in named:
-            raise invalid("a tensor names another tensor's attachment")
-        named.add(tensor.attachment)
-
-
-def _check_parts(message: chunk_pb2.Message) -> None:
-    if message.parts and message.content not in ("", "".join(part.text for part in message.parts)):
-        raise invalid(_DISAGREES)
-    for part in message.parts:
-        if _kind(part) != "text" and "parts" in message.extra:
-            raise invalid(_PARTS_TWICE)
-        _check_audio(part.audio)
-
-
-def _check_audio(audio: chunk_pb2.Audio) -> None:
-    if audio.WhichOneof("content") == "pcm" and not audio.sample_rate:
-        raise invalid("PCM audio needs its sample_rate")
+    for _ in checks(message, attached):
+        pass
 
 
 def select(message: chunk_pb2.Chunk, only: Collection[str]) -> chunk_pb2.Chunk | None:
     """A copy with just those content fields, or None when that leaves nothing to send."""
     present = {field.name: value for field, value in message.ListFields()}
     kept = {name: present[name] for name in CONTENT_FIELDS if name in only and name in present}
-    if data := {key: value for key, value in message.data.items() if f"data.{key}" in only}:
+    keys = [name.removeprefix("data.") for name in only if name.startswith("data.")]
+    if data := {key: message.data[key] for key in keys if key in message.data}:
         kept.setdefault("data", data)
     if not kept and not message.segment_end:
         return None

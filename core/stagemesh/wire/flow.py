@@ -106,6 +106,11 @@ class Outbound(Credit):
                 return self.put(await off_loop(sum(sizes), codec.inline, payload, detached))
         self.put(payload)
 
+    @property
+    def held(self) -> int:
+        """At least what is queued here: all that the consumer has not paid for."""
+        return WINDOW_BYTES - self.credit if self._packer.queue else 0
+
     def _announce(self, places: list[Place], sizes: list[int]) -> None:
         # Also on an edge that closed meanwhile: the consumer is the one that frees blocks.
         for (pool, offset), size in zip(places, sizes, strict=True):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stagemesh.errors import exhausted, invalid
+from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import KIB, MAX_CHUNK_BYTES
 from stagemesh.v1.chunk_pb2 import Fragment
 
@@ -99,4 +99,7 @@ class Assembler:
 
     def check_complete(self) -> None:
         if self._whole:
-            raise invalid(f"a chunk stopped after {self._filled} of its {len(self._whole)} bytes")
+            raise self.cut_short()
+
+    def cut_short(self) -> MeshError:
+        return invalid(f"a chunk stopped after {self._filled} of its {len(self._whole)} bytes")

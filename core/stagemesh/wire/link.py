@@ -18,7 +18,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from stagemesh.chunk import INPUT
+from stagemesh.chunk import CLIENT, INPUT
+from stagemesh.errors import invalid
 from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welcome
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire import unix_socket
@@ -33,6 +34,8 @@ from stagemesh.wire.waiting import first_of
 log = logging.getLogger(__name__)
 
 _HEAVY_FRAMES = 16
+# More than fit in a message that `_fill` makes.
+_MAX_CLIENT_FRAMES = 1 << 16
 # With two, the peer has the next message at hand when it finishes one.
 _MAX_UNREAD = 2
 
@@ -145,7 +148,10 @@ class Link:
             self._read_message(message)
 
     def _read_message(self, message: Any) -> None:
-        for frame in message.frames:
+        frames = message.frames
+        if len(frames) > _MAX_CLIENT_FRAMES and self.peer == CLIENT:
+            raise invalid(f"a message has more than {_MAX_CLIENT_FRAMES} frames")
+        for frame in frames:
             self._receive(frame)
         if message.wants_receipt or message.receipts:
             self._receipts_owed += message.wants_receipt
@@ -197,6 +203,8 @@ class Link:
         self.closed = True
         if self.lender is not None:
             self.lender.close()
+        if self._borrower is not None:
+            self._borrower.close()
         self.lender = self._borrower = None
         self._wake = _nobody
         self._queue.clear()

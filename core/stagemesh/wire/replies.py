@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -26,6 +27,7 @@ class Replies:
         self._first_wanted_turn = 0
         self._result: Summary | MeshError | None = None
         self._news = asyncio.Event()
+        self._when_heard: Callable[[], None] | None = None
         # When the write that is in progress began.
         self.writing_since: float | None = None
 
@@ -62,14 +64,28 @@ class Replies:
         """Sends the id now, for a client that did not choose it and may want to cancel."""
         self._news.set()
 
+    def when_heard(self, action: Callable[[], None]) -> None:
+        """Calls it once a response that leaves from now on has left, an empty one if need be."""
+        self._when_heard = action
+        self._news.set()
+
     def finish(self, result: Summary | MeshError) -> None:
+        """An error is copied both ways: its traceback would tie the request's input to us."""
         if self._result is None:
-            self._result = result
+            self._result = copy.copy(result) if isinstance(result, MeshError) else result
             self._news.set()
+
+    def cut(self, error: MeshError) -> None:
+        """Drops the unread output. The client then has to get an error, whatever the end was."""
+        self._packer.clear()
+        if not isinstance(self._result, MeshError):
+            self._result = None
+            self.finish(error)
 
     def discard(self) -> None:
         """Its owner and it refer to each other, so unread output would wait for the next GC."""
         self._packer.clear()
+        self._when_heard = None
 
     async def deliver(self, write: Callable[[EncodedResponse], Awaitable[None]]) -> None:
         """Writes until the request is over. Its error is raised after the output before it."""
@@ -80,6 +96,7 @@ class Replies:
             response = EncodedResponse(request_id=request_id, chunks=chunks, fragment=fragment)
             request_id = ""
             result = None
+            when_heard, self._when_heard = self._when_heard, None
             if not self._packer.queue:
                 result = self._result
                 self._news.clear()
@@ -91,6 +108,9 @@ class Replies:
                 await write(response)
                 self.writing_since = None
             if isinstance(result, MeshError):
-                raise result
+                raise copy.copy(result)
             if result is not None:
                 return
+            if when_heard is not None:
+                when_heard()
+            del chunks, fragment, response  # The next may be long in coming.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 
 from stagemesh.errors import MeshError, invalid
 from stagemesh.limits import KIB, MAX_NESTING
+from stagemesh.pacing import Steps
 from stagemesh.v1.chunk_pb2 import Tensor, Value
 from stagemesh.wire import tensors
 
 # From this size on, shared memory beats copying a tensor into a message.
 DETACH_BYTES = 64 * KIB
 
+_VALUES_PER_REST, _REST_SECONDS = 256, 0.0005
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 
 
@@ -108,6 +111,25 @@ class Decoder:
         return getattr(message, kind) if kind else None
 
 
+class PoliteDecoder(Decoder):
+    """For very many values, on a thread: it lets go of the GIL before the loop has waited long."""
+
+    _count = 0
+
+    def fields(self, fields: Mapping[str, Value]) -> dict[str, Any]:
+        self._step()  # A chat message may have no value, but has this.
+        return super().fields(fields)
+
+    def value(self, message: Value) -> Any:
+        self._step()
+        return super().value(message)
+
+    def _step(self) -> None:
+        self._count += 1
+        if not self._count % _VALUES_PER_REST:
+            time.sleep(_REST_SECONDS)
+
+
 def checked_data(message: Tensor, attached: Sequence[tensors.Bytes] = ()) -> bytes | tensors.Bytes:
     if message.attachment > len(attached):
         raise invalid("a tensor names an attachment that did not come with it")
@@ -118,25 +140,35 @@ def checked_data(message: Tensor, attached: Sequence[tensors.Bytes] = ()) -> byt
     return data
 
 
-def tensors_in(values: Iterable[Value], depth: int = 0) -> Iterator[Tensor]:
-    """Every tensor among `values`. Refuses values that are nested too deeply."""
+def values_in(values: Iterable[Value], depth: int = 0) -> Iterator[Tensor | None]:
+    """Each value at any depth: itself if it is a tensor, else None. Refuses too deep a nesting."""
     for value in values:
         if depth > MAX_NESTING:
             raise invalid(_TOO_DEEP)
         kind = value.WhichOneof("kind")
-        if kind == "tensor_value":
-            yield value.tensor_value
-        elif kind == "list_value":
-            yield from tensors_in(value.list_value.values, depth + 1)
+        yield value.tensor_value if kind == "tensor_value" else None
+        if kind == "list_value":
+            yield from values_in(value.list_value.values, depth + 1)
         elif kind == "map_value":
-            yield from tensors_in(value.map_value.fields.values(), depth + 1)
+            yield from values_in(value.map_value.fields.values(), depth + 1)
 
 
-def check_params(params: Mapping[str, Value]) -> None:
+def tensors_in(values: Iterable[Value]) -> Iterator[Tensor]:
+    return (tensor for tensor in values_in(values) if tensor is not None)
+
+
+def param_checks(params: Mapping[str, Value]) -> Steps[None]:
     for name, value in params.items():
         try:
-            for tensor in tensors_in([value]):
-                checked_data(tensor)
+            for tensor in values_in([value]):
+                if tensor is not None:
+                    checked_data(tensor)
+                yield
         except MeshError as error:
             error.param = name
             raise
+
+
+def check_params(params: Mapping[str, Value]) -> None:
+    for _ in param_checks(params):
+        pass

@@ -6,7 +6,9 @@ that it will take, and a parse cannot be paused or limited once it has begun.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -22,8 +24,9 @@ Parsed = TypeVar("Parsed", bound=Message)
 # Protobuf parses this much in about a millisecond, whatever is in it.
 _LIGHT_BYTES = 64 * KIB
 _BYTES_PER_FIELD = 32
-_PACKED_BYTES_PER_FIELD = 4
+_PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
+_PLAIN_BYTES, _PLAIN_STEPS = 8 * KIB, 8
 _TOO_MANY = (
     f"a message or chunk has more than {MAX_FIELDS} fields, of which each item of a list takes "
     "two; send that many numbers as a tensor"
@@ -43,7 +46,21 @@ async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Pars
 
 def weigh(kind: type[Message], data: bytes | memoryview) -> Steps[int]:
     """About how much more than its bytes the message takes once it is parsed. Refuses too much."""
-    count, at = 0, 0
+    count = 0
+    for count in _running_count(kind, data) if len(data) > _LIGHT_BYTES else ():
+        if count > MAX_FIELDS:
+            raise exhausted(_TOO_MANY)
+        yield
+    return count * _BYTES_PER_FIELD
+
+
+def is_intricate(kind: type[Message], data: bytes | memoryview) -> bool:
+    """Whether it has so many fields that Python may take milliseconds over them."""
+    return len(data) > _PLAIN_BYTES and any(islice(_running_count(kind, data), _PLAIN_STEPS, None))
+
+
+def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[int]:
+    fields = packed_bytes = at = 0
     # The messages that `at` is inside: what their fields hold, and where they end.
     inside = [(_contents(kind.DESCRIPTOR), len(data))]
     while inside:
@@ -51,26 +68,24 @@ def weigh(kind: type[Message], data: bytes | memoryview) -> Steps[int]:
         if at >= end:
             at = inside.pop()[1]
             continue
-        count += 1
-        if not count % _FIELDS_PER_STEP:
-            yield
+        fields += 1
+        if not fields % _FIELDS_PER_STEP:
+            yield fields + packed_bytes // _PACKED_BYTES_PER_FIELD
         tag, at = _varint(data, at, end)
         wire_type = tag & 7
         if wire_type == _LENGTH_DELIMITED:
             size, at = _varint(data, at, end)
-            inner = contents.get(tag >> 3)
+            size, inner = min(size, end - at), contents.get(tag >> 3)
             if inner is None or inner is int:
                 at += size
-                count += size // _PACKED_BYTES_PER_FIELD if inner and at <= end else 0
+                packed_bytes += size if inner else 0
             else:
-                inside.append((_contents(inner), min(at + size, end)))
+                inside.append((_contents(inner), at + size))
         elif wire_type == _VARINT:
             at = _varint(data, at, end)[1]
         else:
             at += _FIXED_SIZES.get(wire_type, 0)
-        if count > MAX_FIELDS:
-            raise exhausted(_TOO_MANY)
-    return count * _BYTES_PER_FIELD
+    yield fields + packed_bytes // _PACKED_BYTES_PER_FIELD
 
 
 @cache

@@ -6,11 +6,12 @@ import asyncio
 import dataclasses
 import gc
 import secrets
+import time
 from collections.abc import Callable, Sequence
 
 from stagemesh.budget import BUDGET
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.process.heap import keep_freed_memory
+from stagemesh.process.heap import give_back_when_quiet, keep_freed_memory
 from stagemesh.process.server import Server
 from stagemesh.process.signals import stop_signal
 from stagemesh.telemetry import metrics
@@ -65,6 +66,7 @@ async def coordinate(
     async def track_readiness() -> None:
         await asyncio.gather(*map(supervisor.launched, memberships))
         gc.freeze()
+        give_back_when_quiet()
         await update_readiness()
         on_ready(server)
         outages = (each.report_outages() for each in memberships)
@@ -80,8 +82,12 @@ async def coordinate(
 
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
+        deadline = time.monotonic() + grace
+        service.leaving.set()
+        await server.send_clients_away()
         await server.set_ready(False)
         await asyncio.gather(sessions.drain(grace), service.drain(grace))
+        await first_of(server.delivered(), timeout=max(deadline - time.monotonic(), 0))
 
     try:
         await first_of(

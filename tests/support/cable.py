@@ -1,14 +1,21 @@
-"""A TCP proxy on loopback whose connections can be made to go silent, as a cut cable's do."""
+"""A TCP proxy on loopback whose connections can be slow, or go silent as a cut cable's do."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
+
+_PIECE = 1 << 12
 
 
 class Cable:
-    def __init__(self, target):
+    """With a `rate` in bytes a second, each way takes in `buffer` bytes ahead of what it passes."""
+
+    def __init__(self, target, rate=None, buffer=1 << 20):
         host, port = target.rsplit(":", 1)
-        self._target = (host, int(port))
+        self.target = (host, int(port))
+        self._rate, self._buffer = rate, buffer
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.cut_new = False
@@ -22,7 +29,7 @@ class Cable:
             while True:
                 near, _ = self._listener.accept()
                 try:
-                    far = socket.create_connection(self._target)
+                    far = socket.create_connection(self.target)
                 except OSError:
                     near.close()
                     continue
@@ -31,8 +38,27 @@ class Cable:
                     cut.set()
                 self.cuts.append(cut)
                 self._sockets += [near, far]
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=_pump, args=(*ends, cut), daemon=True).start()
+                for source, sink in ((near, far), (far, near)):
+                    read = self._slowly(source) if self._rate else source.recv
+                    threading.Thread(target=_pump, args=(read, sink, cut), daemon=True).start()
+
+    def _slowly(self, source):
+        source.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        pieces = queue.Queue(self._buffer // _PIECE)
+
+        def fill():
+            with contextlib.suppress(OSError):
+                while data := source.recv(_PIECE):
+                    pieces.put(data)
+            pieces.put(b"")
+
+        def read(_):
+            data = pieces.get()
+            time.sleep(len(data) / self._rate)
+            return data
+
+        threading.Thread(target=fill, daemon=True).start()
+        return read
 
     def close(self):
         for each in self._sockets:
@@ -41,9 +67,9 @@ class Cable:
             each.close()
 
 
-def _pump(source, sink, cut):
+def _pump(read, sink, cut):
     with contextlib.suppress(OSError):
-        while (data := source.recv(1 << 16)) and not cut.is_set():
+        while (data := read(1 << 16)) and not cut.is_set():
             sink.sendall(data)
     if not cut.is_set():
         with contextlib.suppress(OSError):

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stagemesh.limits import MAX_MESSAGE_BYTES
+from stagemesh.limits import MAX_MESSAGE_BYTES, MIB
+
+# A peer that is frozen or cut off is given up after this, and one behind a slow link after that.
+SILENCE_SECONDS, PATIENCE_SECONDS = 7, 120
 
 # Pings are answered by gRPC's own threads, so these find a frozen or cut-off peer within seven
 # seconds and spare one that is only busy.
@@ -29,10 +32,34 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.min_reconnect_backoff_ms", 5000),
 ]
 
-CLIENT_OPTIONS = CHANNEL_OPTIONS
+# Windows that grow by themselves are measured with pings in the midst of data. On a slow link those
+# wait behind the data, and time out. With fixed ones, a ping is sent only when nothing arrives.
+_FIXED_WINDOW = {
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 * MIB,
+    "grpc.http2.max_frame_size": 4 * MIB,
+}
+
+CLIENT_OPTIONS: list[tuple[str, Any]] = [
+    *{
+        **dict(CHANNEL_OPTIONS),
+        **_FIXED_WINDOW,
+        # Nine seconds in all, in which the largest message that we send crosses 1 Mbit/s.
+        "grpc.keepalive_time_ms": 4000,
+        # This one only sets how long the kernel waits for a link that has no room.
+        "grpc.keepalive_timeout_ms": PATIENCE_SECONDS * 1000,
+    }.items()
+]
+
+# For a server that tells a slow peer from a frozen one by itself.
+PATIENT_OPTIONS = {
+    "grpc.keepalive_timeout_ms": PATIENCE_SECONDS * 1000,
+    "grpc.http2.ping_timeout_ms": PATIENCE_SECONDS * 1000,
+}
 
 SERVER_OPTIONS: list[tuple[str, Any]] = [
     *_KEEPALIVE.items(),
+    *_FIXED_WINDOW.items(),
     # Otherwise two servers share one port without a word.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -19,6 +19,7 @@ from stagemesh.wire.channels import CHANNEL_OPTIONS, split_address
 
 TOKEN_VARIABLE = "STAGEMESH_TOKEN"
 MESH_TOKEN_VARIABLE = "STAGEMESH_MESH_TOKEN"
+NO_TOKEN = "the bearer token is missing or wrong"
 
 Metadata = tuple[tuple[str, str], ...]
 

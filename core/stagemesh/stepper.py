@@ -14,7 +14,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
+from stagemesh import progress
 from stagemesh.errors import stopped_error
+from stagemesh.process.exits import end_if_forked
 from stagemesh.right_of_way import RightOfWay
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.meter import Meter, current_meter
@@ -77,6 +79,8 @@ class Stepper(Generic[Job, Output]):
         self._right_of_way = RightOfWay()
         self._lock = threading.RLock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self._steps, self._given_up_behind = 0, -1
+        progress.watch(f"the engine '{name}'", self._work_in_hand)
 
     async def __call__(self, job: Job, input_tokens: int = 0) -> AsyncGenerator[Output, None]:
         """Closing it ends the job. The request is charged `input_tokens`, and its time in line."""
@@ -98,6 +102,8 @@ class Stepper(Generic[Job, Output]):
                 if output is not None:
                     yield output
         finally:
+            if entry in self._waiting:
+                self._given_up_behind = self._steps
             self._remove(entry)
 
     def close(self) -> None:
@@ -106,6 +112,11 @@ class Stepper(Generic[Job, Output]):
             self._closed = True
             self._deliver({entry: stopped_error() for entry in self._running | self._waiting})
         self._thread.shutdown()
+
+    def _work_in_hand(self) -> progress.Work | None:
+        """A step may take any time while a request wants it, and none has given up behind it."""
+        is_excused = bool(self._running) and self._given_up_behind != self._steps
+        return progress.Work(self._steps, is_excused) if self._draining else None
 
     def _take_turn(self, entry: _Entry) -> None:
         """A request that comes back goes behind the next newcomer, so long ones starve none."""
@@ -165,6 +176,7 @@ class Stepper(Generic[Job, Output]):
         return len(self._waiting) > waiting
 
     def _step(self, entries: list[_Entry]) -> None:
+        self._steps += 1
         metrics.ENGINE_BATCH_SIZE.labels(self._name).observe(len(entries))
         with metrics.ENGINE_STEP_SECONDS.labels(self._name).time():
             results = _caught(self._results, [entry.job for entry in entries])
@@ -227,6 +239,7 @@ def _caught(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except BaseException as error:
+        end_if_forked(error)
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             return error
         # A generator cannot raise StopIteration, and SystemExit would end the event loop.

@@ -9,7 +9,6 @@ import json
 import logging
 import math
 import os
-import signal
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -19,7 +18,7 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.placement.devices import Placement, place_served
 from stagemesh.process import prompt
-from stagemesh.process.children import WORKER_MODULE, Child
+from stagemesh.process.children import WORKER_MODULE, Child, describe_exit
 from stagemesh.right_of_way import new_board
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.replicas.membership import Membership
@@ -32,6 +31,9 @@ _EXIT_SECONDS = 12
 _POLL_SECONDS = 0.2
 # How long a pipeline that is otherwise ready waits for its standalone stages.
 _STANDALONE_SECONDS = 20
+_MAX_EVENT_BYTES = 1 << 20
+# Read at a time. A worker sends three in its life.
+_MAX_EVENTS = 64
 
 
 class Supervisor:
@@ -88,8 +90,11 @@ class Supervisor:
         standalone, has_loaded = membership.pipeline.stages[name].standalone, False
         while True:
             started = time.monotonic()
-            sources = Sources(membership.pipeline, name) if self._reload else None
-            why, loaded = await self._run_worker(membership, name, placement, sources)
+            try:
+                sources = Sources(membership.pipeline, name) if self._reload else None
+                why, loaded = await self._run_worker(membership, name, placement, sources)
+            except Exception as error:  # Such as a lack of descriptors or memory, which may pass.
+                sources, why, loaded = None, f"its process could not be run: {error!r}", False
             has_loaded |= loaded
             if standalone and not has_loaded:
                 membership.do_without(name, f"it failed to load: {why or 'it was stopped'}")
@@ -136,30 +141,31 @@ class Supervisor:
             child = Child(WORKER_MODULE, title, pipeline, settings, placement.env, (seat or ())[:1])
             self._children.add(child)
             answered_at = time.monotonic()
-            async for event in _events(child):
-                if "address" in event:
-                    replica = membership.add(name, event["address"], event["address"])
-                if "loaded" in event:
-                    loaded = True
-                    await gpus.aclose()
-                error = event.get("error", error)
-                if sources and kill_at == math.inf and (file := sources.changed()):
-                    log.info("reloading %s: %s changed", title, file)
-                    child.process.terminate()
-                    kill_at = time.monotonic() + self._grace + _EXIT_SECONDS
-                is_silent = replica is not None and replica.state == "unreachable"
-                if not is_silent or membership not in self._launched or prompt.is_open():
-                    answered_at = time.monotonic()
-                if time.monotonic() > min(answered_at + patience, kill_at):
-                    log.warning("killing %s, which has stopped answering", title)
-                    child.process.kill()
+            try:
+                async for event in _events(child):
+                    if replica is None and isinstance(address := event.get("address"), str):
+                        replica = membership.add(name, address, address)
+                    if "loaded" in event:
+                        loaded = True
+                        await gpus.aclose()
+                    error = event.get("error", error)
+                    if sources and kill_at == math.inf and (file := sources.changed()):
+                        log.info("reloading %s: %s changed", title, file)
+                        child.process.terminate()
+                        kill_at = time.monotonic() + self._grace + _EXIT_SECONDS
+                    is_silent = replica is not None and replica.state == "unreachable"
+                    if not is_silent or membership not in self._launched or prompt.is_open():
+                        answered_at = time.monotonic()
+                    if time.monotonic() > min(answered_at + patience, kill_at):
+                        log.warning("killing %s, which has stopped answering", title)
+                        child.process.kill()
+            except Exception as fault:
+                error = f"its process could not be followed: {fault!r}"
         self._children.remove(child)
         status = child.reap()
         if replica is not None:
             replica.retire()
-        if status < 0:
-            return f"its process was killed by {signal.Signals(-status).name}", loaded
-        return error or (f"its process exited with status {status}" if status else None), loaded
+        return error or (describe_exit(status) if status else None), loaded
 
     async def stop(self) -> None:
         """Call it after cancelling `run`."""
@@ -197,10 +203,20 @@ async def _events(child: Child) -> AsyncIterator[dict[str, str]]:
         exited = child.process.poll() is not None
         lines: list[bytes] = []
         with contextlib.suppress(BlockingIOError):
-            *lines, pending = (pending + os.read(pipe, 1 << 20)).split(b"\n")
-        for line in lines or [b"{}"]:
-            yield json.loads(line)
+            *lines, pending = (pending + os.read(pipe, _MAX_EVENT_BYTES)).split(b"\n")
+        pending = pending[-_MAX_EVENT_BYTES:]
+        for event in [*filter(None, map(_event, lines[-_MAX_EVENTS:]))] or [{}]:
+            yield event
         if exited:
             return
         interval = _POLL_SECONDS if lines else interval
         await asyncio.sleep(interval)
+
+
+def _event(line: bytes) -> dict[str, str]:
+    """Empty for anything else: a stage's code can write to any descriptor of its worker."""
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return event if isinstance(event, dict) else {}

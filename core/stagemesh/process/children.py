@@ -24,6 +24,8 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process import prompt
 
 WORKER_MODULE = "stagemesh_services.worker"
+# Windows has none. There only `check` starts a child, which limits its own time.
+_HAS_GROUPS = hasattr(os, "killpg")
 
 
 def _command(module: str, title: str) -> list[str | bytes]:
@@ -63,28 +65,41 @@ class Child:
         env: Mapping[str, str],
         shared: Sequence[int] = (),
     ) -> None:
+        command, env = _command(module, title), {**prompt.environment(), **env}
         # Any step can fail for lack of descriptors or memory, and then nothing stays open.
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            lifeline, _ = _pipe(theirs, ours)
             self.events, events = _pipe(ours, theirs)
-            settings = {**settings, "lifeline": lifeline.fileno(), "events": events.fileno()}
-            self.process = subprocess.Popen(
-                _command(module, title),
-                stdin=theirs.enter_context(_settings_file(pipeline, settings)),
-                stdout=2,  # What a stage prints must not end up in a command's JSON.
-                env={**prompt.environment(), **env},
-                pass_fds=(lifeline.fileno(), events.fileno(), *shared),
-                start_new_session=True,
-            )
+            if _HAS_GROUPS:
+                lifeline, _ = _pipe(theirs, ours)
+                pipes = {"lifeline": lifeline.fileno(), "events": events.fileno()}
+                options: dict[str, Any] = {
+                    "stdout": 2,  # What a stage prints must not end up in a command's JSON.
+                    "pass_fds": (*pipes.values(), *shared),
+                    "start_new_session": True,
+                }
+            else:
+                pipes, options = {"events": 1}, {"stdout": events}
+            stdin = theirs.enter_context(_settings_file(pipeline, settings | pipes))
+            self.process = subprocess.Popen(command, stdin=stdin, env=env, **options)
             self._pipes = ours.pop_all()
 
     def reap(self) -> int:
         """Kills whatever is left of the child's group, and returns its exit status."""
         # macOS refuses a group in which all are dead.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            if _HAS_GROUPS:
+                os.killpg(self.process.pid, signal.SIGKILL)
+            else:
+                self.process.kill()
         self._pipes.close()
         return self.process.wait()
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}  # Real-time signals have none.
+    return f"its process was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def _pipe(
@@ -112,11 +127,14 @@ class Parent:
         self.settings: dict[str, Any] = json.load(sys.stdin)
         self.pipeline = unpacked(self.settings)
         self.is_listening = "events" in self.settings
-        if self.is_listening:
+        if "lifeline" in self.settings:
             os.set_inheritable(self.settings["events"], False)
             kill_at_hangup(lifeline := self.settings["lifeline"], -os.getpgrp())
             if select.select([lifeline], [], [], 0)[0]:
                 sys.exit("the parent process is gone")
+        elif self.is_listening:
+            self.settings["events"] = os.dup(1)
+            os.dup2(2, 1)  # What a stage prints must not pass for an event.
 
     def tell(self, **event: Any) -> None:
         if self.is_listening:

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from stagemesh.urgency import Urgency
+
+# Told, on the event loop, by how many bytes what a request makes its worker hold has changed.
+# It may end the request before it returns.
+CountHeld = Callable[[int], None]
+
+
+def uncounted(size: int) -> None:
+    """For a request outside a worker."""
 
 
 class Meter:
     """What one request has used in one stage. Engines may call it from their own threads."""
 
-    def __init__(self, max_buffer_mb: int | None = None) -> None:
+    def __init__(self, max_buffer_mb: int | None = None, count_held: CountHeld = uncounted) -> None:
         # The most unread output that an engine which cannot pause may hold for it.
         self.max_buffer_mb = max_buffer_mb
+        self.count_held = count_held
         self.urgency = Urgency()
         self.input_tokens = 0
         self.cached_tokens = 0

@@ -99,7 +99,7 @@ class Hooks:
             for plugin in self._plugins:
                 plugin.on_add_request(slot, request)
                 self.slots[slot].append(plugin)
-        except Exception:
+        except BaseException:
             self.remove(slot)
             raise
 
@@ -108,7 +108,7 @@ class Hooks:
         for plugin in self.slots.pop(slot, ()):
             try:
                 plugin.on_remove_request(slot)
-            except Exception:
+            except BaseException:
                 logger.exception("on_remove_request failed")  # The request is over.
 
     def sharing(self, slot: int) -> tuple[bytes, int]:
@@ -219,8 +219,8 @@ def snapshot(value: Any, copy: Copy) -> Any:
     return value.copy() if hasattr(value, "copy") else value
 
 
-def as_failure(error: Exception) -> MeshError:
-    """How a request ends when its step raised. Call it while handling `error`."""
+def as_failure(error: BaseException) -> MeshError:
+    """How a request ends when its step raised, even SystemExit. Call it while handling `error`."""
     if isinstance(error, MeshError):
         return error
     logger.exception("a request failed in the engine")

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import ctypes
 import gc
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
+from functools import partial
+from typing import NoReturn
 
 import uvloop
 from grpc import StatusCode
@@ -20,18 +23,21 @@ from stagemesh.limits import MIB
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.placement.devices import Placement
 from stagemesh.process.children import Parent
-from stagemesh.process.heap import keep_freed_memory, touch_memory
+from stagemesh.process.exits import flush_output, note_worker, run_until_done
+from stagemesh.process.heap import give_back_when_quiet, keep_freed_memory
 from stagemesh.process.server import ListenError, Server
-from stagemesh.process.signals import stop_signal
+from stagemesh.process.signals import spare_forked_children, stop_signal
 from stagemesh.right_of_way import Seat, take_seat
 from stagemesh.telemetry import metrics
 from stagemesh.telemetry.logs import start_logging
 from stagemesh.v1 import stage_pb2
 from stagemesh.wire.security import Security, SecurityError
 from stagemesh.wire.waiting import first_of
+from stagemesh_services.worker.gpu_context import watch_gpu_context
 from stagemesh_services.worker.gpu_gauges import watch_gpu_memory
 from stagemesh_services.worker.loading import LoadedStage, explain, load_stage
 from stagemesh_services.worker.service import Worker
+from stagemesh_services.worker.watchdog import BreakdownError, Threads, Watchdog
 
 log = logging.getLogger("stagemesh_services")
 
@@ -66,8 +72,7 @@ async def _load(parent: Parent) -> LoadedStage:
     await stage.call_hook("warmup")
     # What is alive now stays alive, and scanning it all would pause requests for long.
     gc.freeze()
-    if stage.device == "cuda":
-        touch_memory(_SPARE_BYTES)
+    give_back_when_quiet(_SPARE_BYTES if stage.device == "cuda" else 0)
     log.info("ready on %s after %.1f s", stage.device, time.monotonic() - started)
     return stage
 
@@ -106,7 +111,7 @@ async def _work(parent: Parent) -> None:
     if not loading.done():
         return
     stage = loading.result()
-    worker.serve(stage)
+    context = worker.serve(stage)
     await server.set_ready(True)
     parent.tell(loaded=True)
 
@@ -115,41 +120,64 @@ async def _work(parent: Parent) -> None:
         await server.set_ready(False)
         await first_of(worker.drain(), timeout=settings["grace"])
 
-    why = "the replica shut down"
+    watchdog = Watchdog(parent.pipeline.limits.stall_timeout, partial(_exit, parent))
+    why, is_broken = "the replica shut down", False
     try:
-        await first_of(serve_and_drain(), _watch(stage), worker.end_stalled_requests())
-    except Exception as error:
-        why = f"the replica broke down: {error}"
+        await first_of(
+            serve_and_drain(),
+            _watch(stage),
+            watchdog.run(),
+            watch_gpu_context(context.failed),
+            worker.end_stalled_requests(),
+        )
+    except BaseException as error:
+        why, is_broken = f"the replica broke down: {error}", isinstance(error, BreakdownError)
         raise
     finally:
+        watchdog.end_within(2 * _CLOSE_SECONDS)
         await server.set_ready(False)
         worker.fail_requests(MeshError(StatusCode.UNAVAILABLE, why, settings["stage"]))
         await first_of(worker.drain(), timeout=1)
         await server.stop()
-        await first_of(stage.call_hook("close"), timeout=_CLOSE_SECONDS)
+        # A broken stage may hang or fail here too, which must not hide or delay the cause.
+        with contextlib.suppress(Exception) if is_broken else contextlib.nullcontext():
+            await first_of(stage.call_hook("close"), timeout=1 if is_broken else _CLOSE_SECONDS)
 
 
-async def _main() -> None:
+async def _main() -> NoReturn:
     parent = Parent()
     start_logging(parent.settings["title"])
     if parent.settings["placement"]["device"] == "cuda":
         keep_freed_memory(_SPARE_BYTES, one_heap=True)
-    status = 0
+    note_worker()
+    spare_forked_children()
+    asyncio.get_running_loop().set_default_executor(Threads())
     try:
         await _work(parent)
-    except Exception as error:
-        status = 1
-        message = str(error) if isinstance(error, ListenError | SecurityError) else explain(error)
-        if not isinstance(error, MeshError | PipelineError | ListenError | SecurityError):
+    except (ListenError, SecurityError, BreakdownError) as error:
+        _exit(parent, str(error))
+    except BaseException as error:
+        if not isinstance(error, MeshError | PipelineError):
             log.exception("the stage raised")
-        parent.tell(error=message)
-        if not parent.is_listening:
-            log.error("stage '%s' failed: %s", parent.settings["stage"], message)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # A normal exit would wait for threads that cannot be stopped, such as one loading a model.
-    os._exit(status)
+        _exit(parent, explain(error))
+    _exit(parent)
+
+
+def _exit(parent: Parent, error: str | None = None) -> NoReturn:
+    """A normal exit would wait for threads that cannot be stopped, such as one loading a model."""
+    try:
+        if error is not None and parent.is_listening:
+            parent.tell(error=error)
+        elif error is not None:
+            log.error("stage '%s' failed: %s", parent.settings["stage"], error)
+        logging.shutdown()  # A stage's own handlers may buffer, and so may its C libraries.
+        flush_output()
+        ctypes.CDLL(None).fflush(None)
+    finally:
+        os._exit(int(error is not None))
 
 
 if __name__ == "__main__":
-    uvloop.run(_main())
+    loop = uvloop.new_event_loop()
+    run_until_done(loop, main := loop.create_task(_main()))
+    main.result()

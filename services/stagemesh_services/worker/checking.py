@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import difflib
 import dis
+import faulthandler
 import inspect
-import signal
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -127,8 +128,9 @@ def _try_args(stage: Stage, target: Any, plugin: Any) -> str | None:
 
 
 if __name__ == "__main__":
-    parent = Parent()
+    parent, nowhere = Parent(), os.open(os.devnull, os.O_WRONLY)
     for each in parent.settings["stages"]:
-        signal.alarm(parent.settings["seconds"])  # It ends the process.
+        # It needs no GIL, and unlike an alarm it works on Windows.
+        faulthandler.dump_traceback_later(parent.settings["seconds"], exit=True, file=nowhere)
         findings = list(_findings(parent.pipeline, each))
         parent.tell(findings=findings, **_offer(parent.pipeline, parent.pipeline.stages[each]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable
 from functools import lru_cache
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from stagemesh.chunk import CLIENT, MEDIA, is_field
 from stagemesh.pipeline.spec import Edge, Pipeline
+from stagemesh.telemetry.meter import CountHeld, uncounted
 from stagemesh.v1.stage_pb2 import Route
 from stagemesh_services.worker.loading import Code, LoadedStage
 from stagemesh_services.worker.task import StageTask
@@ -52,6 +54,8 @@ class StageContext:
     def __init__(self, pipeline: Pipeline, name: str, stage: LoadedStage) -> None:
         self.name = name
         self.stage = stage
+        # Set whenever the stage's code fails a request.
+        self.failed = asyncio.Event()
         self.edges_in = {edge.source: edge for edge in pipeline.edges_into(name)}
         self.edges_out = {edge.target: edge for edge in pipeline.edges_from(name)}
         self.to_client = Edge(name, CLIENT, pipeline.stages[name].output_only)
@@ -62,10 +66,13 @@ class StageContext:
         # Most requests take a route that another has taken.
         self.part_in = lru_cache(1024)(self._read_part)
         self._consumers = (*self.edges_out, CLIENT)
-        self._max_buffer_mb = pipeline.limits.max_buffer_mb
+        self.max_buffer_mb = pipeline.limits.max_buffer_mb
 
-    def new_task(self, code: Code) -> StageTask:
-        return StageTask(self.name, code, self.edges_in, self._consumers, self._max_buffer_mb)
+    def new_task(self, code: Code, count_held: CountHeld = uncounted) -> StageTask:
+        consumers, max_buffer_mb = self._consumers, self.max_buffer_mb
+        task = StageTask(self.name, code, self.edges_in, consumers, max_buffer_mb, count_held)
+        task.failed = self.failed
+        return task
 
     def _read_part(self, route: bytes) -> RoutePart | None:
         hops = Route.FromString(route).hops

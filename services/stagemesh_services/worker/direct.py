@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import time
 import uuid
 from collections.abc import Sequence
@@ -11,25 +13,41 @@ import grpc
 
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
+from stagemesh.pacing import Steps, paced
+from stagemesh.telemetry.meter import CountHeld
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh.v1.stage_pb2 import CallRequest
 from stagemesh.wire import codec, splice
+from stagemesh.wire.chunk_checks import checks
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
-from stagemesh.wire.values import Decoder, check_params
+from stagemesh.wire.values import param_checks
+from stagemesh_services.worker.account import UNIT_BITS, Account
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
-from stagemesh_services.worker.task import StageTask, Ticket
+from stagemesh_services.worker.params import read_params
+from stagemesh_services.worker.task import Ticket, as_mesh_error, stalled
 
 
 class _ToCaller(Credit):
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, request_id: str, count_held: CountHeld) -> None:
         super().__init__()
-        self.replies = Replies(request_id, lambda: self.grant(WINDOW_BYTES - self.credit))
+        self.replies = Replies(request_id, self._drained)
+        self._count_held, self._counted_units = count_held, 0
 
     def put(self, payload: splice.Payload) -> None:
         self.credit -= len(payload) + CHUNK_OVERHEAD
         self.replies.put([payload])
+        self._count()
+
+    def _drained(self) -> None:
+        self.grant(WINDOW_BYTES - self.credit)
+        self._count()
+
+    def _count(self) -> None:
+        if change := ((WINDOW_BYTES - self.credit) >> UNIT_BITS) - self._counted_units:
+            self._counted_units += change
+            self._count_held(change << UNIT_BITS)
 
     async def send(self, payload: bytes, detached: Sequence[Any] = ()) -> None:
         await self.wait_for_credit()
@@ -39,30 +57,77 @@ class _ToCaller(Credit):
         self.put(payload)
 
 
-async def call_stage(
-    context: StageContext, task: StageTask, request: CallRequest, call: grpc.aio.ServicerContext
-) -> None:
-    admitted_at, request_id = time.monotonic(), uuid.uuid4().hex
-    check_params(request.params)
-    params = context.stage.main.params(Decoder().fields(request.params))
-    lane = task.inbox.add_lane(INPUT)
-    for chunk in request.inputs:
-        codec.check(chunk)
-        lane.put([parcel(chunk.SerializeToString())])
-    lane.end()
-    caller = _ToCaller(request_id)
-    task.outlet.targets[CLIENT] = Target(
-        caller, caller.close, context.to_client.only, context.internal
-    )
+class DirectCall:
+    """Make it in the task that handles the call."""
 
-    def finish(error: MeshError | None) -> None:
-        summary = Summary(duration_seconds=time.monotonic() - admitted_at)
-        task.summarize(summary.stages.add(), admitted_at)
-        caller.replies.finish(error or summary)
+    def __init__(self, context: StageContext) -> None:
+        self._context, self._id = context, uuid.uuid4().hex
+        self._account = Account(self._cut)
+        self._caller = _ToCaller(self._id, self._account.add)
+        self._handler = asyncio.current_task()
+        self._cut_by: MeshError | None = None
+        self.main = context.new_task(context.stage.main, self._account.add)
 
-    task.start(Ticket(request_id), params, finish)
-    try:
-        await caller.replies.deliver(call.write)
-    finally:
-        task.cancel()
-        caller.replies.discard()
+    async def run(self, request: CallRequest, call: grpc.aio.ServicerContext) -> None:
+        task, caller, context, admitted_at = (
+            self.main,
+            self._caller,
+            self._context,
+            time.monotonic(),
+        )
+
+        def finish(error: MeshError | None) -> None:
+            summary = Summary(duration_seconds=time.monotonic() - admitted_at)
+            task.summarize(summary.stages.add(), admitted_at)
+            caller.replies.finish(error or summary)
+
+        try:
+            await paced(self._taking_input(request))
+            size = sum([value.ByteSize() for value in request.params.values()])
+            params = read_params(task.code, request.params, size)
+            task.outlet.targets[CLIENT] = Target(
+                caller, caller.close, context.to_client.only, context.internal
+            )
+            task.start(Ticket(self._id), params, finish)
+            await caller.replies.deliver(call.write)
+        except asyncio.CancelledError:
+            if self._cut_by is None or self._handler is None:
+                raise
+            self._handler.uncancel()
+            raise copy.copy(self._cut_by) from None
+        finally:
+            self._handler = None
+            task.abandon()
+            caller.replies.discard()
+            self._account.release()
+
+    def _taking_input(self, request: CallRequest) -> Steps[None]:
+        yield from param_checks(request.params)
+        lane = self.main.inbox.add_lane(INPUT)
+        for chunk in request.inputs:
+            yield from checks(chunk)
+            lane.put([parcel(chunk.SerializeToString())])
+            yield
+        lane.end()
+
+    def abort(self, error: MeshError) -> None:
+        """The caller gets it after the output so far."""
+        if not self.main.finished:
+            self.main.abandon(error)
+            self._caller.replies.finish(error)
+
+    def end_if_stalled(self, now: float, limit: float) -> None:
+        since = self._caller.replies.writing_since
+        if since is not None and now - since > limit:
+            message = f"the client read nothing for {limit:g} s (limits.stall_timeout)"
+            self._cut(MeshError(grpc.StatusCode.DEADLINE_EXCEEDED, message))
+        elif self.main.seconds_stalled(now) > limit:
+            self.abort(stalled(self._context.name, limit))
+
+    def _cut(self, error: MeshError) -> None:
+        """Ends it now, whatever is unread."""
+        if self._cut_by is None and self._handler is not None:
+            self._cut_by = as_mesh_error(error, self._context.name)
+            self.main.abandon(self._cut_by)
+            self._caller.replies.cut(self._cut_by)
+            self._handler.cancel()

@@ -14,6 +14,7 @@ from stagemesh.chunk import CLIENT, INPUT, Chunk
 from stagemesh.client.messages import encode_input, opening
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Limits
+from stagemesh.process.exits import run_until_done
 from stagemesh.wire import codec, splice
 from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
@@ -122,5 +123,6 @@ def _wait(work: Any) -> Any:
 def _loop() -> asyncio.AbstractEventLoop:
     """One for all calls, as in a worker, since an instance may hold on to its first loop."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="run_stage", daemon=True).start()
+    for_ever = (loop, loop.create_future())
+    threading.Thread(target=run_until_done, args=for_ever, name="run_stage", daemon=True).start()
     return loop

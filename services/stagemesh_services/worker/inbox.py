@@ -3,164 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, Self
 
 from stagemesh.chunk import Chunk, has_content
 from stagemesh.errors import exhausted
 from stagemesh.limits import MIB
-from stagemesh.v1 import chunk_pb2
-from stagemesh.wire import codec
-from stagemesh.wire.flow import Parcel, off_loop
-from stagemesh.wire.memory.cuda_pool import CudaBlock, copies_done
+from stagemesh.telemetry.meter import CountHeld, uncounted
 from stagemesh.wire.signal import Signal
-
-
-class Feeder(Protocol):
-    def grant(self, size: int) -> None: ...
-    def stop(self) -> None: ...
-
-
-class Lane:
-    """The chunks of one edge, still serialized. `held` hides them until the edge has ended."""
-
-    def __init__(self, inbox: Inbox, source: str, held: bool) -> None:
-        self.source = source
-        self.held = held
-        self.ended = False
-        self.stopped = False
-        self.turn = 0
-        self.taken = 0
-        self.queue: deque[Parcel] = deque()
-        # When each queued chunk arrived, for merging lanes.
-        self.arrivals: deque[int] = deque()
-        # Bytes queued whose credit has been returned early, and whose has not.
-        self.buffered = 0
-        self._unpaid = 0
-        # The messages of an interrupted turn, and which turn that was.
-        self._context: chunk_pb2.Chunk | None = None
-        self._context_turn = 0
-        self._inbox = inbox
-        self._feeder: Feeder | None = None
-
-    def attach(self, feeder: Feeder) -> None:
-        self._feeder = feeder
-        if self.stopped:
-            feeder.stop()
-
-    def put(self, parcels: Sequence[Parcel]) -> None:
-        if parcels and not self.stopped:
-            self.queue.extend(parcels)
-            self._unpaid += sum([parcel[2] for parcel in parcels])
-            self.arrivals.extend([self._inbox.announce()] * len(parcels))
-            if self.turn < self._inbox.first_wanted_turn or self._context is not None:
-                self.skip()
-
-    def skip(self) -> None:
-        """Drops the chunks of interrupted turns.
-
-        Their `messages` move on to the next turn, unless that opens with its own.
-        """
-        while self.queue and self.turn < self._inbox.first_wanted_turn:
-            payload = self.queue[0][0]
-            message = codec.outline(payload)
-            self._remove_first()
-            if message.messages:
-                if self._context is None or self._context_turn != self.turn:
-                    self._context, self._context_turn = chunk_pb2.Chunk(), self.turn
-                self._context.messages.extend(codec.parse(payload).messages)
-            self.turn += message.segment_end
-        is_due = self.turn >= self._inbox.first_wanted_turn and (self.queue or self.ended)
-        if self._context is not None and is_due:
-            if not (self.queue and codec.outline(self.queue[0][0]).messages):
-                self.queue.appendleft((self._context.SerializeToString(), (), 0))
-                self.arrivals.appendleft(0)
-            self._context = None
-
-    def end(self) -> None:
-        self.ended = True
-        if self._context is not None and not self.stopped:
-            self.skip()
-        self._inbox.announce()
-
-    def stop(self) -> None:
-        """Drops what is unread, and tells the producer that no more is wanted."""
-        if not self.stopped and not self.ended and self._feeder is not None:
-            self._feeder.stop()
-        self.stopped = True
-        self.queue.clear()
-
-    def release(self) -> None:
-        """Lets go of everything now. Lanes are in cycles, which would wait for the next GC."""
-        self.queue.clear()
-        self._feeder = None
-
-    @property
-    def readable(self) -> bool:
-        return bool(self.queue) and (self.ended or not self.held)
-
-    @property
-    def exhausted(self) -> bool:
-        return (self.ended or self.stopped) and not self.queue
-
-    def buffer(self) -> None:
-        """Returns the credit of what is queued, so that the producer goes on."""
-        if self._unpaid and self._feeder is not None:
-            self._feeder.grant(self._unpaid)
-        self.buffered += self._unpaid
-        self._unpaid = 0
-
-    async def pop(self, as_torch: bool) -> Chunk | None:
-        """The next chunk, or None if another reader took it while it was being decoded."""
-        parcel = payload, attached, _ = self.queue[0]
-        if len(payload) < MIB and not (attached and any(map(_is_borrowed, attached))):
-            chunk = codec.load(payload, attached, as_torch)
-        else:
-            # Still queued meanwhile, so a reader that is cancelled here loses nothing.
-            chunk = await _decode(payload, attached, as_torch)
-            if not self.queue or self.queue[0] is not parcel:
-                return None
-        self._remove_first()
-        chunk.source, chunk.turn, chunk.to = self.source, self.turn, None
-        if chunk.segment_end:
-            self.turn += 1
-        return chunk
-
-    def _remove_first(self) -> None:
-        cost = self.queue.popleft()[2]
-        self.arrivals.popleft()
-        self.taken += 1
-        if self.buffered:
-            self.buffered -= cost
-        else:
-            self._unpaid -= cost
-            if self._feeder is not None:
-                self._feeder.grant(cost)
-
-
-def _is_borrowed(attachment: Any) -> bool:
-    return isinstance(attachment, CudaBlock)
-
-
-async def _decode(payload: bytes, attached: Sequence[Any], as_torch: bool) -> Chunk:
-    owned = [each.copy_out() if _is_borrowed(each) else each for each in attached]
-    chunk = await off_loop(len(payload), codec.load, payload, owned, as_torch)
-    if any(map(_is_borrowed, attached)):
-        await copies_done()
-    return chunk
+from stagemesh_services.worker.lane import Lane
 
 
 class Inbox:
     """Iterating it merges the lanes: in order of arrival, one turn after another."""
 
-    def __init__(self, as_torch: bool, max_buffer_mb: int) -> None:
+    def __init__(
+        self, as_torch: bool, max_buffer_mb: int, count_held: CountHeld = uncounted
+    ) -> None:
         self.lanes: dict[str, Lane] = {}
         # Awaited when a reader goes on after a chunk that closed a turn, with the turns closed.
         self.after_turn: Callable[[int], Awaitable[None]] | None = None
         self.first_wanted_turn = 0
         self._as_torch = as_torch
         self._max_buffer_mb = max_buffer_mb
+        self._count_held = count_held
+        self._is_dropped = False
         self.turn = 0
         self._turn_just_closed = False
         self._reader: asyncio.Task[None] | None = None
@@ -168,7 +35,7 @@ class Inbox:
         self.news = Signal()
 
     def add_lane(self, source: str, held: bool = False) -> Lane:
-        lane = self.lanes[source] = Lane(self, source, held)
+        lane = self.lanes[source] = Lane(self, source, held, self._count_held)
         return lane
 
     def announce(self) -> int:
@@ -191,6 +58,13 @@ class Inbox:
     def stop(self) -> None:
         for lane in self.lanes.values():
             lane.stop()
+        self.announce()
+
+    def drop(self) -> None:
+        """The request has failed. No reader may take what is missing for the input's end."""
+        self._is_dropped = True
+        for lane in self.lanes.values():
+            lane.drop()
         self.announce()
 
     async def has_input(self) -> bool:
@@ -271,6 +145,10 @@ class Inbox:
 
         A paused branch of a diamond would stall the fork above it, and so the awaited branch too.
         """
+        if self._is_dropped:
+            waiter = self.news.wait()
+            waiter.get_loop().call_soon(waiter.cancel)  # Not at once, or a retry could spin.
+            return waiter
         buffered = 0
         for lane in self.lanes.values():
             if lane.queue:

@@ -14,7 +14,7 @@ from stagemesh.telemetry.playback import Playback
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec, tensors
 from stagemesh.wire.flow import Credit, Outbound, off_loop, parcel
-from stagemesh_services.worker.inbox import Lane
+from stagemesh_services.worker.lane import Lane
 
 # A serialized chunk, and the large tensors that it refers to.
 _Encoded = tuple[bytes, list[Any]]

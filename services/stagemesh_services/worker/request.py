@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from grpc import StatusCode
 
 from stagemesh.chunk import CLIENT, INPUT
-from stagemesh.errors import MeshError
+from stagemesh.errors import MeshError, exhausted
+from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Edge
 from stagemesh.urgency import PRIORITIES, Urgency
 from stagemesh.v1.mesh_pb2 import Interrupt
@@ -20,12 +21,13 @@ from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
-from stagemesh.wire.values import Decoder
+from stagemesh_services.worker.account import UNIT_BITS, Account
 from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
-from stagemesh_services.worker.inbox import Lane
+from stagemesh_services.worker.lane import Lane
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Pipe, Target
-from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error
+from stagemesh_services.worker.params import Params, read_params
+from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error, stalled
 
 
 class WorkerRequest:
@@ -40,7 +42,10 @@ class WorkerRequest:
     ):
         self.coordinator = coordinator
         self.aborted = False
-        self.main = context.new_task(context.stage.main)
+        self._account = Account(self._evict)
+        # Of the account: the chunks that are not whole yet, and what interruptions say was heard.
+        self._partial_bytes = self._heard_bytes = 0
+        self.main = context.new_task(context.stage.main, self._account.add)
         self._context = context
         self._key = frame.key
         self._opening = frame.open
@@ -59,9 +64,7 @@ class WorkerRequest:
         self.urgency.is_heard = "audio" in part.outputs
         given = opening.params.get(self._context.name)
         try:
-            params = self._context.stage.main.params(
-                Decoder().fields(given.fields) if given else {}
-            )
+            params = read_params(self.main.code, given.fields if given else {}, len(self._opening))
         except MeshError as error:
             return self.abort(as_mesh_error(error, self._context.name))
         self._ticket = Ticket(opening.request_id, opening.traceparent, part.outputs)
@@ -75,14 +78,16 @@ class WorkerRequest:
             self._add_target(part.to_client, self.coordinator)
             if self.urgency.is_heard:
                 self.main.outlet.on_slack = self._tell_slack
+        if len(self._opening) >> UNIT_BITS:
+            self._account.add(len(self._opening))
 
-    def _start_task(self, task: StageTask, params: dict[str, Any]) -> None:
+    def _start_task(self, task: StageTask, params: Params) -> None:
         self._tasks.append(task)
         task.meter.urgency = self.urgency
         task.start(self._ticket, params, self._task_done)
 
     def _transform(self, code: Code) -> StageTask:
-        task = self._context.new_task(code)
+        task = self._context.new_task(code, self._account.add)
         self._start_task(task, code.params({}))
         return task
 
@@ -115,9 +120,11 @@ class WorkerRequest:
         if frame.HasField("interrupt"):
             self._interrupt(frame.interrupt)
         if link in self._inbound:
-            lane = self._lanes[link.peer]
-            lane.put(self._inbound[link].unpack(frame, blocks))
-            if frame.end:
+            lane, parcels = self._lanes[link.peer], self._inbound[link].unpack(frame, blocks)
+            if self._partial_bytes or frame.HasField("fragment"):
+                self._count_partial()
+            lane.put(parcels)
+            if frame.end and not self.aborted:
                 self._reports += frame.reports[:]
                 lane.end()
                 self._settle()
@@ -130,6 +137,14 @@ class WorkerRequest:
                 writer.drop_target(name)
             if frame.HasField("listener"):
                 self._follow(frame.listener)
+
+    def _count_partial(self) -> None:
+        size = sum([inbound.held for inbound in self._inbound.values()])
+        change, self._partial_bytes = size - self._partial_bytes, size
+        self._account.add(change)
+
+    def _evict(self, error: MeshError) -> None:
+        self.abort(as_mesh_error(error, self._context.name))
 
     def _tell_slack(self, seconds: float | None) -> None:
         listener = Listener(slack_seconds=seconds)
@@ -150,11 +165,20 @@ class WorkerRequest:
             for name, outbound, _ in self._outbound.values():
                 if name != CLIENT and not outbound.closed:
                     outbound.interrupt(interrupt)
+            heard = interrupt.heard
             for task in self._tasks:
-                task.interrupt(interrupt.turn, interrupt.heard)
+                task.interrupt(interrupt.turn, heard)
+            self._heard_bytes += (size := sys.getsizeof(heard))
+            self._account.add(size)
+            if self._heard_bytes > (most := self._context.max_buffer_mb) * MIB:
+                message = f"over {most} MiB of `heard` is kept for it (limits.max_buffer_mb)"
+                self._evict(exhausted(message, "interrupt"))
 
-    def seconds_stalled(self, now: float) -> float:
-        return max([task.seconds_stalled(now) for task in self._tasks], default=0)
+    def end_if_stalled(self, now: float, limit: float) -> None:
+        for task in self._tasks:
+            if task.seconds_stalled(now) > limit:
+                task.insist()
+                self.abort(stalled(self._context.name, limit))
 
     def link_lost(self, link: Link) -> None:
         if link is self.coordinator:
@@ -180,7 +204,9 @@ class WorkerRequest:
             if name != CLIENT or error is None:
                 outbound.discard()
         for task in self._tasks:
-            task.cancel()
+            task.abandon()
+        self._inbound.clear()
+        self._account.close()
         self._settle()
 
     def _task_done(self, error: MeshError | None) -> None:
@@ -201,9 +227,11 @@ class WorkerRequest:
             if not all(lane.ended for lane in self._lanes.values()):
                 return
             self._open_edges[0].finish(self._all_reports())
+        self._account.release()
         for task in self._tasks:
             for lane in task.inbox.lanes.values():
                 lane.release()
+            task.outlet.targets.clear()  # They refer to this request.
         self._inbound.clear()
         on_over, self._on_over = self._on_over, None
         on_over()

@@ -24,10 +24,9 @@ from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
 from stagemesh_services.worker.context import Consumer, StageContext
-from stagemesh_services.worker.direct import call_stage
+from stagemesh_services.worker.direct import DirectCall
 from stagemesh_services.worker.loading import LoadedStage
 from stagemesh_services.worker.request import WorkerRequest
-from stagemesh_services.worker.task import StageTask, stalled
 
 # A cancel can overtake the frame that opens its request, by far fewer requests than this.
 _REMEMBERED_CANCELS = 16384
@@ -44,15 +43,16 @@ class Worker:
         self._context: StageContext | None = None
         self._requests: dict[int, WorkerRequest] = {}
         self._line = FairLine()
-        self._calls: set[StageTask] = set()
+        self._calls: set[DirectCall] = set()
         self._cancelled: OrderedDict[int, None] = OrderedDict()
         self._coordinators: dict[int, Link] = {}
         self._consumers: dict[str, Link] = {}
         self._dialling: set[asyncio.Task[None]] = set()
 
-    def serve(self, stage: LoadedStage) -> None:
+    def serve(self, stage: LoadedStage) -> StageContext:
         self._context = StageContext(self._pipeline, self._name, stage)
         self._set_state("ready")
+        return self._context
 
     async def drain(self) -> None:
         """Returns when every coordinator has hung up, which it does once nothing is routed here.
@@ -69,19 +69,16 @@ class Worker:
         while True:
             await asyncio.sleep(min(1, limit / 4))
             now = time.monotonic()
-            for request in tuple(self._requests.values()):
-                if request.seconds_stalled(now) > limit:
-                    request.abort(stalled(self._name, limit))
-            for task in tuple(self._calls):
-                if task.seconds_stalled(now) > limit:
-                    task.cancel(stalled(self._name, limit))
+            for request in self._all():
+                request.end_if_stalled(now, limit)
 
     def fail_requests(self, error: MeshError) -> None:
         self._set_state("draining")
-        for request in tuple(self._requests.values()):
+        for request in self._all():
             request.abort(error)
-        for task in tuple(self._calls):
-            task.cancel(error)
+
+    def _all(self) -> list[WorkerRequest | DirectCall]:
+        return [*self._requests.values(), *self._calls]
 
     @property
     def active_requests(self) -> int:
@@ -101,7 +98,7 @@ class Worker:
 
     def _status(self) -> StatusResponse:
         status = StatusResponse(stage=self._name, fingerprint=self._fingerprint)
-        tasks = (*(request.main for request in self._requests.values()), *self._calls)
+        tasks = [request.main for request in self._all()]
         status.replica.pid = os.getpid()
         status.replica.state = self._state
         status.replica.active_requests = len(tasks)
@@ -130,12 +127,12 @@ class Worker:
         if len(self._calls) >= self._pipeline.limits.max_requests:
             message = f"{len(self._calls)} calls are in flight (limits.max_requests)"
             raise MeshError(StatusCode.RESOURCE_EXHAUSTED, message, self._name)
-        task = self._context.new_task(self._context.stage.main)
-        self._calls.add(task)
+        call = DirectCall(self._context)
+        self._calls.add(call)
         try:
-            await call_stage(self._context, task, request, context)
+            await call.run(request, context)
         finally:
-            self._calls.discard(task)
+            self._calls.discard(call)
 
     async def link(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
         first = await context.read()

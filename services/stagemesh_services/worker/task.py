@@ -13,26 +13,19 @@ from grpc import StatusCode
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, unknown_name
 from stagemesh.process import prompt
+from stagemesh.process.exits import end_if_forked
 from stagemesh.request import Kept
 from stagemesh.telemetry.logs import REQUEST
-from stagemesh.telemetry.meter import METER, Meter
+from stagemesh.telemetry.meter import METER, CountHeld, Meter, uncounted
 from stagemesh.v1.mesh_pb2 import StageSummary
 from stagemesh.wire.signal import Signal
 from stagemesh_services.worker.inbox import Inbox
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Outlet
+from stagemesh_services.worker.params import Params
+from stagemesh_services.worker.turns import TURN_SECONDS, loop_turn
 
 log = logging.getLogger(__name__)
-
-# How long a stage that never awaits may keep the event loop from the other requests.
-_TURN_SECONDS = 0.002
-
-
-def _loop_turn() -> list[bool]:
-    """A list that is empty once the event loop has gone round."""
-    turn = [True]
-    asyncio.get_running_loop().call_soon(turn.clear)
-    return turn
 
 
 class Ticket(NamedTuple):
@@ -53,17 +46,20 @@ class StageTask:
         sources: Collection[str],
         consumers: Collection[str],
         max_buffer_mb: int,
+        count_held: CountHeld = uncounted,
     ) -> None:
         self.sources = sources
-        self.inbox = Inbox(code.as_torch, max_buffer_mb)
+        self.inbox = Inbox(code.as_torch, max_buffer_mb, count_held)
         self.outlet = Outlet(stage, consumers)
-        self.meter = Meter(max_buffer_mb)
+        self.meter = Meter(max_buffer_mb, count_held)
         self.heard: dict[int, str] = {}
         self.finished = False
         self.stage = stage
         self.code = code
         # Not in a worker, where the traceback would keep the request's tensors until the next GC.
         self.chains_errors = False
+        # Set when the code raises.
+        self.failed: asyncio.Event | None = None
         self._interrupted = False
         self._task: asyncio.Task[None] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
@@ -77,12 +73,12 @@ class StageTask:
         self._ended_at: float | None = None
 
     def start(
-        self, ticket: Ticket, params: dict[str, Any], on_done: Callable[[MeshError | None], None]
+        self, ticket: Ticket, params: Params, on_done: Callable[[MeshError | None], None]
     ) -> None:
         """`on_done` gets the error, if any. Without one, the outlet has been ended."""
         self._on_done = on_done
         self.inbox.after_turn = self._close_turn
-        self._task = asyncio.create_task(self._run(StageRequest(self, ticket, params)))
+        self._task = asyncio.create_task(self._run(StageRequest(self, ticket), params))
 
     def drop_target(self, name: str) -> None:
         """A consumer wants no more. When none is left, the work stops."""
@@ -96,6 +92,18 @@ class StageTask:
         if self._task is not None and self._running and not self._cancelled:
             self._task.cancel()
         self._cancelled = True
+
+    def abandon(self, error: MeshError | None = None) -> None:
+        """Cancels it and frees its input now. Code that reads on is cancelled again."""
+        self.cancel(error)
+        self.inbox.drop()
+        self._progress = (-1, 0.0)  # It has a whole `stall_timeout` to clean up in.
+
+    def insist(self) -> None:
+        """Cancels code that has swallowed its cancellation, and would keep its request."""
+        if self._task is not None and self._running and self._cancelled:
+            self._task.cancel()
+            self._progress = (-1, 0.0)
 
     def interrupt(self, turn: int, heard: str) -> None:
         self.heard[turn] = heard
@@ -116,7 +124,7 @@ class StageTask:
         self._task.uncancel()  # type: ignore[union-attr]
         return True
 
-    async def _run(self, request: StageRequest) -> None:
+    async def _run(self, request: StageRequest, params: Params) -> None:
         self._running = True
         METER.set(self.meter)
         REQUEST.set((request.id, request.traceparent))
@@ -126,6 +134,9 @@ class StageTask:
             self._signals = [self.inbox.news, *(sink.granted for sink in sinks)]
             while not self._cancelled:  # Again after each interruption that the stage lets through.
                 with request.interruptible():
+                    request.params = params = (
+                        await asyncio.to_thread(params) if callable(params) else params
+                    )
                     if await self.inbox.has_input():
                         if self._started_at is None:
                             self._started_at = time.monotonic()
@@ -134,7 +145,10 @@ class StageTask:
                     if not self.absorb_interruption():
                         break
         except BaseException as error:  # Even sys.exit() in a stage ends only its request.
+            end_if_forked(error)
             if not (self._cancelled and isinstance(error, asyncio.CancelledError)):
+                if self.failed is not None:
+                    self.failed.set()
                 failure = as_mesh_error(error, self.stage)
                 failure.__cause__ = error if self.chains_errors else None
         request.close()
@@ -156,7 +170,7 @@ class StageTask:
 
     async def _pump(self, chunks: AsyncGenerator[Chunk, None]) -> None:
         emit, clock = self.outlet.emit, time.monotonic
-        due, turn = clock() + _TURN_SECONDS, _loop_turn()
+        due, turn = clock() + TURN_SECONDS, loop_turn()
         advance = chunks.__anext__()
         try:
             while True:
@@ -171,7 +185,7 @@ class StageTask:
                     if clock() > due:
                         if turn:  # Otherwise the stage has awaited meanwhile.
                             await asyncio.sleep(0)
-                        due, turn = clock() + _TURN_SECONDS, _loop_turn()
+                        due, turn = clock() + TURN_SECONDS, loop_turn()
                     advance = chunks.__anext__()
                 except asyncio.CancelledError as cancelled:
                     # A stage that is paused at a yield hears of it as one that awaits does.
@@ -218,9 +232,9 @@ class StageTask:
 class StageRequest:
     """A `stagemesh.Request`."""
 
-    def __init__(self, task: StageTask, ticket: Ticket, params: dict[str, Any]) -> None:
+    def __init__(self, task: StageTask, ticket: Ticket) -> None:
         self.id, self.traceparent, self.outputs = ticket
-        self.params = params
+        self.params: dict[str, Any] = {}
         self.heard = task.heard
         self.inputs: AsyncIterator[Chunk] = task.inbox
         self._task = task
@@ -241,7 +255,7 @@ class StageRequest:
             try:
                 if hasattr(state, "close"):
                     state.close()
-            except Exception:
+            except BaseException:
                 log.exception("closing a request's state failed")  # The request is over.
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
@@ -274,7 +288,11 @@ def as_mesh_error(error: BaseException, stage: str) -> MeshError:
     if isinstance(error, MeshError):
         return MeshError(error.code, error.message, stage, error.param)
     log.error("the stage raised", exc_info=error)
-    return MeshError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}", stage)
+    try:
+        message = f"{type(error).__name__}: {error}"
+    except BaseException:  # Its `__str__` is the stage's code too.
+        message = type(error).__name__
+    return MeshError(StatusCode.INTERNAL, message, stage)
 
 
 def stalled(stage: str, seconds: float) -> MeshError:

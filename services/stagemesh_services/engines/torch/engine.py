@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from grpc import StatusCode
 
+from stagemesh import progress
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, stopped_error
 from stagemesh.params import Param
@@ -107,6 +108,8 @@ class TorchEngine:
         self._stopped = False
         self._stop_lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="torch-engine", daemon=True)
+        self._rounds, self._is_idle = 0, False
+        progress.watch("the torch engine", self._work_in_hand)
         self._thread.start()
 
     def session(self, request: PluginRequest | None = None) -> Session:
@@ -164,6 +167,9 @@ class TorchEngine:
             if job.matcher:
                 self._commands.put(job.matcher.close)
 
+    def _work_in_hand(self) -> progress.Work | None:
+        return None if self._is_idle or self._stopped else progress.Work(self._rounds)
+
     def _wake(self) -> None:
         self._commands.put(lambda: None)
 
@@ -173,6 +179,7 @@ class TorchEngine:
     def _serve(self) -> None:
         try:
             while not self._stopped:
+                self._rounds += 1
                 self._take_commands()
                 if self._hooks and self._hooks.may_wait:
                     self._ask_ready(self._hooks)
@@ -183,7 +190,11 @@ class TorchEngine:
                 elif not self._stopped:  # The wake-up of `close` may have been taken above.
                     self._outbox.send()
                     self._right_of_way.rest()
-                    self._commands.get()()
+                    self._is_idle = True
+                    command = self._commands.get()
+                    self._is_idle = False
+                    command()
+                    del command  # It holds its request.
         finally:
             # However the loop ended, nobody is left waiting on it.
             with self._stop_lock:
@@ -237,7 +248,7 @@ class TorchEngine:
             return
         try:
             hook()
-        except Exception as error:
+        except BaseException as error:
             sequence.error = failure = as_failure(error)
             jobs = self._scheduler.jobs()
             self._outbox.send((job, failure) for job in jobs if job.sequence is sequence)

@@ -77,12 +77,12 @@ class Steps:
                 logits, outputs = runner.forward_with_hooks(pieces, self._hooks)
             else:
                 logits, outputs = runner.forward(pieces), None
-        except Exception as error:
+        except BaseException as error:
             return self._run_apart(step, error)
         self.land()
         try:
             picks = Picks(runner, self._grammars, step, logits, outputs)
-        except Exception as error:
+        except BaseException as error:
             return self._run_apart(step, error)
         jobs, prompt_tokens = [job for job, _ in step], self._scheduler.prompt_tokens
         skipped = self._advance(step, picks.due)
@@ -104,7 +104,7 @@ class Steps:
                 self._hits.keep_states(flight.pieces, outputs.states)
             given = outputs.finish() if outputs else [None] * len(picks)
             outcomes = list(zip(picks, given, strict=True))
-        except Exception as error:
+        except BaseException as error:
             outcomes = [(as_failure(error), None)] * len(flight.jobs)
         self._outbox.send_or_hold(self._results(flight, outcomes))
         self._flight, now = None, time.monotonic()
@@ -113,7 +113,7 @@ class Steps:
         self._batch_size.observe(len(flight.jobs))
         self._step_seconds.observe(self.seconds)
 
-    def _run_apart(self, step: Step, error: Exception) -> None:
+    def _run_apart(self, step: Step, error: BaseException) -> None:
         """A launch that failed has changed nothing, so each job can try again alone."""
         self.land()
         for job, count in step:

@@ -12,6 +12,7 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError, exhausted, stopped_error
 from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Limits
+from stagemesh.telemetry.meter import CountHeld, uncounted
 from stagemesh.v1.chunk_pb2 import Value
 from stagemesh.wire.values import Decoder, Encoder
 from stagemesh_services.engines.interface import StepOutput
@@ -50,6 +51,7 @@ class Mailbox:
         self._payloads: asyncio.Queue[bytes | MeshError] = asyncio.Queue()
         # vLLM cannot pause a request for its reader.
         self.max_buffer_mb = Limits.max_buffer_mb
+        self.count: CountHeld = uncounted
         self._bytes = 0
         self._overflowed = False
 
@@ -62,6 +64,13 @@ class Mailbox:
             return self.fail(exhausted(f"{cause} (limits.max_buffer_mb)"))
         self._bytes += len(payload)
         self._payloads.put_nowait(payload)
+        self.count(len(payload))
+
+    def clear(self) -> None:
+        while not self._payloads.empty():
+            self._payloads.get_nowait()
+        self.count(-self._bytes)
+        self._bytes = 0
 
     def fail(self, error: MeshError) -> None:
         self._payloads.put_nowait(error)
@@ -70,6 +79,7 @@ class Mailbox:
         if isinstance(payload := await self._payloads.get(), MeshError):
             raise payload
         self._bytes -= len(payload)
+        self.count(-len(payload))
         return StepOutput(*unpack(payload))
 
 

@@ -14,6 +14,7 @@ from grpc import StatusCode
 from vllm.engine.protocol import StreamingInput
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from stagemesh import progress
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError, stopped_error
 from stagemesh.pipeline.spec import Limits
@@ -83,6 +84,8 @@ class VllmEngine:
         self._streams: dict[_Stream, None] = {}
         self._mailboxes: dict[int, Mailbox] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._ping: asyncio.Task[None] | None = None
+        progress.watch("vLLM's engine", self._work_in_hand)
 
     def session(self, request: PluginRequest | None = None) -> Session:
         if self._channel is not None:
@@ -98,6 +101,17 @@ class VllmEngine:
     def close(self) -> None:
         self.llm.shutdown()
         self._lifelines.cut()
+
+    def _work_in_hand(self) -> progress.Work:
+        """The question that its core has yet to answer, which it does between two steps."""
+
+        async def ping() -> None:
+            with suppress(Exception):  # `watch` reports a dead engine.
+                await self.llm.is_sleeping()
+
+        if self._ping is None or self._ping.done():
+            self._ping = self._spawn(ping())
+        return progress.Work(self._ping)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -168,6 +182,7 @@ class _Stream:
 
     def discard(self) -> None:
         self.end()
+        self.mailbox.clear()
         self._engine._mailboxes.pop(self.number, None)
 
     async def _read_segments(self) -> AsyncGenerator[Any, None]:
@@ -239,6 +254,7 @@ class _Session:
         meter = current_meter()
         meter.input_tokens += len(prompt)
         stream.mailbox.max_buffer_mb = meter.max_buffer_mb or Limits.max_buffer_mb
+        stream.mailbox.count = meter.count_held
         stream.ask(prompt, embeds, params)
         is_queued, finished = len(engine._streams) > engine._max_batch_size, False
         try:

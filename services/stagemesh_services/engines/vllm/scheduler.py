@@ -7,6 +7,7 @@ an answer whose grammar has failed with "stop". It would also make vLLM load a t
 from __future__ import annotations
 
 import copy
+import faulthandler
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +21,7 @@ from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
+from stagemesh.process.signals import SHOW_STACKS
 from stagemesh_services.engines.grammar import Grammars
 
 # For a place in the batch or the cache, and not for a next turn or a grammar.
@@ -28,6 +30,7 @@ _QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 def with_grammars(vllm_config: Any, **others: Any) -> Any:
     """Stands in for the scheduler's class, and extends the one that vLLM would have used."""
+    faulthandler.register(SHOW_STACKS, file=2)  # This is the first of our code in vLLM's core.
     config = copy.copy(vllm_config.scheduler_config)
     config.scheduler_cls = vllm_config.additional_config["stagemesh"]["scheduler"]
     extended = type(

@@ -85,7 +85,7 @@ class Worker(BaseWorker):
     def add_slot(self, slot: int, request: bytes) -> bytes:
         try:
             self._hooks.add(slot, pickle.loads(request))
-        except Exception as error:
+        except BaseException as error:
             return pack(as_failure(error))
         return pack(None)
 
@@ -101,7 +101,7 @@ class Worker(BaseWorker):
             return self._plain_forward(**inputs)
         try:
             hidden, frames = self._run(batch, numbers, inputs)
-        except Exception:
+        except BaseException:
             hidden, frames = self._run_without_culprits(batch, numbers, inputs)
         if self._changes_logits:
             self._step = batch, numbers, frames
@@ -124,11 +124,11 @@ class Worker(BaseWorker):
         alive, failures = [slot for slot in batch.slots if slot not in self._failed], []
         try:
             process(alive)
-        except Exception:
+        except BaseException:
             for slot in alive:
                 try:
                     process([slot])
-                except Exception as error:
+                except BaseException as error:
                     self._failed.add(slot)
                     failures.append(frame(numbers[slot], as_failure(error)))
         self._send(failures + frames)  # A failure first, so that no token gets past it.
@@ -154,14 +154,14 @@ class Worker(BaseWorker):
         for slot in batch.slots:
             try:
                 self._run(_only(batch, [slot]), numbers, inputs)
-            except Exception as error:
+            except BaseException as error:
                 errors[slot] = as_failure(error)
         hidden = torch.zeros_like(batch.embeds)
         frames: list[bytes] = []
         if others := [slot for slot in batch.slots if slot not in errors]:
             try:
                 hidden, frames = self._run(_only(batch, others), numbers, inputs)
-            except Exception as error:
+            except BaseException as error:
                 errors |= dict.fromkeys(others, as_failure(error))
         self._failed.update(errors)
         return hidden, frames + [frame(numbers[slot], error) for slot, error in errors.items()]

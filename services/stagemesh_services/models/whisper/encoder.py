@@ -101,7 +101,7 @@ class Encoder:
     def _encode(self, windows: list[_Window]) -> list[_Launched | None]:
         with self._room:
             if not self._has_room():
-                self._room.wait_for(self._has_room)
+                self._room.wait_for(self._has_room, 1)  # Or the step would pass for a hung one.
                 return [None] * len(windows)  # A more urgent window may have come meanwhile.
         wanted = [each for each in windows if not each.is_over]
         try:

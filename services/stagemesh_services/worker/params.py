@@ -1,0 +1,25 @@
+"""A request's params, from their message to what the stage's code gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stagemesh.limits import KIB
+from stagemesh.v1.chunk_pb2 import Value
+from stagemesh.wire.values import Decoder
+from stagemesh_services.worker.loading import Code
+
+# The params, or a function that would take too long over them for the event loop.
+Params = dict[str, Any] | Callable[[], dict[str, Any]]
+
+_LIGHT_BYTES = 16 * KIB
+
+
+def read_params(code: Code, given: Mapping[str, Value], most_bytes: int) -> Params:
+    """It, or the function, raises MeshError for params that the code does not take."""
+
+    def read() -> dict[str, Any]:
+        return code.params(Decoder().fields(given))
+
+    return read if given and most_bytes > _LIGHT_BYTES else read()

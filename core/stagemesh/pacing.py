@@ -19,6 +19,9 @@ Steps = Generator[None, None, Result]
 _FIRST_SLICE_SECONDS = 0.001
 _SLICE_SECONDS = 0.0005
 _REST_SECONDS = 0.001
+# On a busy loop a rest takes longer, and the slice after it grows, or the work would never end.
+_LEAST_SHARE = 1 / 4
+_LONGEST_SLICE_SECONDS = 0.01
 
 _resting: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
 _resting = weakref.WeakKeyDictionary()
@@ -36,15 +39,17 @@ async def paced(steps: Steps[Result]) -> Result:
         while True:
             next(steps)
             if perf_counter() > due:
-                await _rest()
-                due = perf_counter() + _SLICE_SECONDS
+                earned = await _rest() * _LEAST_SHARE
+                due = perf_counter() + min(max(earned, _SLICE_SECONDS), _LONGEST_SLICE_SECONDS)
     except StopIteration as end:
         return end.value
     finally:
         steps.close()
 
 
-async def _rest() -> None:
+async def _rest() -> float:
     """One at a time, so that a hundred long jobs hold the loop no longer than one."""
     async with _resting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        began = perf_counter()
         await asyncio.sleep(_REST_SECONDS)
+        return perf_counter() - began

@@ -1,7 +1,15 @@
-from benchmarks import soak
+import uvloop
+from benchmarks.soak import nuisances
+from benchmarks.soak.requests import DOORS
+from benchmarks.soak.run import HARMLESS, soak
 
 
 def test_a_short_soak():
-    outcomes, kills, left, _ = soak.run(requests=5000, kill_every=0.2)
-    assert outcomes.keys() == soak.GOOD and outcomes.total() == 5000
-    assert kills and not left
+    quick = (nuisances.gzip_of_empty_arrays, nuisances.cancelled_upload, nuisances.cancels)
+    result = uvloop.run(soak(4000, 1, harm_every=0.4, freeze_seconds=[1], rest=1, nuisances=quick))
+    assert set().union(*result.upgrade.values()) <= HARMLESS
+    assert {"whole", "cancelled", "unavailable"} <= set().union(*result.faults.values())
+    assert set().union(*result.faults.values()) <= HARMLESS | {"unavailable"}
+    assert sum(result.faults[door].total() for door in DOORS) == 4000
+    assert result.upgrade["live turn"] and result.faults["live turn"]
+    assert result.kills and result.freezes and not +result.left

@@ -100,6 +100,8 @@ def _contents(descriptor: Any) -> dict[int, Any]:
 
 def _varint(data: bytes | memoryview, at: int, end: int) -> tuple[int, int]:
     """Its value and its end. One that is malformed, as protobuf will say, ends its message."""
+    if at < end and (value := data[at]) < 0x80:
+        return value, at + 1
     value = shift = 0
     while at < end and shift < 70:
         byte = data[at]

@@ -102,17 +102,25 @@ class MeshStages:
             except MeshError as error:
                 call.finish(error)
 
+        def move_if_draining() -> None:
+            """Between turns nothing is lost by starting again, and the replica can go."""
+            if call.route[stage].state == "draining" and self._served.membership.is_ready(stage):
+                raise ApiError(f"stage '{stage}': the replica is draining", status=503)
+
         async def read(response: EncodedResponse) -> None:
             for data in (codec.load(payload).data for payload in response.chunks):
                 event, ms = data.get("event"), data.get("ms")
                 if isinstance(event, str) and type(ms) is int:
                     report(event, ms)
+                    if event == "quiet":
+                        move_if_draining()
                 elif data:
                     raise ApiError(f"stage '{stage}' must give an `event` and its `ms`", status=500)
 
         try:
+            # The affinity marks it as a session's, which a drain does not refuse.
             with self._gateway.service.admitted(
-                request, self._traceparent, None, self._client
+                request, self._traceparent, None, self._client, {}
             ) as call:
                 feeding = asyncio.create_task(feed())
                 try:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 
 from stagemesh.errors import MeshError
+from stagemesh.wire.signal import Signal
 from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.live.mesh_stages import MeshStages
 from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.session import Session
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.gateway import Gateway
+
+# For a door to tell its caller why the session has ended.
+_LAST_WORDS_SECONDS = 3
 
 
 class Sessions:
@@ -22,6 +25,7 @@ class Sessions:
         self._open: dict[str, set[Session]] = {each.name: set() for each in served}
         self._recorders = {each.name: LiveRecorder(each.membership.label) for each in served}
         self._is_draining = False
+        self._closed = Signal()
 
     @contextlib.contextmanager
     def open(self, model: str, answers: bool, traceparent: str) -> Iterator[Session]:
@@ -49,24 +53,29 @@ class Sessions:
                 raise ApiError.of(error) from None
         session = Session(served.name, stages, settings, limits, recorder)
         others.add(session)
+        served.membership.note_calls(True)
         recorder.sessions.inc()
         try:
             yield session
         finally:
             session.end()
             others.remove(session)
+            served.membership.note_calls(bool(others))
             recorder.sessions.dec()
+            self._closed.notify()
 
     async def drain(self, grace: float) -> None:
-        """Refuses new sessions, and ends each once its answer is sent, or after `grace` seconds."""
+        """Refuses new sessions, and lets the open ones go on for `grace` seconds."""
         self._is_draining = True
+        await first_of(self._all_closed(), timeout=grace)
+        for session in [each for group in self._open.values() for each in group]:
+            session.end(_shutting_down(f": the session had {grace:g} s to end (--grace)"))
+        await first_of(self._all_closed(), timeout=_LAST_WORDS_SECONDS)
 
-        async def end(session: Session) -> None:
-            await first_of(session.answered(), timeout=grace)
-            session.end(_shutting_down())
-
-        await asyncio.gather(*(end(each) for group in self._open.values() for each in group))
+    async def _all_closed(self) -> None:
+        while any(self._open.values()):
+            await self._closed.wait()
 
 
-def _shutting_down() -> ApiError:
-    return ApiError("the coordinator is shutting down", status=503, code="unavailable")
+def _shutting_down(more: str = "") -> ApiError:
+    return ApiError(f"the coordinator is shutting down{more}", status=503, code="unavailable")

@@ -46,6 +46,7 @@ class Membership:
         self._unresolved: dict[str, str] = {}
         # Why a standalone stage is not running, where nobody is trying to start it.
         self._absent: dict[str, str] = {}
+        self._has_calls = False
 
     def title(self, stage: str) -> str:
         """What logs call a stage."""
@@ -61,6 +62,7 @@ class Membership:
 
         def forget(_: object) -> None:
             self.replicas[stage].remove(replica)
+            self._keep_for_calls(stage)
             self._changed.set()
 
         replica.task.add_done_callback(forget)
@@ -70,15 +72,36 @@ class Membership:
         if replica.state == "ready":
             self.declared[replica.stage] = replica.status
             self._absent.pop(replica.stage, None)
+        self._keep_for_calls(replica.stage)
         self._changed.set()
 
-    def pick(self, stage: str, preferred: Replica | None = None) -> Replica:
+    def note_calls(self, has_calls: bool) -> None:
+        """While live calls are open, a stage's last replicas are not let go when they drain."""
+        if has_calls != self._has_calls:
+            self._has_calls = has_calls
+            for stage in self.replicas:
+                self._keep_for_calls(stage)
+
+    def _keep_for_calls(self, stage: str) -> None:
+        # A replica that we started is replaced only once it has exited, so it is not held up.
+        is_wanted = self._has_calls and bool(self.pipeline.stages[stage].addresses)
+        is_needed = is_wanted and not self.is_ready(stage)
+        for replica in self.replicas[stage]:
+            replica.keep(is_needed)
+
+    def is_ready(self, stage: str) -> bool:
+        return any(replica.state == "ready" for replica in self.replicas[stage])
+
+    def pick(self, stage: str, preferred: Replica | None = None, is_live: bool = False) -> Replica:
         """The ready replica with the fewest requests in flight. Ties take turns.
 
         `preferred` has the caller's prefix in its cache, and wins unless it is much busier.
+        A live call's request falls back on a replica that drains.
         """
         replicas = self.replicas[stage]
         ready = [replica for replica in replicas if replica.state == "ready"]
+        if not ready and is_live:
+            ready = [replica for replica in replicas if replica.is_kept]
         if not ready:
             message = f"no replica is ready ({self._why_not_ready(stage)})"
             raise MeshError(StatusCode.UNAVAILABLE, message, stage)

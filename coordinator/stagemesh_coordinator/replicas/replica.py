@@ -58,6 +58,8 @@ class Replica:
         self.link = Link(stage, self._receive)
         self.requests: dict[int, Routed] = {}
         self.retired = False
+        # It is draining, and its link stays up because live calls have no other replica.
+        self.is_kept = False
         # When it last failed a request by being unavailable.
         self.failed_at = -math.inf
         self._security = security
@@ -67,15 +69,23 @@ class Replica:
         self._recorder = recorder
         self._on_change = on_change
         self._channel: grpc.aio.Channel | None = None
+        self._has_hung_up = False
         self.task = asyncio.create_task(self._keep_linked())
 
     def release(self, key: int) -> None:
         del self.requests[key]
         self._hang_up_if_done()
 
+    def keep(self, is_needed: bool) -> None:
+        """A draining worker serves whatever comes over a link, and exits when it has none."""
+        is_leaving = self.state == "draining" and not (self.retired or self._has_hung_up)
+        self.is_kept = is_needed and is_leaving
+        if is_leaving:
+            self._hang_up_if_done()
+
     def retire(self) -> None:
         """Takes no new requests, and ends when the running ones have."""
-        self.retired = True
+        self.retired, self.is_kept = True, False
         if self.state == "ready":
             self._set_state("draining")
         self._hang_up_if_done()
@@ -87,6 +97,9 @@ class Replica:
         described = ReplicaDescription()
         described.CopyFrom(self.status.replica)
         described.address, described.state, described.detail = self.address, self.state, self.detail
+        described.fingerprint, described.host = self.status.fingerprint, self.server_name
+        if self.is_kept:
+            described.detail = "it still serves live calls"
         return described
 
     async def _ask_status(self, timeout: float) -> grpc.StatusCode:
@@ -122,7 +135,7 @@ class Replica:
         delay = 0.05
         while not self.retired:
             self.session = secrets.randbits(64)
-            self.link = Link(self.stage, self._receive)
+            self.link, self._has_hung_up = Link(self.stage, self._receive), False
             async with self._security.peer_channel(self.address, self.server_name) as channel:
                 hello = Hello(source=INPUT, session=self.session)
                 metadata = self._security.peer_metadata(self.address)
@@ -176,5 +189,8 @@ class Replica:
         self._on_change(self)
 
     def _hang_up_if_done(self) -> None:
-        if not self.requests and (self.retired or self.status.replica.state == "draining"):
+        if self.requests or self.is_kept:
+            return
+        if self.retired or self.status.replica.state == "draining":
+            self._has_hung_up = True
             self.link.hang_up()

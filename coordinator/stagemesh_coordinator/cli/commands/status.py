@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from stagemesh.client.blocking import Client
-from stagemesh.v1.mesh_pb2 import DescribeResponse
+from stagemesh.v1.mesh_pb2 import DescribeResponse, ReplicaDescription
 from stagemesh_coordinator.cli.options import (
     DEFAULT_ADDRESS,
     add_client_arguments,
@@ -15,6 +15,8 @@ from stagemesh_coordinator.cli.options import (
     client_options,
 )
 from stagemesh_coordinator.cli.table import table
+
+_COLUMNS = ("stage", "address", "pid", "state", "active", "waiting", "fingerprint", "")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,16 +41,23 @@ def run(args: argparse.Namespace) -> int:
         # The first is also at the top, where a program that expects one pipeline looks.
         print(json.dumps(_json(shown[0]) | {"pipelines": list(map(_json, shown))}, indent=2))
         return 0
-    rows: list[tuple[object, ...]] = [("stage", "address", "pid", "state", "active", "waiting", "")]
+    rows: list[tuple[object, ...]] = [_COLUMNS]
     for pipeline in shown:
         for stage in pipeline.stages:
             name = f"{pipeline.name}/{stage.name}" if len(shown) > 1 else stage.name
-            rows += [
-                (name, r.address, r.pid, r.state, r.active_requests, r.waiting_requests, r.detail)
-                for r in stage.replicas
-            ] or [(name, "-", "-", "no replica", "-", "-", "")]
+            rows += [(name, *_row(replica)) for replica in stage.replicas] or [
+                (name, "-", "-", "no replica", "-", "-", "-", "")
+            ]
     print(table(rows))
     return 0
+
+
+def _row(replica: ReplicaDescription) -> tuple[object, ...]:
+    # On Kubernetes the host is the Service, whose name tells two versions of a stage apart.
+    host = "" if replica.host in replica.address else f"({replica.host})"
+    load = (replica.active_requests, replica.waiting_requests)
+    note = f"{host} {replica.detail}".strip()
+    return replica.address, replica.pid, replica.state, *load, replica.fingerprint or "-", note
 
 
 def _json(pipeline: DescribeResponse) -> dict[str, Any]:

@@ -22,7 +22,7 @@ services:
     pull_policy: never
     entrypoint: [stagemesh]
     command: [coordinator, /etc/stagemesh/pipeline.yaml, '--listen=0.0.0.0:50051', '--http=0.0.0.0:8000',
-      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+      --grace=30, --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
     environment: [HOME=/cache, USER=stagemesh]
     volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
       'mesh-token:/run/stagemesh/mesh:ro']
@@ -61,7 +61,7 @@ services:
     pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, listen, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
-      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+      --grace=30, --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
     environment: [HOME=/cache, USER=stagemesh, HF_TOKEN, OMP_NUM_THREADS]
     volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
@@ -89,7 +89,7 @@ services:
     pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, think, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
-      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+      --grace=30, --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
     environment: [HOME=/cache, USER=stagemesh, HF_TOKEN, OMP_NUM_THREADS]
     volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
@@ -117,7 +117,7 @@ services:
     pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, speak, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
-      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+      --grace=30, --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
     environment: [HOME=/cache, USER=stagemesh, HF_TOKEN, OMP_NUM_THREADS]
     volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']
@@ -145,7 +145,7 @@ services:
     pull_policy: never
     entrypoint: [stagemesh]
     command: [stage, /etc/stagemesh/pipeline.yaml, detect, '--listen=0.0.0.0:50052', '--http=0.0.0.0:8000',
-      --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
+      --grace=30, --token-file=/run/stagemesh/client/token, --mesh-token-file=/run/stagemesh/mesh/token]
     environment: [HOME=/cache, USER=stagemesh, HF_TOKEN, OMP_NUM_THREADS]
     volumes: ['./deploy/pipeline.yaml:/etc/stagemesh/pipeline.yaml:ro', 'client-token:/run/stagemesh/client:ro',
       'mesh-token:/run/stagemesh/mesh:ro', 'cache:/cache']

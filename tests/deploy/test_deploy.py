@@ -25,7 +25,7 @@ def project(folder, pipeline, *flags):
 
 
 def test_the_root_files_are_the_output_for_voice():
-    files = compose.project(load_pipeline("voice"), plan.Options({}, {}, []), ROOT)
+    files = compose.project(load_pipeline("voice"), plan.Options({}, {}, [], 30), ROOT)
     for name, text in files.items():
         assert (ROOT / name).read_text() == text, "run `stagemesh deploy compose voice` at the root"
 

@@ -1,7 +1,9 @@
 """`stagemesh deploy kubernetes`, and a coordinator that follows a headless Service's DNS."""
 
 import asyncio
+import dataclasses
 import json
+import re
 import secrets
 import socket
 import subprocess
@@ -10,11 +12,14 @@ import pytest
 import yaml
 
 from containers import daemon, lacking, program, query, run
-from meshes import eventually, free_address, write_pipeline
+from meshes import cli, eventually, free_address, write_pipeline
 from paths import ROOT
+from released import released_env
 from stagemesh.pipeline.load import load_pipeline, parse_pipeline
+from stagemesh.pipeline.spec import Limits
 from stagemesh.wire.security import Security
 from stagemesh_coordinator.cli import main
+from stagemesh_coordinator.deploy import kubernetes, plan
 from stagemesh_coordinator.replicas import membership
 
 
@@ -27,20 +32,28 @@ def manifests(capsys):
     return write
 
 
+def objects(text):
+    found = yaml.safe_load_all(text)
+    return {(e["kind"], e["metadata"]["name"]): e.get("spec") or e["data"] for e in found}
+
+
+def unversioned(name):
+    return re.sub(r"-[0-9a-f]{10}$", "", name)
+
+
 def by_name(text, kind):
-    found = (each for each in yaml.safe_load_all(text) if each["kind"] == kind)
-    return {each["metadata"]["name"]: each.get("spec") or each["data"] for each in found}
+    return {unversioned(name): body for (of, name), body in objects(text).items() if of == kind}
 
 
 def test_the_objects_fit_together(manifests):
     flags = ("--set=stages.think.devices=0,1", "--set=stages.speak.replicas=9", "--repository=my/m")
     text = manifests("voice", *flags)
-    deployments, services = by_name(text, "Deployment"), by_name(text, "Service")
-    inside = parse_pipeline(by_name(text, "ConfigMap")["voice-pipeline"]["pipeline.yaml"])
+    deployments = by_name(text, "Deployment")
+    inside = parse_pipeline(by_name(text, "ConfigMap")["voice-coordinator"]["pipeline.yaml"])
     gpus = {}
     for name, stage in inside.stages.items():
         host, port = stage.addresses[0].split(":")
-        service, pod = services[host], deployments[host]["template"]
+        service, pod = objects(text)["Service", host], deployments[unversioned(host)]["template"]
         [container] = pod["spec"]["containers"]
         assert service["clusterIP"] == "None" and service["publishNotReadyAddresses"]
         assert service["selector"] == pod["metadata"]["labels"]
@@ -91,6 +104,64 @@ def test_a_change_restarts_only_the_pods_that_read_it(manifests):
         "voice-coordinator",
         "voice-think",
     }
+
+
+@pytest.mark.parametrize(
+    ("flag", "changed"),
+    [
+        ("--set=stages.think.replicas=3", set()),
+        ("--set=limits.max_sessions=9", set()),
+        ("--set=limits.max_wait=5", set()),
+        ("--image=speak=mine:2", {"speak"}),
+        ("--set=edges.3.stream=false", {"think", "speak"}),
+        ("--set=limits.max_buffer_mb=9", {"listen", "think", "speak", "detect"}),
+    ],
+)
+def test_a_changed_stage_gets_new_objects_and_the_others_keep_their_pods(manifests, flag, changed):
+    before, after = objects(manifests("voice")), objects(manifests("voice", flag))
+    new = {unversioned(name) for kind, name in after.keys() - before.keys() if kind == "Deployment"}
+    assert new == {f"voice-{stage}" for stage in changed}
+    for kind, name in before.keys() & after.keys():
+        if kind == "Deployment" and name != "voice-coordinator":
+            assert before[kind, name]["template"] == after[kind, name]["template"]
+
+
+def test_a_limit_of_a_later_release_is_no_new_version(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Later(Limits):
+        added: int = 1
+
+    def names(limits):
+        pipeline = dataclasses.replace(load_pipeline("voice"), limits=limits)
+        text = kubernetes.Manifests(pipeline, plan.Options({}, {}, [], 600), "r").text(2, 8)
+        return [name for kind, name in objects(text) if kind == "Deployment"]
+
+    before = names(Limits())
+    monkeypatch.setattr(kubernetes, "Limits", Later)
+    assert names(Later()) == before != names(Later(added=2))
+
+
+def test_the_releases_stages_are_left_alone(manifests):
+    old = objects(cli("deploy", "kubernetes", "voice", env=released_env()).stdout)
+    new = objects(manifests("voice"))
+    assert {name for _, name in old.keys() & new.keys()} == {"voice-coordinator"}
+    coordinator = ("Deployment", "voice-coordinator")
+    assert old[coordinator]["selector"] == new[coordinator]["selector"]  # It cannot be changed.
+    for (kind, name), spec in new.items():
+        if kind == "Deployment" and name != "voice-coordinator":
+            labels = spec["template"]["metadata"]["labels"].items()
+            assert not any(old[e]["selector"].items() <= labels for e in old if e[0] == "Service")
+
+
+def test_stages_outlast_a_coordinator_that_is_deleted_with_them(manifests):
+    times = {}
+    for name, spec in by_name(manifests("voice", "--grace=77"), "Deployment").items():
+        pod = spec["template"]["spec"]
+        [container] = pod["containers"]
+        assert "--grace=77" in container["args"]
+        times[name] = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+        assert pod["terminationGracePeriodSeconds"] > times[name] + 77 + 10
+    assert 0 < times.pop("voice-coordinator") < min(times.values())
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +221,8 @@ def test_a_real_api_server_accepts_the_objects(kubectl, manifests, tmp_path):
         assert done.returncode == 0, done.stderr
         assert done.stdout.count(" created\n") == len(list(yaml.safe_load_all(text)))
     upgrade = kubectl(*apply, text=manifests("voice", "--set=stages.think.model=other/model"))
-    assert "deployment.apps/voice-think configured" in upgrade.stdout, upgrade.stderr
+    assert re.search(r"deployment.apps/voice-think-\w+ created", upgrade.stdout), upgrade.stderr
+    assert "deployment.apps/voice-coordinator configured" in upgrade.stdout
     # It does check: a misspelt field and a privilege are both refused.
     for right, wrong in (("startupProbe", "startProbe"), ("Escalation: false", "Escalation: true")):
         assert kubectl(*apply, text=manifests("voice").replace(right, wrong)).returncode

@@ -118,11 +118,11 @@ def _after(*services: str) -> dict[str, Any]:
     return {name: {"condition": "service_completed_successfully"} for name in services}
 
 
-def _process(stage: Stage | None, environment: dict[str, str | None]) -> Service:
+def _process(stage: Stage | None, environment: dict[str, str | None], grace: int) -> Service:
     files = [f"--token-file={tokens.CLIENT_TOKEN}", f"--mesh-token-file={tokens.MESH_TOKEN}"]
     return {
         "entrypoint": ["stagemesh"],
-        "command": [*plan.command(stage), *files],
+        "command": [*plan.command(stage, grace), *files],
         "environment": [
             name if value is None else f"{name}={_literal(value)}"
             for name, value in {**plan.ENVIRONMENT, **environment}.items()
@@ -137,14 +137,15 @@ def _process(stage: Stage | None, environment: dict[str, str | None]) -> Service
         "user": f"{plan.USER}:{plan.USER}",
         "init": True,
         "restart": "unless-stopped",
-        "stop_grace_period": f"{plan.STOP_SECONDS}s",
+        "stop_grace_period": f"{grace + plan.EXIT_SECONDS}s",
         **_CONFINED,
     }
 
 
 def _coordinator(options: plan.Options) -> Service:
     ports = [_port("GRPC", plan.COORDINATOR_PORT), _port("HTTP", plan.HTTP_PORT)]
-    return {**_our_image("base"), **_process(None, options.environment), "ports": ports}
+    process = _process(None, options.environment, options.grace)
+    return {**_our_image("base"), **process, "ports": ports}
 
 
 def _stage(pipeline: Pipeline, stage: Stage, options: plan.Options, out: Path) -> Service:
@@ -157,7 +158,7 @@ def _stage(pipeline: Pipeline, stage: Stage, options: plan.Options, out: Path) -
     ):
         volumes.append(_bind(pipeline.folder, "/pipeline", True, out=out))
         environment["PYTHONPATH"] = "/pipeline"
-    service = _process(stage, environment | options.environment)
+    service = _process(stage, environment | options.environment, options.grace)
     service["volumes"] += volumes
     if image := options.image(stage.name):
         return {"image": _literal(image), **service}

@@ -36,7 +36,7 @@ def write_project(out: Path, files: dict[str, str]) -> None:
     for name, text in files.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         # In place, since a running container has this very file mounted.
-        (out / name).write_text(text, "utf-8")
+        (out / name).write_text(text, "utf-8", newline="\n")
         (out / name).chmod(0o644)  # Containers read it as other users.
     if CHECKOUT is None:
         _copy_installed(out / _SOURCE)

@@ -26,8 +26,8 @@ PIPELINE_FILE = "/etc/stagemesh/pipeline.yaml"
 CACHE = "/cache"
 USER = 10001
 LOAD_SECONDS = 1800
-# Past the 30 s that running requests get, and the 10 s in which a stage may close.
-STOP_SECONDS = 50
+# What a process may take after its grace, among it the 10 s in which a stage may close.
+EXIT_SECONDS = 20
 # The user may be unknown to an image of someone's own, and torch asks for its name.
 ENVIRONMENT = {"HOME": CACHE, "USER": "stagemesh"}
 
@@ -40,6 +40,8 @@ class Options:
     environment: dict[str, str | None]
     # The source, the path in the container, and whether it is read-only.
     mounts: list[tuple[str, str, bool]]
+    # The seconds for which requests and live calls go on after SIGTERM.
+    grace: int
 
     def image(self, stage: str) -> str | None:
         return self.images.get(stage) or self.images.get("")
@@ -132,11 +134,11 @@ def local_checkpoint(pipeline: Pipeline, stage: Stage) -> Path | None:
     return Path(location).absolute() if location and Path(location).exists() else None
 
 
-def command(stage: Stage | None) -> list[str]:
+def command(stage: Stage | None, grace: int) -> list[str]:
     """The arguments of `stagemesh` in a stage's container, or in a coordinator's."""
     words = ["stage", PIPELINE_FILE, stage.name] if stage else ["coordinator", PIPELINE_FILE]
     port = STAGE_PORT if stage else COORDINATOR_PORT
-    return [*words, f"--listen=0.0.0.0:{port}", f"--http=0.0.0.0:{HTTP_PORT}"]
+    return [*words, f"--listen=0.0.0.0:{port}", f"--http=0.0.0.0:{HTTP_PORT}", f"--grace={grace}"]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -15,5 +15,5 @@ if __name__ == "__main__":
     for path, variable in ((CLIENT_TOKEN, TOKEN_VARIABLE), (MESH_TOKEN, MESH_TOKEN_VARIABLE)):
         if not path.exists():
             draft = path.with_suffix(".new")
-            draft.write_text(read_token(None, variable) or secrets.token_urlsafe(32))
+            draft.write_text(read_token(None, variable) or secrets.token_urlsafe(32), "utf-8")
             draft.rename(path)

@@ -20,6 +20,8 @@ _OWN_FLAGS: dict[str, dict[str, object]] = {
     "compose": {"out": "."},
     "kubernetes": {"repository": "stagemesh", "coordinators": 2, "max_replicas": 8},
 }
+# Under compose nothing else serves while a coordinator drains.
+_GRACE_SECONDS = {"compose": 30, "kubernetes": 600}
 
 
 def add_leading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--mount", "SOURCE:PATH[:ro]", "a host path or a volume claim, for every stage"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=shape, help=text)
+    parser.add_argument(
+        "--grace",
+        type=_count,
+        metavar="SECONDS",
+        help="how long requests and live calls get when their container stops"
+        " (default: 30 under compose, 600 on Kubernetes)",
+    )
     add = parser.add_argument_group("compose").add_argument
     add("--out", metavar="DIR", help="the project's folder (default: .)")
     add = parser.add_argument_group("kubernetes").add_argument
@@ -53,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
         dict(_image(text, pipeline) for text in args.image),
         dict(map(_variable, args.env)),
         [_mount(text, args.target) for text in args.mount],
+        args.grace or _GRACE_SECONDS[args.target],
     )
     if len({path for _, path, _ in options.mounts}) < len(options.mounts):
         raise UsageError("two --mount flags name the same path in the container")
@@ -80,7 +90,7 @@ def _compose(pipeline: Pipeline, options: plan.Options, args: argparse.Namespace
 
 def _kubernetes(pipeline: Pipeline, options: plan.Options, args: argparse.Namespace) -> None:
     manifests = kubernetes.Manifests(pipeline, options, args.repository)
-    print(plan.to_yaml(*manifests.objects(args.coordinators, args.max_replicas)), end="")
+    print(manifests.text(args.coordinators, args.max_replicas), end="")
     for stage in plan.placed_stages(pipeline):
         if plan.local_checkpoint(pipeline, stage):
             note = f"the pods of '{stage.name}' need {stage.model} from their image or a --mount"

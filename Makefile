@@ -54,11 +54,18 @@ BUNDLE ?= ../vllm-bundle
 vllm-bundle: $(WITH_VLLM)
 	$(BIN)/python tests/support/vllm_gpu/bundle.py $(BUNDLE)
 
-.PHONY: test-voice-image
+.PHONY: test-voice-image test-rollout
 
 # Builds an image of several gigabytes, and runs the root's compose file.
 test-voice-image: $(INSTALLED)
 	STAGEMESH_TEST_VOICE_IMAGE=1 $(BIN)/pytest tests/deploy/test_compose.py -k voice -rP
+
+# Upgrades a mesh twice on a Kubernetes of its own. It needs root, and .ci/install-cluster-tools.
+TOOLS := $(HOME)/.cache/stagemesh/cluster-tools
+test-rollout: export STAGEMESH_TEST_TOOLS ?= $(TOOLS)/bin
+test-rollout: export DOCKER_CONFIG ?= $(TOOLS)/docker
+test-rollout: $(INSTALLED)
+	STAGEMESH_TEST_ROLLOUT=1 $(BIN)/pytest tests/deploy/test_rollout.py -rP
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --quiet \

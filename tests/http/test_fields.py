@@ -92,7 +92,7 @@ def test_parts_in_their_other_spellings(mesh):
     [
         ('{\n"a": }', "see line 2, column 6"),
         (b'{"a": "\xe9"}', "it is not UTF-8 at byte 7"),
-        ('{"a": ' + "1" * 5000 + "}", "it is nested too deeply, or has too long a number"),
+        ('{"a": ' + "1" * 5000 + "}", "it has too long a number"),
     ],
     ids=["syntax", "bytes", "number"],
 )

@@ -26,6 +26,7 @@ from meshes import (
     wait_until_idle,
     write_pipeline,
 )
+from session_kit import on_fake_clock
 from stagemesh import Audio, Chunk, Client, Image
 from stagemesh_coordinator.tasks import sound
 from stagemesh_coordinator.tasks.errors import ApiError
@@ -179,8 +180,9 @@ def test_no_speech_is_still_a_file(format):
     assert soundfile.info(io.BytesIO(data)).duration < 0.2
 
 
-def test_memory_forgets_what_is_least_used():
-    memory = Memory()
+@on_fake_clock
+async def test_memory_forgets_what_is_least_used():
+    memory = Memory(60)
     for key in "abac":
         memory.put(key, key * 1_500_000)
     assert [memory.get(key) is None for key in "abc"] == [False, True, False]

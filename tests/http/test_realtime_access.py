@@ -207,7 +207,7 @@ def test_only_a_frame_over_the_limit_closes_the_socket(server):
 
 
 def test_without_a_token_other_sites_are_kept_out_and_sessions_end_cleanly(tmp_path):
-    with serving(pipeline(tmp_path, "words", "hear")) as (process, mesh):
+    with serving(pipeline(tmp_path, "words", "hear"), "--grace", 0.5) as (process, mesh):
         address = address_of(mesh)
 
         def dial(**options):
@@ -221,7 +221,7 @@ def test_without_a_token_other_sites_are_kept_out_and_sessions_end_cleanly(tmp_p
             assert validated(link.recv())["error"]["param"] == "session.type"
             process.terminate()
             error, code = last_words(link)
-        assert (error["message"], code) == ("the coordinator is shutting down", 1013)
+        assert error["message"].startswith("the coordinator is shutting down") and code == 1013
 
 
 def test_a_client_that_answers_no_ping_is_dropped(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from http_kit import omni_fixtures, openai_client, post, posted
+from session_kit import on_fake_clock
 from stagemesh_coordinator.http.openai.responses.store import Store
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.memory import Memory
@@ -89,10 +90,11 @@ def test_a_chain_holds_every_turn_until_a_link_is_gone(responses):
         assert caught.value.param == "previous_response_id"
 
 
-def test_the_store_is_bounded():
-    store = Store(Memory(2500))
+@on_fake_clock
+async def test_the_store_is_bounded():
+    store = Store(Memory(60, 2500))
     for id in ("resp_a", "resp_b", "resp_c"):
-        store.put({"id": id, "output": [], "previous_response_id": None}, ["x" * 1000])
+        await store.put({"id": id, "output": [], "previous_response_id": None}, ["x" * 1000])
     assert store.history("resp_b") == ["x" * 1000]
     with pytest.raises(ApiError, match="has expired"):
         store.history("resp_a")

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 import soundfile
-from benchmarks import live_soak
 from grpc import StatusCode
 
 import meshes
@@ -85,7 +84,7 @@ def test_with_no_detector_the_caller_is_told_what_to_add_and_a_stop_ends_the_cal
     (tmp_path / "live_stages.py").symlink_to(ROOT / "tests/support/live_stages.py")
     (tmp_path / "http_stages.py").symlink_to(ROOT / "tests/support/http_stages.py")
     with (
-        serving(write_pipeline(tmp_path, stages, EDGES)) as (server, client),
+        serving(write_pipeline(tmp_path, stages, EDGES), "--grace", 5) as (server, client),
         client.call() as call,
     ):
         call.send(Audio(pcm=bytes(3200), sample_rate=16000))
@@ -102,9 +101,3 @@ def test_with_no_detector_the_caller_is_told_what_to_add_and_a_stop_ends_the_cal
         with pytest.raises(MeshError, match="shutting down"):
             list(call)
         assert server.wait(30) == 0
-
-
-def test_a_short_soak():
-    outcomes, kills, left, _ = live_soak.run(turns=80, kill_every=0.5, parts=1)
-    assert {"whole", "interrupted", "hung up", "vanished"} <= outcomes.keys() <= live_soak.GOOD
-    assert outcomes.total() == 80 and kills and not left

@@ -1,100 +1,139 @@
-"""Reads a request's body, within its limit."""
+"""Reads a request's body, within its limits on size and time, and counts what comes of it."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from aiohttp import BodyPartReader, web
-from aiohttp.http import HttpProcessingError
+from aiohttp import HttpVersion11, hdrs, web
 
-from stagemesh.limits import KIB, MIB
+from stagemesh.budget import Hold, steadily
+from stagemesh.errors import MeshError
+from stagemesh.limits import MIB
+from stagemesh.pacing import Steps, paced
+from stagemesh_coordinator.http.forms import parse_form
+from stagemesh_coordinator.http.inflating import cut_short, inflater
+from stagemesh_coordinator.http.uploads import UPLOADS
+from stagemesh_coordinator.tasks.account import ACCOUNT
+from stagemesh_coordinator.tasks.bulk import gently, size_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.spelling import parse_json
+from stagemesh_coordinator.tasks.json_limits import check_json
+from stagemesh_coordinator.tasks.json_text import parse_json, widest
 
 MAX_BODY_MIB = 64
-_MAX_FORM_FIELDS = 64
+# Set while a client waits to be told to send its body.
+IS_EXPECTING = web.RequestKey("is_expecting", bool)
+
+
+async def note_expectation(request: web.Request) -> None:
+    """aiohttp would ask for the body before the token, or anything else, has been checked."""
+    if request.version == HttpVersion11:
+        if request.headers[hdrs.EXPECT].lower() != "100-continue":
+            raise web.HTTPExpectationFailed(text="the only expectation that is met is 100-continue")
+        request[IS_EXPECTING] = True
 
 
 async def read_json(request: web.Request) -> BodyFields:
-    _check_head(request, "application/json")
-    data = await _read(request.content.read, MAX_BODY_MIB * MIB)
-    return json_fields(data, "the body")
+    """The body's bytes stay counted, for the media that are decoded from its strings."""
+    data, hold = await _read(request, "application/json")
+    hold.grow(most := len(data) * (1 if data.isascii() else 4))
+    with _as_json("the body"):
+        text = await gently(lambda: data.decode(json.detect_encoding(data)), data)
+    data.clear()
+    hold.shrink(most)
+    return await json_fields(text, "the body", hold)
 
 
-def json_fields(data: str | bytes | bytearray, what: str) -> BodyFields:
-    try:
-        text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
-        if not isinstance(value := parse_json(text), dict):
+async def json_fields(text: str, what: str, hold: Hold) -> BodyFields:
+    """One wide character makes all of its string wide, so the most is counted until we know."""
+
+    def parse() -> tuple[BodyFields, int]:
+        if not isinstance(value := parse_json(text, count), dict):
             raise ApiError(f"'{what}' must be an object")
-        return BodyFields(value)
+        return BodyFields(value), most if width == 1 else size_of(value)
+
+    count, width = await gently(lambda: (check_json(text, what), widest(text)), text)
+    hold.grow(most := len(text) * width + count.size)
+    with _as_json(what):
+        fields, size = await gently(parse, text)
+    hold.resize(hold.size - most + size)
+    return fields
+
+
+@contextlib.contextmanager
+def _as_json(what: str) -> Iterator[None]:
+    try:
+        yield
+        return
     except json.JSONDecodeError as error:
         why = f"see line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError as error:
         why = f"it is not UTF-8 at byte {error.start}"
-    except (ValueError, RecursionError):
-        why = "it is nested too deeply, or has too long a number"
+    except ValueError:
+        why = "it has too long a number"
     raise ApiError(f"{what} cannot be read as JSON: {why}")
 
 
 async def read_form(request: web.Request) -> dict[str, Any]:
-    """Text fields, and `file` as bytes. A field that is repeated, or named `a[]`, is a list.
-
-    This is not `request.post()`, which writes uploads to disk.
-    """
-    _check_head(request, "multipart/form-data")
-    form: dict[str, Any] = {}
-    room = MAX_BODY_MIB * MIB
-    try:
-        parts = await request.multipart()
-        for _ in range(_MAX_FORM_FIELDS + 1):
-            if (part := await parts.next()) is None:
-                return form
-            if not isinstance(part, BodyPartReader) or not part.name:
-                raise ApiError("a part of the form has no name")
-            data = await _read(part.read_chunk, room)
-            room -= len(data)
-            _add_field(form, part.name, data)
-    except (ValueError, AssertionError, RuntimeError, HttpProcessingError):
-        raise ApiError("the body is not a whole multipart form with its boundary") from None
-    raise ApiError(f"the form has more than {_MAX_FORM_FIELDS} fields")
+    data, hold = await _read(request, "multipart/form-data")
+    hold.grow(len(data))
+    form = await gently(lambda: parse_form(data, request.headers[hdrs.CONTENT_TYPE]), data)
+    hold.resize(size_of(form))
+    return form
 
 
-def _add_field(form: dict[str, Any], given: str, data: bytearray) -> None:
-    name = re.sub(r"\[[0-9]*\]$", "", given)
-    if name == "file":
-        if name in form:
-            raise ApiError("the form has more than one 'file'", name)
-        form[name] = bytes(data)
-    elif name == given and name not in form:
-        form[name] = data.decode(errors="replace")
-    else:
-        earlier = form.get(name, [])
-        form[name] = [earlier] if isinstance(earlier, str) else earlier
-        form[name].append(data.decode(errors="replace"))
-
-
-def _check_head(request: web.Request, content_type: str) -> None:
+async def _read(request: web.Request, content_type: str) -> tuple[bytearray, Hold]:
     if request.content_type != content_type:
         raise ApiError(f"the Content-Type must be {content_type}", status=415)
-    if (request.content_length or 0) > MAX_BODY_MIB * MIB:
-        raise _too_large()
-
-
-async def _read(read: Callable[[int], Awaitable[bytes]], room: int) -> bytearray:
+    uploads, hold = request.app[UPLOADS], request[ACCOUNT].hold
+    assert hold is not None
+    _check_size(request.content_length or 0)
+    encoding = inflater(request.headers.get(hdrs.CONTENT_ENCODING, ""))
+    uploads.make_place(hold, request.content_length or 0)
+    if request.pop(IS_EXPECTING, False):
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0
     data = bytearray()
+
+    def keep(sent: bytes) -> Steps[None]:
+        moved(len(sent))
+        uploads.moved(hold, len(sent))
+        _check_size(request.content.total_bytes)
+        for piece in encoding.feed(sent):
+            _check_size(size := len(data) + len(piece))
+            uploads.make_place(hold, size)
+            hold.grow(len(piece))
+            data.extend(piece)
+            yield
+
     try:
-        while piece := await read(256 * KIB):
-            data += piece
-            if len(data) > room:
-                raise _too_large()
+        async with steadily("the body") as moved:
+            await each_piece(request, keep)
     except web.RequestPayloadError:
-        raise ApiError("the body is cut short, or not in its Content-Encoding") from None
-    return data
+        raise cut_short() from None
+    except MeshError as error:
+        raise ApiError.of_sending(error) from None
+    encoding.end()
+    uploads.finished(hold)
+    return data, hold
 
 
-def _too_large() -> ApiError:
-    return ApiError(f"the body is over the limit of {MAX_BODY_MIB} MiB", status=413)
+async def each_piece(request: web.Request, take: Callable[[bytes], Steps[None]]) -> None:
+    """aiohttp parses more as it is read, so tiny chunks could keep a plain loop from waiting."""
+
+    def all_that_has_come(piece: bytes) -> Steps[None]:
+        while piece:
+            yield from take(piece)
+            yield
+            piece = request.content.read_nowait()
+
+    while first := await request.content.readany():
+        await paced(all_that_has_come(first))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_MIB * MIB:
+        raise ApiError(f"the body is over the limit of {MAX_BODY_MIB} MiB", status=413)

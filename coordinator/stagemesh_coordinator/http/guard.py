@@ -29,7 +29,8 @@ def middleware(has_token: bool, on_loopback: bool) -> Any:
                 _check_site(request, on_loopback)
             return await handler(request)
         except ApiError as caught:
-            error, headers = caught, caught.headers()
+            error = caught
+            _forget_frames(caught)
         except web.HTTPUnauthorized as caught:
             error = ApiError(caught.text or "", status=401, code="invalid_api_key")
             headers["WWW-Authenticate"] = "Bearer"
@@ -41,9 +42,20 @@ def middleware(has_token: bool, on_loopback: bool) -> Any:
         except Exception:
             log.exception("%s failed", request.path)
             error = ApiError("the server failed; its log has the cause", status=500)
-        return web.json_response(error.body(), status=error.status, headers=headers)
+        return error_response(error, headers)
 
     return guard
+
+
+def error_response(error: ApiError, headers: dict[str, str] | None = None) -> web.Response:
+    headers = error.headers() | (headers or {})
+    return web.json_response(error.body(), status=error.status, headers=headers)
+
+
+def _forget_frames(error: BaseException | None) -> None:
+    """They have the body, and often the error too, so it would wait for the next GC."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def _check_site(request: web.Request, on_loopback: bool) -> None:

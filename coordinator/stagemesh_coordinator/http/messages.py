@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from stagemesh.chunk import Part
+from stagemesh.limits import KIB
 from stagemesh.media import Audio, Image
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -15,6 +16,7 @@ from stagemesh_coordinator.tasks.message import Message
 from stagemesh_coordinator.tasks.sound import RATE
 
 MAX_PARTS = 4096
+_PIECE = 64 * KIB
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _SOUNDS = ("input_audio", "audio_url")
@@ -79,7 +81,8 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         return fields.take("refusal" if kind == "refusal" else "text", str)
     if kind == "input_audio":
         media = fields.child(kind)
-        data = from_base64(_DATA_URL.sub("", media.take("data", str), 1), media.path("data"))
+        head = _DATA_URL.match(text := media.take("data", str))
+        data = from_base64(text, media.path("data"), head.end() if head else 0)
         # Every other format says in its bytes what it is.
         is_raw = media.take("format", str, "") == "pcm16"
         return Audio(pcm=data, sample_rate=RATE) if is_raw else Audio(file=data)
@@ -90,17 +93,25 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         fields, name = fields.child(name), "url"
     if not (head := _DATA_URL.match(url := fields.take(name, str))):
         raise unsupported(fields.path(name), "the server fetches nothing; send a base64 data URL")
-    data = from_base64(url[head.end() :], fields.path(name))
+    data = from_base64(url, fields.path(name), head.end())
     return Audio(file=data) if kind in _SOUNDS else Image(data, head[1])
 
 
-def from_base64(text: str, path: str) -> bytes:
+def from_base64(text: str, path: str, start: int = 0) -> bytes:
     """Also in lines, in the alphabet for URLs, or without its padding."""
+    pieces, letters = [], b""
     try:
-        letters = text.encode("ascii").translate(None, b" \t\r\n")
-        data = base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
+        for at in range(start, len(text), _PIECE):
+            # The last letters wait, since only they may be padding.
+            if (whole := (len(letters) - 4) // 4 * 4) > 0:
+                if b"=" in letters[:whole]:
+                    raise ValueError
+                pieces.append(base64.b64decode(letters[:whole], b"-_", validate=True))
+                letters = letters[whole:]
+            letters += text[at : at + _PIECE].encode("ascii").translate(None, b" \t\r\n")
+        pieces.append(base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True))
     except ValueError:
         raise ApiError(f"'{path}' is not base64", path) from None
-    if not data:
+    if not (data := b"".join(pieces)):
         raise ApiError(f"'{path}' is empty", path)
     return data

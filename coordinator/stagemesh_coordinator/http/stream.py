@@ -1,4 +1,4 @@
-"""A response that is written while the stages work."""
+"""A response that is written while the stages work, or whole after them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
+from stagemesh.errors import MeshError
+from stagemesh_coordinator.http.outflow import OUTFLOW, PIECE_BYTES
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.json_text import write_json
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +50,35 @@ class Stream:
         if data:
             async with self._writing:
                 await self.response.prepare(self._request)
-                await self.response.write(data)
+                if len(data) <= PIECE_BYTES:
+                    return await self.response.write(data)
+                outflow = self._request[OUTFLOW]
+                outflow.count(len(data))
+                try:
+                    await outflow.write(data)
+                finally:
+                    outflow.count(-len(data))
 
     async def send(self, *events: Any) -> None:
-        await self.write("".join(map(self._lines, events)).encode())
+        await self.write(self._joined(events, json.dumps))
 
-    def _lines(self, event: Any) -> str:
+    async def send_large(self, events: list[Any]) -> None:
+        """For those that may repeat much of the request or of the answer."""
+        await self.write(await gently(lambda: self._joined(events, write_json), events))
+
+    def _joined(self, events: Iterable[Any], dumps: Callable[[Any], str]) -> bytes:
+        return "".join([self._lines(each, dumps) for each in events]).encode()
+
+    def _lines(self, event: Any, dumps: Callable[[Any], str]) -> str:
         name = f"event: {event['type']}\n" if self._failure else ""
-        return f"{name}data: {json.dumps(event)}\n\n"
+        return f"{name}data: {dumps(event)}\n\n"
 
     async def __aenter__(self) -> Stream:
         return self
 
     async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, MeshError):
+            error = ApiError.of(error)
         if not isinstance(error, Exception) or not self.response.prepared:
             return False
         if not isinstance(error, ApiError | ConnectionError):
@@ -71,6 +91,12 @@ class Stream:
                     await self.response.write_eof()
                     return True
         # A proper end would make half an answer look whole.
-        if self._request.transport is not None:
-            self._request.transport.abort()
+        self._request[OUTFLOW].abort(with_reset=self._request.version < HttpVersion11)
         return True
+
+
+async def whole(body: Any, headers: Mapping[str, str] | None = None) -> web.Response:
+    data = await gently(lambda: write_json(body).encode(), body)
+    return web.Response(
+        body=data, headers=headers, content_type="application/json", charset="utf-8"
+    )

@@ -60,6 +60,11 @@ class Answer:
         # None once it is over. A cancelled task's traceback and we would hold each other.
         self._task: asyncio.Task[None] | None = context.spawn(self._run(only_if_asked))
 
+    @property
+    def items(self) -> list[Item]:
+        """All that it keeps alive, also what the history has lost since."""
+        return [*self._earlier, *self._read, *self._items, *self._calls]
+
     def show(self, on_end: Callable[[Answer], None], tag: Any, spoke_at: float | None) -> None:
         self._on_end = on_end
         self._turn_times = None if spoke_at is None else (spoke_at, self._context.now())

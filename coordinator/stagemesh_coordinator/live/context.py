@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from stagemesh_coordinator.live.events import Deleted
+from stagemesh_coordinator.live.holdings import Holdings
 from stagemesh_coordinator.live.items import History, Item
 from stagemesh_coordinator.live.outbox import MAX_UNREAD_MIB, Outbox
 from stagemesh_coordinator.live.playback import Playback
@@ -29,7 +31,8 @@ class Context:
         self.recorder = recorder
         self.history = History()
         self.playback = Playback()
-        self.outbox = Outbox(self._on_unread)
+        self.holdings = Holdings(self._on_evicted)
+        self.outbox = Outbox(self._on_unread, partial(self.holdings.set, "outbox"))
         self.emit = self.outbox.put
         self.now = loop.time
         # Why the session is over, once it is. None is the caller's own wish.
@@ -42,9 +45,12 @@ class Context:
     def insert(self, item: Item, after: str | None = None) -> None:
         """Callers keep a copy of the history, so they are told what had to make room."""
         self.history.insert(item, after)
+        size = item.memory
         if self.settings.retention is not None:
             for removed in self.history.make_room(item):
                 self.emit(Deleted(removed.id))
+                size -= removed.memory
+        self.holdings.add("items", size)
 
     def spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """A task that ends with the session."""
@@ -66,6 +72,10 @@ class Context:
         if not task.cancelled() and (error := task.exception()):
             log.error("a live session failed", exc_info=error)
             self.end(ApiError("the server failed; its log has the cause", status=500))
+
+    def _on_evicted(self, error: ApiError) -> None:
+        self.outbox.discard()
+        self.end(error)
 
     def _on_unread(self) -> None:
         message = f"the client left over {MAX_UNREAD_MIB} MiB of events unread"

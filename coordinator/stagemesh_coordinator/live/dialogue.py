@@ -44,6 +44,15 @@ class Dialogue:
         """When an answer last ran."""
         return self._context.now() if self._running else self._answered_at
 
+    @property
+    def items(self) -> set[Item]:
+        """Those of the history, of the turn that may have ended, and of every answer."""
+        items, answers = set(self._context.history.items), self._running
+        if early := self._early:
+            items.add(early.item)
+            answers += [early.answer] if early.answer else []
+        return items.union(*(each.items for each in answers))
+
     async def answered(self) -> None:
         while self._running or self._unanswered is not None:
             await self._changed.wait()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import uuid
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ MAX_HISTORY_MIB = 64
 MAX_ITEM_MIB = 32
 MAX_ITEM_PARTS = 64
 MAX_ID_LENGTH = 128
+_ITEM_BYTES = 512
 # Names the place before the first item.
 START = "root"
 
@@ -62,6 +64,13 @@ class Item:
     def size(self) -> int:
         labels = len(self.name) + len(self.call_id) + sum(map(len, self.words.values()))
         return labels + sum(map(size_of, self.parts))
+
+    @property
+    def memory(self) -> int:
+        """Unlike `size`, with what Python adds, and with up to four bytes for a character."""
+        texts = (self.name, self.call_id, *self.words.values(), *self.parts)
+        media = sum(size_of(part) for part in self.parts if not isinstance(part, str))
+        return _ITEM_BYTES + media + sum(map(sys.getsizeof, texts))
 
     @property
     def has_media(self) -> bool:

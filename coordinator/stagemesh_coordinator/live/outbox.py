@@ -13,11 +13,15 @@ from stagemesh_coordinator.live.events import Event
 MAX_UNREAD_MIB = 96
 # Beyond this an answer waits, so a slow reader costs the stages and not our memory.
 _PATIENT_BYTES = 1 * MIB
+# Its size is told in such steps, and so not for every token.
+STEP_BYTES = 64 * KIB
 
 
 class Outbox:
-    def __init__(self, on_full: Callable[[], None]) -> None:
-        self._on_full = on_full
+    def __init__(self, on_full: Callable[[], None], on_size: Callable[[int], None]) -> None:
+        self.delivered = 0
+        self._on_full, self._on_size = on_full, on_size
+        self._steps = 0
         self._events: deque[tuple[Event, int]] = deque()
         self._size = 0
         self._is_closed = False
@@ -27,11 +31,21 @@ class Outbox:
         if self._is_closed:
             return
         self._events.append((event, size := _size(event)))
-        self._size += size
-        self._changed.notify()
+        self._resize(size)
         if self._size > MAX_UNREAD_MIB * MIB:
             self.discard()
             self._on_full()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._size
+
+    def _resize(self, more: int) -> None:
+        self._size += more
+        self._changed.notify()
+        if (steps := self._size // STEP_BYTES) != self._steps:
+            self._steps = steps
+            self._on_size(steps * STEP_BYTES)
 
     async def room(self) -> None:
         while self._size > _PATIENT_BYTES:
@@ -46,8 +60,10 @@ class Outbox:
         self._changed.notify()
 
     def discard(self) -> None:
+        size = sum(size for _, size in self._events)
         self._events.clear()
         self.close()
+        self._resize(-size)
 
     async def deliver(self, write: Callable[[Event], Awaitable[None]]) -> None:
         """Returns once it is closed and empty."""
@@ -58,8 +74,8 @@ class Outbox:
             event, size = self._events.popleft()
             await write(event)
             del event  # It may hold a turn's sound, and the next may be long in coming.
-            self._size -= size
-            self._changed.notify()
+            self.delivered += 1
+            self._resize(-size)
 
 
 def _size(event: Event) -> int:

@@ -19,15 +19,20 @@ from stagemesh_coordinator.live.dialogue import Dialogue
 from stagemesh_coordinator.live.events import Event
 from stagemesh_coordinator.live.hearing import Hearing
 from stagemesh_coordinator.live.items import Item, check_input, new_id, no_room
+from stagemesh_coordinator.live.outbox import STEP_BYTES
 from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.settings import Reply, Settings
 from stagemesh_coordinator.live.stages import Stages
 from stagemesh_coordinator.live.turns import Turns
+from stagemesh_coordinator.mesh.served import read_nothing
+from stagemesh_coordinator.tasks.bulk import size_of
 from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.patience import while_moving
 
 # How far past an answer's end a caller may cut it, since its own count of the sound is rounded.
 _ROUNDING_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 2
+# What grows fast is counted at once. The rest, and what has been freed, is counted this often.
+_COUNT_SECONDS = 1
 
 
 class Session:
@@ -49,24 +54,44 @@ class Session:
         return self._context.settings
 
     async def serve(
-        self, read: Awaitable[None], write: Callable[[Event], Awaitable[None]]
+        self,
+        read: Awaitable[None],
+        write: Callable[[Event], Awaitable[None]],
+        taken: Callable[[], int] = lambda: 0,
     ) -> ApiError | None:
-        """Runs a door's two halves. The result is why the session ended, unless `read` returned."""
+        """Runs a door's two halves. The result is why the session ended, unless `read` returned.
+
+        `taken` grows while the caller reads, for a door that can tell before a write returns.
+        """
+
+        def progress() -> int:
+            return context.outbox.delivered + taken()
+
         context = self._context
+        context.holdings.set("session", STEP_BYTES)
+        context.holdings.open()
         writing = asyncio.ensure_future(context.outbox.deliver(write))
         try:
             await first_of(
-                read, asyncio.wait([writing]), asyncio.wait([context.ended]), self._watch()
+                read,
+                asyncio.wait([writing]),
+                asyncio.wait([context.ended]),
+                self._watch(),
+                self._keep_count(progress),
             )
             self.end()
             if error := context.ended.result():
                 self._dialogue.close(error)
             context.outbox.close()
-            await first_of(writing, timeout=_LAST_WORDS_SECONDS)
+            self._forget()
+            await while_moving(writing, progress, self.limits.stall_timeout)
             return error
         finally:
             writing.cancel()
-            self._release()
+            self.end()
+            context.outbox.discard()
+            self._forget()
+            context.holdings.close()
 
     async def ready(self) -> None:
         """A door awaits this after each message, so that a caller cannot outrun the stages."""
@@ -90,6 +115,7 @@ class Session:
         context.settings = settings
         if settings == old:
             return
+        context.holdings.set("settings", size_of(settings))
         self._turns.pause_again()
         before, after = (each.detection and each.detection.params for each in (old, settings))
         if before != after:
@@ -98,11 +124,13 @@ class Session:
     def append(self, audio: Audio) -> None:
         """Mono PCM, which may end in the middle of a sample."""
         self._turns.append(audio)
+        self._context.holdings.set("microphone", self._turns.held)
         if not self._turns.item_id:
             self._dialogue.prompt_if_idle(self._turns.position)
 
     def commit(self) -> None:
         self._turns.commit()
+        self._context.holdings.set("microphone", self._turns.held)
 
     def clear(self) -> None:
         self._turns.clear()
@@ -148,6 +176,8 @@ class Session:
             self._context.stages.check(replace(self.settings, reply=reply))
         given = None if items is None else self._resolved(items)
         self._dialogue.respond(reply or self.settings.reply, given, aside, tag)
+        new = (each for each in items or () if isinstance(each, Item))
+        self._context.holdings.add("items", sum(each.memory for each in new))
 
     def cancel(self, answer_id: str = "") -> None:
         """With no id, the answer that writes to the conversation."""
@@ -164,13 +194,29 @@ class Session:
             self._context.stages.check_item(item)
         return items
 
-    def _release(self) -> None:
+    def _forget(self) -> None:
         """Its parts and its door refer to each other, so the sound would wait for the next GC."""
-        self.end()
-        self._context.outbox.discard()
         self._dialogue.close()
         self._turns.clear()
         self._history.items.clear()
+        self._count()
+
+    def _count(self) -> None:
+        holdings = self._context.holdings
+        holdings.set("microphone", self._turns.held)
+        holdings.set("items", sum(each.memory for each in self._dialogue.items))
+
+    async def _keep_count(self, progress: Callable[[], int]) -> None:
+        """Returns once the caller has left its events unread for too long."""
+        context, limit = self._context, self.limits.stall_timeout
+        seen, moved_at = progress(), context.now()
+        while context.now() - moved_at <= limit:
+            await asyncio.sleep(_COUNT_SECONDS)
+            self._count()
+            if context.outbox.is_empty or seen != (seen := progress()):
+                moved_at = context.now()
+        context.outbox.discard()
+        self.end(ApiError.of(read_nothing(limit)))
 
     async def _watch(self) -> None:
         """Returns once the session has run out of time."""

@@ -55,6 +55,10 @@ class Turns:
     def position(self) -> int:
         return round(self._buffer.end)
 
+    @property
+    def held(self) -> int:
+        return len(self._buffer.pcm) + (len(self._waiting.pcm) if self._waiting else 0)
+
     def append(self, audio: Audio) -> None:
         buffer, detection = self._buffer, self._context.settings.detection
         if audio.file or audio.channels != 1 or audio.sample_rate not in RATES:

@@ -46,7 +46,9 @@ class Choice:
 
 
 class Choices:
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: Params, keeps_text: bool = False) -> None:
+        """Without `keeps_text`, a choice has only its calls and its reason."""
+        self._keeps_text = keeps_text
         # Unless they were asked for, these keys of `data` are a stage's own business.
         self.are_several = any(each.get("n", 1) != 1 for each in params.values())
         self.have_logprobs = any(each.get("logprobs") for each in params.values())
@@ -100,10 +102,11 @@ class Choices:
         ]
         self.reasoning_tokens += tokens if reasoning else 0
         choice = self._choices[index]
-        choice.texts.append(text)
-        choice.reasoning += [reasoning] if reasoning else []
+        if self._keeps_text:
+            choice.texts.append(text)
+            choice.reasoning += [reasoning] if reasoning else []
+            choice.logprobs += logprobs
         choice.calls += calls
-        choice.logprobs += logprobs
         choice.reason = reason or choice.reason
         return Piece(index, text, reasoning, calls, logprobs)
 

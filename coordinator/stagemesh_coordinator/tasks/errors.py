@@ -64,6 +64,14 @@ class ApiError(Exception):
             error.retry_after,
         )
 
+    @classmethod
+    def of_sending(cls, error: MeshError) -> ApiError:
+        """While a client sends, a deadline that passes is its own fault and not a stage's."""
+        refusal = cls.of(error)
+        if error.code is StatusCode.DEADLINE_EXCEEDED:
+            refusal.status = 408
+        return refusal
+
     def headers(self) -> dict[str, str]:
         """HTTP's header counts whole seconds. OpenAI's clients prefer the finer one."""
         if (seconds := self.retry_after) is None:

@@ -10,8 +10,10 @@ from dataclasses import replace
 from stagemesh.chunk import Chunk, has_media
 from stagemesh.media import Audio, Image
 from stagemesh.v1.mesh_pb2 import Summary
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import unsupported
 from stagemesh_coordinator.tasks.gateway import Caller, Receiver
+from stagemesh_coordinator.tasks.json_limits import check_json, one_document
 from stagemesh_coordinator.tasks.message import Message, kind_of
 from stagemesh_coordinator.tasks.options import Params
 from stagemesh_coordinator.tasks.roles import Roles, TaskRole
@@ -57,7 +59,8 @@ class Exchange:
     ) -> list[Summary]:
         """The summary of the answer, and then that of reading it aloud if that came after."""
         await self._transcribe(caller, messages, params)
-        inputs, outputs = as_inputs(messages, self.kinds), [self.answerer]
+        inputs = await gently(lambda: as_inputs(messages, self.kinds), messages)
+        outputs = [self.answerer]
         if with_transcript and self.hearing and self._hears_on_the_way:
             outputs.append(self.hearing.output)
         if self._reading is None:
@@ -116,6 +119,7 @@ def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> 
 
     Those of earlier turns cannot. They are refused, or left out if no stage names any `kinds`.
     """
+    _check_arguments(messages)
     answers = [
         at
         for at, each in enumerate(messages)
@@ -143,3 +147,14 @@ def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> 
         return [Chunk(messages=sent), *media]
     history = [Chunk(messages=sent[:-1])] if len(sent) > 1 else []
     return [*history, *media, *([Chunk(text=last.text)] if last.text else [])]
+
+
+def _check_arguments(messages: list[Message]) -> None:
+    """A stage parses them for its chat template."""
+    with one_document():
+        for message in messages:
+            for call in message.extra.get("tool_calls", ()):
+                function = call.get("function", call) if isinstance(call, dict) else None
+                given = function.get("arguments") if isinstance(function, dict) else None
+                if isinstance(given, str):
+                    check_json(given, "the JSON in the arguments of tool calls")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from stagemesh.budget import BUDGET, Hold
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, exhausted
+from stagemesh.errors import MeshError
 from stagemesh.limits import MIB
+from stagemesh.v1 import chunk_pb2
 from stagemesh.v1.mesh_pb2 import PRIORITY_UNSPECIFIED, GenerateRequest, Priority, Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
 from stagemesh.wire import codec, splice
@@ -21,6 +23,8 @@ from stagemesh_coordinator.mesh.choosing import listed, named, undecided
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.replicas.membership import Affinity
+from stagemesh_coordinator.tasks.account import ACCOUNT, Account
+from stagemesh_coordinator.tasks.bulk import gently, size_of
 from stagemesh_coordinator.tasks.claims import client_of, priority_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -31,16 +35,20 @@ from stagemesh_coordinator.tasks.roles import Roles, cannot
 # Gets whatever output is ready. The stages are held back until it returns.
 Receiver = Callable[[list[Chunk]], Awaitable[None]]
 
-MAX_HELD_MIB = 256
+REMEMBERED_SECONDS = 3600
+_STORED_SECONDS = 24 * 3600
 _STORED_RESPONSE_CHARACTERS = 128 * MIB
+# What keeping a chunk's text takes, beside its characters.
+_PIECE_BYTES = 64
 
 
 class Gateway:
     def __init__(self, service: MeshService) -> None:
         self.service = service
         # Of all the pipelines. A key whose text depends on the pipeline has to hold its name.
-        self.memory = Memory()
-        self.responses = Memory(_STORED_RESPONSE_CHARACTERS)
+        self.memory = Memory(REMEMBERED_SECONDS)
+        self.responses = Memory(_STORED_SECONDS, _STORED_RESPONSE_CHARACTERS)
+        BUDGET.caches += [self.responses.forget_oldest, self.memory.forget_oldest]
         self.started = int(time.time())
 
     def caller(
@@ -53,7 +61,7 @@ class Gateway:
         traceparent = request.headers.get("traceparent", "")
         id = f"{prefix}-{uuid.uuid4().hex}"
         client, priority = client_of(request, fields), priority_of(request, fields)
-        return Caller(self, roles, knows_model, id, traceparent, client, priority)
+        return Caller(self, roles, knows_model, id, traceparent, client, priority, request[ACCOUNT])
 
     def choose(self, model: str, task: str = "") -> ServedPipeline:
         """The pipeline that `model` names, or else the only one that can do `task`.
@@ -90,8 +98,7 @@ class Caller:
     # The same for all that one client or one live session asks.
     client: int
     priority: Priority = PRIORITY_UNSPECIFIED
-    # What may still be collected for a response that is sent whole.
-    room: int = MAX_HELD_MIB * MIB
+    account: Account = field(default_factory=Account)
     affinity: Affinity | None = None
 
     @property
@@ -112,31 +119,58 @@ class Caller:
         request = GenerateRequest(
             request_id=self.id, entry=entry, outputs=outputs, model=model, priority=self.priority
         )
-        try:
-            messages = [codec.encode(chunk) for chunk in inputs]
-            for stage, values in params.items():
-                Encoder(ordered=True).fields(values, request.params[stage].fields)
-        except (TypeError, ValueError) as error:
-            raise ApiError(f"the request cannot be sent to a stage: {error}") from None
-        assembler, summary = Assembler(), Summary()
+        assembler, summary, account = Assembler(), Summary(), self.account
 
         async def write(response: EncodedResponse) -> None:
             payloads: list[splice.Payload] = list(response.chunks)
-            if response.HasField("fragment") and (whole := assembler.add(response.fragment)):
-                payloads.append(whole)
-            self.room -= sum(map(len, payloads)) if holds else 0
-            if self.room < 0:
-                raise exhausted(f"a response that is not streamed holds at most {MAX_HELD_MIB} MiB")
+            joined = 0
+            if response.HasField("fragment"):
+                own.grow(size := len(response.fragment.data))
+                account.collect(size if holds else 0)
+                if whole := assembler.add(response.fragment):
+                    payloads.append(whole)
+                    joined = len(whole)
             summary.MergeFrom(response.summary)
-            if payloads:
-                await receive([codec.load(payload) for payload in payloads])
+            if not payloads:
+                return
+            chunks = [codec.load(payload) for payload in payloads]
+            if holds:
+                account.collect((size := sum(map(len, payloads))) - joined)
+                extra = sum(size_of(chunk.data) for chunk in chunks if chunk.data)
+                own.shrink(joined)
+                (account.hold or own).grow(size + _PIECE_BYTES * len(chunks) + extra)
+            await receive(chunks)
+            if joined and not holds:
+                own.shrink(joined)
 
         try:
-            with self.gateway.service.admitted(
-                request, self.traceparent, None, self.client, self.affinity
-            ) as call:
+            given = (inputs, params)
+            messages, size = await gently(lambda: _encoded(request, *given), given)
+            admitted = self.gateway.service.admitted
+            with (
+                Hold() as own,
+                admitted(request, self.traceparent, None, self.client, self.affinity) as call,
+            ):
+                own.grow(size)
                 call.put_whole_input(messages)
-                await call.replies.deliver(write)
+                del messages
+                account.replies.add(call.replies)
+                try:
+                    await call.replies.deliver(write)
+                finally:
+                    account.replies.remove(call.replies)
         except MeshError as error:
             raise ApiError.of(error) from None
         return summary
+
+
+def _encoded(
+    request: GenerateRequest, inputs: Sequence[Chunk], params: Params
+) -> tuple[list[chunk_pb2.Chunk], int]:
+    """Puts the params into the request. Gives the input, and the memory that the params take."""
+    try:
+        for stage, values in params.items():
+            Encoder(ordered=True).fields(values, request.params[stage].fields)
+        return [codec.encode(chunk) for chunk in inputs], size_of(params)
+    except (TypeError, ValueError) as error:
+        raise ApiError(f"the request cannot be sent to a stage: {error}") from None

@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from typing import Any
 
 from stagemesh.limits import MAX_NESTING
 from stagemesh_coordinator.tasks.errors import ApiError
+from stagemesh_coordinator.tasks.json_text import parse_json
 
 _INT64 = range(-(2**63), 2**63)
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
-
-
-def parse_json(text: str) -> Any:
-    """Half of a surrogate pair, as in a string that JavaScript has cut short, becomes U+FFFD."""
-    value = json.loads(text)
-    if _SURROGATE.search(text):
-        units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
-        value = json.loads(units.decode("utf-16", "replace"))
-    return value
 
 
 def as_kind(value: Any, kind: type) -> Any:
@@ -38,7 +28,7 @@ def as_kind(value: Any, kind: type) -> Any:
     if kind in (list, dict) and value in ([], {}):  # PHP and Lua have one type for both.
         return kind()
     if kind is dict and type(value) is str:
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(ValueError):
             return parsed if type(parsed := parse_json(value)) is dict else value
     return value
 

@@ -19,9 +19,12 @@ from stagemesh_coordinator.http.messages import read_messages
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.live.mesh_stages import DETECTOR
 from stagemesh_coordinator.mesh.choosing import named
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.exchange import Exchange, as_inputs
+from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.options import Params
 from stagemesh_coordinator.tasks.roles import Roles
 from stagemesh_coordinator.tasks.sound import mono
 
@@ -84,9 +87,8 @@ async def run(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     caller = gateway.caller(request, fields, "console")
     roles = caller.roles
     task = fields.choice("task", ("chat", "speak", "draw", "run"))
-    messages = read_messages(fields, gateway.memory)
-    by_stage = fields.child("params", {})
-    params = {stage: by_stage.take(stage, dict) for stage in list(by_stage.rest)}
+    messages = await gently(lambda: read_messages(fields, gateway.memory), fields.rest)
+    params = await gently(lambda: _params(fields.child("params", {})), fields.rest)
     exchange = _exchange(roles) if task == "chat" else None
     parts = {exchange.answerer: "answer"} if exchange else {}
     if exchange and exchange.hearing:
@@ -103,12 +105,16 @@ async def run(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         else:
             role = None if task == "run" else roles.require(task)
             entry, outputs = (role.entry, [role.output]) if role else ("", [])
-            inputs = as_inputs(messages)
+            inputs = await gently(lambda: as_inputs(messages), messages)
             summaries = [await caller.run(inputs, entry, outputs, params, receive, False)]
         await stream.send(
             {"summaries": list(map(_json, summaries)), "at": time.monotonic() - began}
         )
     return stream.response
+
+
+def _params(by_stage: BodyFields) -> Params:
+    return {stage: by_stage.take(stage, dict) for stage in list(by_stage.rest)}
 
 
 def _exchange(roles: Roles) -> Exchange:

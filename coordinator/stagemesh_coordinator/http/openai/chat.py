@@ -11,17 +11,16 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.messages import read_messages
-from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, Json, Piece
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
 from stagemesh_coordinator.tasks.exchange import Exchange
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.gateway import REMEMBERED_SECONDS, Gateway
 from stagemesh_coordinator.tasks.generation import generation_params
 from stagemesh_coordinator.tasks.sound import Sound
 from stagemesh_coordinator.tasks.voices import own_voice
-
-_AUDIO_ID_SECONDS = 3600
 
 
 async def completions(gateway: Gateway, request: web.Request) -> web.StreamResponse:
@@ -35,11 +34,11 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         fields.rest |= own_voice(audio, caller.roles, exchange.role)
         format = audio.take("format", str, "pcm16" if streamed else "wav")
         sound = Sound(format, "audio.format", streamed)
-    messages = read_messages(fields, gateway.memory)
+    messages = await gently(lambda: read_messages(fields, gateway.memory), fields.rest)
     names = {"voice": "audio.voice"} if sound else {}
     with in_clients_words(names, "messages"):
-        params = generation_params(fields, exchange.role, names)
-    answer = _Answer(exchange, Choices(params), sound)
+        params = await gently(lambda: generation_params(fields, exchange.role, names), fields.rest)
+    answer = _Answer(exchange, Choices(params, keeps_text=not streamed or bool(sound)), sound)
     if sound and answer.choices.are_several:
         raise unsupported("n", "a spoken answer has one choice")
     head = {"id": caller.id, "created": int(time.time()), "model": caller.roles.pipeline.name}
@@ -50,6 +49,8 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
 
     async def receive(chunks: list[Chunk]) -> None:
         deltas = await answer.add(chunks)
+        if sound and sound.streamed:  # Its transcript is kept.
+            caller.account.keep(sum(len(chunk.text) for chunk in chunks))
         if streamed:
             await stream.send(*map(event, deltas))
 
@@ -67,7 +68,7 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         if not streamed:
             body = {"object": "chat.completion", "choices": await answer.whole(), "usage": usage}
-            return web.json_response(head | body, headers=caller.headers)
+            return await whole(head | body, caller.headers)
         await stream.send(*map(event, await answer.end()))
         if wants_usage:
             await stream.send(event() | {"usage": usage})
@@ -116,7 +117,7 @@ class _Answer:
         return deltas
 
     async def whole(self) -> list[Json]:
-        whole = []
+        choices = []
         for index, choice in self.choices.items():
             message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
             if choice.reasoning:
@@ -129,8 +130,8 @@ class _Answer:
                 message["audio"] = audio | {"expires_at": _expiry()}
             logprobs = _logprobs(choice.logprobs) if self.choices.have_logprobs else None
             ending = {"logprobs": logprobs, "finish_reason": self._finish_reason(index)}
-            whole.append({"index": index, "message": message} | ending)
-        return whole
+            choices.append({"index": index, "message": message} | ending)
+        return choices
 
     def _finish_reason(self, index: int) -> str:
         return "length" if self._speech_is_cut else self.choices[index].finish_reason
@@ -167,7 +168,7 @@ def _logprobs(entries: list[Json]) -> Json:
 
 
 def _expiry() -> int:
-    return int(time.time()) + _AUDIO_ID_SECONDS
+    return int(time.time()) + REMEMBERED_SECONDS
 
 
 ROUTES = [("POST", "/v1/chat/completions", completions)]

@@ -11,7 +11,8 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.openai.prompts import for_each, read_prompts
-from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, Json
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
 from stagemesh_coordinator.tasks.gateway import Caller, Gateway
@@ -25,7 +26,7 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
     fields = await read_json(request)
     caller = gateway.caller(request, fields, "cmpl", "complete")
     role = caller.roles.require("complete")
-    prompts = read_prompts(fields, "prompt", caller, role)
+    prompts = await gently(lambda: read_prompts(fields, "prompt", caller, role), fields.rest)
     streamed = fields.take("stream", bool, False)
     wants_usage = fields.child("stream_options", {}).take("include_usage", bool, False)
     if fields.take("tools", list, []):
@@ -42,14 +43,15 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         fields.rest.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
     names = {"top_logprobs": "logprobs"}
     with in_clients_words(names, "prompt"):
-        params = generation_params(fields, role, names, {"suffix": "", "best_of": count})
+        neutral = {"suffix": "", "best_of": count}
+        params = await gently(lambda: generation_params(fields, role, names, neutral), fields.rest)
     head = {"id": caller.id, "created": int(time.time()), "model": caller.roles.pipeline.name}
     head["object"] = "text_completion"
-    whole: list[Json] = []
+    made: list[Json] = []
     usage: Counter[str] = Counter()
 
     async def complete(own: Caller, number: int) -> None:
-        choices, prompt = Choices(params), prompts[number]
+        choices, prompt = Choices(params, keeps_text=not streamed), prompts[number]
         # By choice, where its next token stands in the prompt and its text.
         offsets: dict[int, int] = {}
 
@@ -78,14 +80,15 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         if streamed:
             await send([part(at, "", [], each.reason) for at, each in choices.items()])
         else:
-            whole.extend(part(at, c.text, c.logprobs, c.reason) for at, c in choices.items())
+            own.account.keep(len(prompt.text) * len(choices.items()) if echo else 0)
+            made.extend(part(at, c.text, c.logprobs, c.reason) for at, c in choices.items())
 
     async with Stream(request, EVENTS, caller.headers) as stream:
         with in_clients_words(names, "prompt"):
             await for_each(caller, len(prompts), complete)
         if not streamed:
-            body = {"choices": sorted(whole, key=lambda each: each["index"]), "usage": usage}
-            return web.json_response(head | body, headers=caller.headers)
+            body = {"choices": sorted(made, key=lambda each: each["index"]), "usage": usage}
+            return await whole(head | body, caller.headers)
         if wants_usage:
             await stream.send(head | {"choices": [], "usage": usage})
         await stream.write(b"data: [DONE]\n\n")

@@ -14,6 +14,7 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.openai.prompts import for_each, read_prompts
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
 from stagemesh_coordinator.tasks.gateway import Caller, Gateway
@@ -26,12 +27,12 @@ async def embeddings(gateway: Gateway, request: web.Request) -> web.Response:
     fields = await read_json(request)
     caller = gateway.caller(request, fields, "embd", "embed")
     role = caller.roles.require("embed")
-    prompts = read_prompts(fields, "input", caller, role)
+    prompts = await gently(lambda: read_prompts(fields, "input", caller, role), fields.rest)
     as_text = fields.choice("encoding_format", ("float", "base64"), "float") == "base64"
     width = None if declarer(role, "dimensions") else fields.take("dimensions", int, None)
     if declarer(role, "max_tokens"):
         fields.rest["max_tokens"] = 1  # The prompt's states come before the first token.
-    params = stage_params(fields, role, _NEUTRAL)
+    params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
     entries, tokens = [""] * len(prompts), [0] * len(prompts)
 
     async def embed(own: Caller, index: int) -> None:
@@ -45,6 +46,7 @@ async def embeddings(gateway: Gateway, request: web.Request) -> web.Response:
         if width not in (None, len(vector)):
             raise unsupported("dimensions", f"this model's embeddings have {len(vector)}")
         entries[index] = await asyncio.to_thread(_entry, index, vector, as_text)
+        own.account.keep(len(entries[index]))
         tokens[index] = Choices({}).usage(summary, role)["prompt_tokens"]
 
     with in_clients_words({}, "input"):

@@ -11,6 +11,8 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh.media import Image
 from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.http.stream import whole
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
@@ -50,7 +52,7 @@ async def generations(gateway: Gateway, request: web.Request) -> web.Response:
     _translate_size(fields, role)
     if fields.rest.get("quality") == "standard" and not declarer(role, "quality"):
         del fields.rest["quality"]  # the default of the older models
-    params = stage_params(fields, role, _NEUTRAL)
+    params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
     images: list[Image] = []
 
     async def receive(chunks: list[Chunk]) -> None:
@@ -66,8 +68,12 @@ async def generations(gateway: Gateway, request: web.Request) -> web.Response:
         for values in params.values():
             if type(values.get("seed")) is int:
                 values["seed"] += 1  # or all n would be the same
-    data = [{"b64_json": base64.b64encode(image.data).decode()} for image in images]
-    return web.json_response({"created": int(time.time()), "data": data}, headers=caller.headers)
+    data = await gently(lambda: list(map(_entry, images)), images)
+    return await whole({"created": int(time.time()), "data": data}, caller.headers)
+
+
+def _entry(image: Image) -> dict[str, str]:
+    return {"b64_json": base64.b64encode(image.data).decode()}
 
 
 def _translate_size(fields: BodyFields, role: TaskRole) -> None:

@@ -52,7 +52,7 @@ async def for_each(
 
     async def lane(number: int) -> None:
         id = f"{caller.id}-{number}" if number else caller.id
-        own = replace(caller, id=id, room=caller.room // lanes)
+        own = replace(caller, id=id)
         for index in indices:
             await run(own, index)
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -43,7 +44,7 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     instructions = fields.take("instructions", str, "")
     if instructions.strip() and not _JUST_READ.fullmatch(instructions):
         fields.rest["instructions"] = instructions
-    params = stage_params(fields, role, _NEUTRAL)
+    params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
 
     async def write(data: bytes) -> None:
         if not as_events:

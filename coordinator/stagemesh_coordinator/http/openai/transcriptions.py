@@ -13,12 +13,13 @@ from stagemesh.media import Audio
 from stagemesh_coordinator.http.body import read_form
 from stagemesh_coordinator.http.openai import subtitles
 from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
+from stagemesh_coordinator.tasks.json_text import parse_json
 from stagemesh_coordinator.tasks.options import TRANSCRIPTION_HINTS, declarer, stage_params
 from stagemesh_coordinator.tasks.roles import TaskRole
-from stagemesh_coordinator.tasks.spelling import parse_json
 
 _UNTIMED, _TIMED = ("json", "text"), ("verbose_json", "srt", "vtt")
 _GRANULARITIES = "timestamp_granularities"
@@ -47,12 +48,12 @@ async def transcribe(gateway: Gateway, request: web.Request, task: str) -> web.S
     format = fields.choice("response_format", _UNTIMED + _TIMED, "json")
     if (streamed := fields.take("stream", bool, False)) and format in _TIMED:
         raise unsupported("stream", f"'{format}' is sent whole; stream 'json' or 'text'")
-    _read_lists(fields, role)
+    await gently(lambda: _read_lists(fields, role), fields.rest)
     _ask_for_task(fields, role, task)
     granularities = _ask_for_times(fields, role, format)
     with_logprobs = _ask_for_logprobs(fields, role)
     task = fields.rest.get("task", task)
-    params = stage_params(fields, role, _NEUTRAL)
+    params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
     heard: list[Chunk] = []
 
     def text_of(chunks: list[Chunk], name: str = "text") -> dict[str, Any]:
@@ -96,7 +97,7 @@ def _read_lists(fields: BodyFields, role: TaskRole) -> None:
     for name in (_GRANULARITIES, "include", *declared):
         if isinstance(text := fields.rest.get(name), str):
             fields.rest[name] = [text]
-            with contextlib.suppress(ValueError, RecursionError):
+            with contextlib.suppress(ValueError):
                 if isinstance(items := parse_json(text), list):
                     fields.rest[name] = items
 

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from stagemesh.budget import Hold
+from stagemesh.errors import MeshError
 from stagemesh_coordinator.http.body import json_fields
 from stagemesh_coordinator.http.messages import check_count
-from stagemesh_coordinator.http.openai.realtime.answering import Json, refuse_typos
+from stagemesh_coordinator.http.openai.realtime.answering import Answering, Json, refuse_typos
 from stagemesh_coordinator.http.openai.realtime.items import read_item
 from stagemesh_coordinator.http.openai.realtime.setup import Setup
 from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
@@ -16,8 +18,10 @@ from stagemesh_coordinator.http.openai.realtime.writing import OUTPUT_CLEARED, A
 from stagemesh_coordinator.live.events import Note, Problem
 from stagemesh_coordinator.live.items import Item
 from stagemesh_coordinator.live.session import Session
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
+from stagemesh_coordinator.tasks.json_limits import one_document
 from stagemesh_coordinator.tasks.spelling import sendable
 
 log = logging.getLogger(__name__)
@@ -34,23 +38,24 @@ class Reader:
     ) -> None:
         self._session, self._setup, self._is_other_model = session, setup, is_other_model
 
-    def read(self, frame: str | bytes) -> None:
+    async def read(self, frame: str | bytes, hold: Hold) -> None:
         """A refused event changes nothing, and is answered by an error."""
         event_id = None
         try:
             if not isinstance(frame, str):
                 raise ApiError("an event is a text frame of JSON, with its sound as base64")
-            event = json_fields(frame, "the event")
-            if len(given := event.take("event_id", str, "")) > _MAX_LABEL:
-                raise ApiError(f"'event_id' is over {_MAX_LABEL} characters", "event_id")
-            event_id = given or None
-            handle, names = _EVENTS[event.choice("type", _EVENTS)]
-            refuse_unknown(event, "type", "event_id", *names)
-            handle(self, event)
+            with one_document():
+                event = await json_fields(frame, "the event", hold)
+                if len(given := event.take("event_id", str, "")) > _MAX_LABEL:
+                    raise ApiError(f"'event_id' is over {_MAX_LABEL} characters", "event_id")
+                event_id = given or None
+                handle, names = _EVENTS[event.choice("type", _EVENTS)]
+                refuse_unknown(event, "type", "event_id", *names)
+                await handle(self, event)
+        except MeshError:  # There is no room for it, which ends the session.
+            raise
         except ApiError as error:
             self._refuse(error, event_id)
-        except RecursionError:
-            self._refuse(ApiError("the event is nested too deeply"), event_id)
         except Exception:
             log.exception("a realtime event failed")
             self._refuse(ApiError("the server failed; its log has the cause", status=500), event_id)
@@ -62,51 +67,62 @@ class Reader:
         error = ApiError(error.message[:_MAX_MESSAGE], param, error.status, error.code)
         self._session.emit(Problem(error, event_id))
 
-    def _update(self, event: BodyFields) -> None:
-        setup = self._setup.changed(event.take("session", dict), self._is_other_model)
+    async def _update(self, event: BodyFields) -> None:
+        given = event.take("session", dict)
+        setup = await gently(lambda: self._setup.changed(given, self._is_other_model), given)
         with setup.naming("session"):
             self._session.update(setup.settings())
         self._setup = setup
         self._session.emit(Note(setup, setup.size))
 
-    def _append(self, event: BodyFields) -> None:
-        self._session.append(self._setup.format.decode(event.take("audio", str), "audio"))
+    async def _append(self, event: BodyFields) -> None:
+        text = event.take("audio", str)
+        self._session.append(await gently(lambda: self._setup.format.decode(text, "audio"), text))
 
-    def _commit(self, _: BodyFields) -> None:
+    async def _commit(self, _: BodyFields) -> None:
         self._session.commit()
 
-    def _clear(self, _: BodyFields) -> None:
+    async def _clear(self, _: BodyFields) -> None:
         self._session.clear()
         self._session.emit(Note("input_audio_buffer.cleared"))
 
-    def _interrupt(self, _: BodyFields) -> None:
+    async def _interrupt(self, _: BodyFields) -> None:
         self._session.interrupt()
         self._session.emit(Note(OUTPUT_CLEARED))
 
-    def _create(self, event: BodyFields) -> None:
-        item = read_item(event.child("item"), self._setup.format)
+    async def _create(self, event: BodyFields) -> None:
+        item = await gently(lambda: read_item(event.child("item"), self._setup.format), event.rest)
         self._session.add(item, event.take("previous_item_id", str, None))
 
-    def _retrieve(self, event: BodyFields) -> None:
+    async def _retrieve(self, event: BodyFields) -> None:
         item = self._session.get(event.take("item_id", str))
         self._session.emit(Note(item, item.size))
 
-    def _delete(self, event: BodyFields) -> None:
+    async def _delete(self, event: BodyFields) -> None:
         self._session.delete(event.take("item_id", str))
 
-    def _truncate(self, event: BodyFields) -> None:
+    async def _truncate(self, event: BodyFields) -> None:
         if event.take("content_index", int, 0):
             raise ApiError("'content_index' must be 0: an answer has one part", "content_index")
         ms = sendable(event.take("audio_end_ms", int), "audio_end_ms")
         self._session.truncate(event.take("item_id", str), ms)
 
-    def _cancel(self, event: BodyFields) -> None:
+    async def _cancel(self, event: BodyFields) -> None:
         self._session.cancel(event.take("response_id", str, ""))
 
-    def _respond(self, event: BodyFields) -> None:
+    async def _respond(self, event: BodyFields) -> None:
         if self._setup.type != "realtime" or not (usual := self._setup.answering):
             raise unsupported("type", "a transcription session gives no responses")
         given = event.take("response", dict, {})
+        setup, tag, items, aside = await gently(lambda: self._wish(given, usual), given)
+        with setup.naming("response"):
+            self._session.respond(tag.answering.reply(), items=items, aside=aside, tag=tag)
+        # What the tag holds counts as unread output.
+        self._session.emit(Note(None, setup.size))
+
+    def _wish(
+        self, given: Json, usual: Answering
+    ) -> tuple[Setup, Asked, list[Item | str] | None, bool]:
         fields = BodyFields(given, "response")
         aside = fields.choice("conversation", ("auto", "none"), "auto") == "none"
         items, metadata = self._input(fields), _metadata(fields)
@@ -116,11 +132,7 @@ class Reader:
         refuse_typos(fields, "conversation", "input", "metadata")
         answering = usual.changed(fields, output, given)
         setup = replace(self._setup, answering=answering).checked("response")
-        with setup.naming("response"):
-            tag = Asked(answering, metadata)
-            self._session.respond(answering.reply(), items=items, aside=aside, tag=tag)
-        # What the tag holds counts as unread output.
-        self._session.emit(Note(None, setup.size))
+        return setup, Asked(answering, metadata), items, aside
 
     def _input(self, fields: BodyFields) -> list[Item | str] | None:
         if "input" not in fields.rest:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import json
 import logging
+import sys
 from typing import Any
 from urllib.parse import unquote
 
-from aiohttp import WSCloseCode, WSMsgType, hdrs, web
+from aiohttp import WSCloseCode, hdrs, web
 
-from stagemesh.limits import MIB
 from stagemesh.wire.security import is_authorized
-from stagemesh_coordinator.http.body import MAX_BODY_MIB
-from stagemesh_coordinator.http.openai.realtime.answering import Json
+from stagemesh.wire.waiting import first_of
+from stagemesh_coordinator.http.openai.realtime.line import Line
 from stagemesh_coordinator.http.openai.realtime.reading import Reader
 from stagemesh_coordinator.http.openai.realtime.setup import Setup
 from stagemesh_coordinator.http.openai.realtime.writing import Writer, error_event
 from stagemesh_coordinator.live.events import Event
-from stagemesh_coordinator.live.items import new_id
 from stagemesh_coordinator.live.session import Session
 from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.choosing import named
@@ -36,7 +33,6 @@ _PROTOCOL = "realtime"
 _KEY = "openai-insecure-api-key."
 # How a client asks for the beta protocol: by this header, or in a browser by the subprotocol.
 _BETA_HEADER, _BETA, _BETA_PROTOCOL = "OpenAI-Beta", "realtime=v1", "openai-beta.realtime-v1"
-_CLOSING_SECONDS = 2
 _MAX_REASON_BYTES = 123
 _CLOSE_CODES = {
     429: WSCloseCode.TRY_AGAIN_LATER,
@@ -74,30 +70,21 @@ def key_from_subprotocol(tokens: tuple[str, ...]) -> Any:
 
 
 async def connect(gateway: Gateway, sessions: Sessions, request: web.Request) -> web.StreamResponse:
-    socket = web.WebSocketResponse(
-        protocols=[_PROTOCOL],
-        heartbeat=HEARTBEAT_SECONDS,
-        compress=False,
-        max_msg_size=MAX_BODY_MIB * MIB,
-    )
+    # The Line does the waiting: aiohttp can write no more once one of its waits was cancelled.
+    socket = web.WebSocketResponse(protocols=[_PROTOCOL], compress=False, writer_limit=sys.maxsize)
     if not socket.can_prepare(request):
         raise ApiError(f"{PATH} is a WebSocket; connect with ws:// or wss://")
+    line = Line(request, socket)
     # Before any refusal of ours: clients show the body of a refused handshake to nobody.
     await socket.prepare(request)
-    try:
-        error = await _serve(gateway, sessions, request, socket)
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            await asyncio.wait_for(_close(socket, error), _CLOSING_SECONDS)
-    finally:
-        # Or else what a client has not read would stay for as long as it keeps the connection.
-        # Once a write that waited was cancelled, aiohttp raises CancelledError at the next one.
-        if (transport := request.transport) and transport.get_write_buffer_size():
-            transport.abort()
+    error = await _serve(gateway, sessions, request, line)
+    with contextlib.suppress(ConnectionError):
+        await _close(line, error)
     return socket
 
 
 async def _serve(
-    gateway: Gateway, sessions: Sessions, request: web.Request, socket: web.WebSocketResponse
+    gateway: Gateway, sessions: Sessions, request: web.Request, line: Line
 ) -> ApiError | None:
     """The result is why the session ended or never began, unless the client left."""
     try:
@@ -110,7 +97,7 @@ async def _serve(
         answers = query.choice("intent", ("realtime", "transcription"), "realtime") == "realtime"
         model, traceparent = query.take("model", str, ""), request.headers.get("traceparent", "")
         with sessions.open(model, answers, traceparent) as session:
-            return await _converse(gateway, session, socket)
+            return await _converse(gateway, session, line)
     except ApiError as refusal:
         return refusal
     except ConnectionError:
@@ -120,9 +107,7 @@ async def _serve(
         return ApiError("the server failed; its log has the cause", status=500)
 
 
-async def _converse(
-    gateway: Gateway, session: Session, socket: web.WebSocketResponse
-) -> ApiError | None:
+async def _converse(gateway: Gateway, session: Session, line: Line) -> ApiError | None:
     def is_other_model(name: str) -> bool:
         matches = named(gateway.service.served, name)
         return bool(matches) and all(each.name != session.model for each in matches)
@@ -131,29 +116,24 @@ async def _converse(
     reader, writer = Reader(session, setup, is_other_model), Writer(setup)
 
     async def read() -> None:
-        async for message in socket:
-            if message.type is WSMsgType.ERROR:
-                return
-            reader.read(message.data)
-            await session.ready()
+        try:
+            await first_of(
+                line.listen(reader.read, session.ready), line.keep_alive(HEARTBEAT_SECONDS)
+            )
+        except ApiError as error:
+            session.end(error)
 
     async def write(event: Event) -> None:
         for each in await writer.render(event):
-            await _send(socket, each)
+            await line.send(each)
 
-    await _send(socket, {"type": "session.created", "session": setup.shown()})
-    return await session.serve(read(), write)
-
-
-async def _send(socket: web.WebSocketResponse, event: Json) -> None:
-    await socket.send_str(json.dumps({"event_id": new_id("event"), **event}))
+    await line.send({"type": "session.created", "session": setup.shown()})
+    return await session.serve(read(), write, line.progress)
 
 
-async def _close(socket: web.WebSocketResponse, error: ApiError | None) -> None:
+async def _close(line: Line, error: ApiError | None) -> None:
     if error is None:
-        await socket.close()
-        return
-    await _send(socket, error_event(error, None))
+        return await line.close(WSCloseCode.OK, "")
+    await line.send(error_event(error, None), waits=False)
     reason = error.message.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
-    code = _CLOSE_CODES.get(error.status, WSCloseCode.POLICY_VIOLATION)
-    await socket.close(code=code, message=reason.encode())
+    await line.close(_CLOSE_CODES.get(error.status, WSCloseCode.POLICY_VIOLATION), reason)

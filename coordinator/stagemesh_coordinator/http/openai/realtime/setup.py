@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from stagemesh.limits import MIB
 from stagemesh_coordinator.http.openai.realtime.answering import NAMES, Answering, Json
@@ -104,7 +105,7 @@ class Setup:
             raise ApiError(f"'{path}' {what} over the limit of {MAX_SETUP_MIB} MiB", path)
         return self
 
-    @property
+    @cached_property
     def size(self) -> int:
         others = self.answering and self.answering.others
         return len(json.dumps([self.shown(), others], ensure_ascii=False))

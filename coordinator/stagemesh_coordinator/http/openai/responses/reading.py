@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stagemesh_coordinator.http.messages import check_count, read_content
+from stagemesh_coordinator.http.messages import MAX_PARTS, check_count, read_content
 from stagemesh_coordinator.http.openai.responses.store import Json, Store
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -18,6 +18,13 @@ NAMES = {
     "reasoning_effort": "reasoning.effort",
     "logprobs": "include",
 }
+
+
+def may_have_references(fields: BodyFields) -> bool:
+    given = fields.rest.get("input")
+    return isinstance(given, list) and any(
+        isinstance(each, dict) and "id" in each for each in given[:MAX_PARTS]
+    )
 
 
 def read_items(fields: BodyFields, store: Store) -> list[Any]:

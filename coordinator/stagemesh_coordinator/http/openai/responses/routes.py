@@ -3,34 +3,47 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.openai.responses import reading
-from stagemesh_coordinator.http.openai.responses.store import Store
+from stagemesh_coordinator.http.openai.responses.store import Json, Store
 from stagemesh_coordinator.http.openai.responses.writing import Writer
-from stagemesh_coordinator.http.stream import EVENTS, Stream
+from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.tasks.bulk import gently, on_thread
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
 from stagemesh_coordinator.tasks.exchange import Exchange
 from stagemesh_coordinator.tasks.gateway import Gateway
 from stagemesh_coordinator.tasks.generation import generation_params
+from stagemesh_coordinator.tasks.message import Message
+from stagemesh_coordinator.tasks.options import Params
 
 
 async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
-    fields, store = await read_json(request), Store(gateway.responses)
+    fields = await read_json(request)
     caller = gateway.caller(request, fields, "resp", "chat")
+    store = Store(gateway.responses, caller.account.counter())
     exchange = Exchange(caller.roles, spoken=False)
     streamed = fields.take("stream", bool, False)
     instructions = fields.take("instructions", str, None)
     previous = fields.take("previous_response_id", str, None) or None
-    items = reading.read_items(fields, store)
-    messages = reading.as_messages(instructions, store.history(previous), items)
-    settings, names = reading.take_settings(fields), dict(reading.NAMES)
-    with in_clients_words(names, "input"):
-        params = generation_params(fields, exchange.role, names)
+    names = dict(reading.NAMES)
+
+    def read() -> tuple[list[Any], list[Message], Json, Params]:
+        items = reading.read_items(fields, store)
+        messages = reading.as_messages(instructions, store.history(previous), items)
+        settings = reading.take_settings(fields)
+        with in_clients_words(names, "input"):
+            return items, messages, settings, generation_params(fields, exchange.role, names)
+
+    is_plain = previous is None and not reading.may_have_references(fields)
+    items, messages, settings, params = await (
+        gently(read, fields.rest) if is_plain else on_thread(read)
+    )
     head = {
         "id": caller.id.replace("-", "_"),  # Clients tell a response's id by its "resp_".
         "object": "response",
@@ -46,8 +59,9 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
             if not piece.index:
                 writer.add(piece)
         events = writer.events()
-        if streamed:
-            await stream.send(*events)
+        if streamed and events:
+            is_first = not events[0]["sequence_number"]  # They repeat the settings.
+            await (stream.send_large(events) if is_first else stream.send(*events))
 
     async with Stream(request, EVENTS, caller.headers, writer.failure) as stream:
         with in_clients_words(names, "input"):
@@ -56,17 +70,17 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         cached = choices.cached_tokens(summary, exchange.role)
         writer.finish(choices[0].reason == "length", usage, cached, choices.reasoning_tokens)
         if settings["store"]:  # Before the client hears of the end, and asks for more.
-            store.put(writer.response, items)
+            await store.put(writer.response, items)
         if not streamed:
-            return web.json_response(writer.response, headers=caller.headers)
-        await stream.send(*writer.events())
+            return await whole(writer.response, caller.headers)
+        await stream.send_large(writer.events())
     return stream.response
 
 
 async def retrieve(gateway: Gateway, request: web.Request) -> web.Response:
     if request.query.get("stream", "").lower() == "true":
         raise unsupported("stream", "a stored response comes whole")
-    return web.json_response(Store(gateway.responses).response(request.match_info["id"]))
+    return web.json_response(text=Store(gateway.responses).response(request.match_info["id"]))
 
 
 async def delete(gateway: Gateway, request: web.Request) -> web.Response:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stagemesh.telemetry.plain_text import one_line
 from stagemesh_coordinator.cli.bench.listening import Answer, Window
 
 Figures = dict[str, Any]
@@ -86,7 +87,7 @@ def as_line(level: Figures) -> str:
     ]
     if level["errors"]:
         counts = ", ".join(f"{count} {code}" for code, count in level["errors"].items())
-        parts.append(f"errors: {counts}, the first was {level['first_error'][:200]}")
+        parts.append(f"errors: {counts}, the first was {one_line(level['first_error'][:200])}")
     return "; ".join(parts)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import MeshError
+from stagemesh.telemetry.plain_text import one_line
 from stagemesh.telemetry.playback import Playback
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
 from stagemesh_coordinator.cli.table import table
@@ -115,5 +116,5 @@ def as_text(report: dict[str, Any]) -> str:
     ]
     if report["errors"]:
         counts = ", ".join(f"{count} {code}" for code, count in report["errors"].items())
-        lines.append(f"errors: {counts}; the first was {report['first_error']}")
+        lines.append(f"errors: {counts}; the first was {one_line(report['first_error'])}")
     return "\n".join(lines)

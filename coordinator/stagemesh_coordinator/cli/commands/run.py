@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import re
 import sys
 from pathlib import Path
 
 from stagemesh_coordinator.cli import sending
 from stagemesh_coordinator.cli.options import UsageError
 from stagemesh_coordinator.cli.results import Results, timeline
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav and .png")
     add("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _shown(text: str) -> str:
+    """A terminal would obey control characters. A pipe gets the text as it is."""
+    return _CONTROL.sub(" ", text) if sys.stdout.isatty() else text
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
                     if chunk.source != speaker and len(speakers) > 1:
                         print(f"{chr(10) if speaker else ''}{chunk.source}: ", end="")
                     speaker = chunk.source
-                    print(chunk.text, end="", flush=True)
+                    print(_shown(chunk.text), end="", flush=True)
         finally:
             if speaker:
                 print(flush=True)

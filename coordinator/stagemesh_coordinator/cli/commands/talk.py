@@ -13,6 +13,7 @@ from grpc import StatusCode
 
 from stagemesh.client.calls import Call
 from stagemesh.errors import MeshError
+from stagemesh.telemetry.plain_text import one_line
 from stagemesh_coordinator.cli import sending, sound_devices
 from stagemesh_coordinator.cli.sound_devices import DeviceLost, Microphone, Speaker
 
@@ -135,4 +136,4 @@ class _Screen:
 
     def note(self, text: str) -> None:
         self.end_line()
-        print(_CONTROL.sub(" ", text), file=sys.stderr, flush=True)
+        print(one_line(_CONTROL.sub(" ", text)), file=sys.stderr, flush=True)

@@ -16,6 +16,7 @@ from meshes import (
     wait_for_replacement,
     write_pipeline,
 )
+from paths import SUPPORT
 from stagemesh import MeshError
 from stagemesh.limits import KIB, MIB
 
@@ -85,3 +86,17 @@ def test_sigkill_of_serve_leaves_no_gpu_memory(tmp_path):
         assert used_mib() > before + 512
         serve.kill()
         eventually(lambda: used_mib() < before + 64)
+
+
+def test_an_idle_link_gives_its_gpu_memory_back_and_takes_it_again(tmp_path):
+    source = {"uses": "memory_stages:puppet", "devices": 0, "params": {"do": "on_gpu"}}
+    path = write_pipeline(tmp_path, {"source": source, "gpu": IN_TORCH}, ["source gpu"])
+    with serving(path, env=os.environ | {"PYTHONPATH": str(SUPPORT)}) as (_, client):
+        for _ in range(3):
+            before = metric(client, "stagemesh_edge_bytes_total", transport="cuda_ipc")
+            got = [(chunk.token_ids, chunk.text) for chunk in send(client, "gpu", 16 * MIB, 41)]
+            lending = used_mib()
+            assert got == [([number] * 3, "cuda:0") for number in range(40)]
+            sent = metric(client, "stagemesh_edge_bytes_total", transport="cuda_ipc") - before
+            assert sent == 41 * 16 * MIB
+            eventually(lambda: used_mib() < lending - 480)  # noqa: B023

@@ -56,9 +56,15 @@ class _Memory:
     """Device memory as a torch tensor. `undo` is the driver's function that gives it up."""
 
     def __init__(self, pointer: ctypes.c_uint64, size: int, undo: str) -> None:
-        weakref.finalize(self, _give_up, undo, pointer).atexit = False
+        self._give_up = weakref.finalize(self, _give_up, undo, pointer)
+        self._give_up.atexit = False
         array = {"shape": (size,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
         self.bytes = sys.modules["torch"].as_tensor(SimpleNamespace(__cuda_array_interface__=array))
+
+    def close(self) -> None:
+        """Now, and not when the last reference goes. It may wait for the GPU."""
+        del self.bytes
+        self._give_up()
 
 
 def _give_up(undo: str, pointer: ctypes.c_uint64) -> None:
@@ -88,6 +94,7 @@ class CudaPool(Blocks):
         self._memory = _Memory(pointer, POOL_BYTES, "cuMemFree_v2")
         _driver("cuIpcGetMemHandle", ctypes.byref(handle), pointer)
         self.offer = CudaOffer(handle=bytes(handle))
+        self.close = self._memory.close
 
     def write(self, offset: int, tensor: Any) -> None:
         self._memory.bytes[offset : offset + tensor.nbytes].copy_(torch_bytes(tensor))
@@ -103,6 +110,7 @@ class PeerCudaPool:
         # The driver's word on the size, not the peer's.
         _driver("cuMemGetAddressRange_v2", None, ctypes.byref(size), pointer)
         self._memory = _Memory(pointer, size.value, "cuIpcCloseMemHandle")
+        self.close = self._memory.close
         self._on_release = on_release
 
     def view(self, offset: int, size: int) -> CudaBlock:

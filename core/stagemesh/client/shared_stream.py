@@ -34,10 +34,10 @@ class SharedStream:
     def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
         self._channel = channel
         self._metadata = metadata
-        self._link: Link | None = None
-        self._dialling: asyncio.Task[None] | None = None
+        # The one that takes new calls. Those to a draining coordinator only finish theirs.
+        self._link: _CallLink | None = None
+        self._dialling: set[asyncio.Task[None]] = set()
         self._next_dial = 0.0
-        self._calls: dict[int, SharedCall] = {}
         self._keys = itertools.count(1)
 
     def start(
@@ -45,11 +45,13 @@ class SharedStream:
     ) -> SharedCall | None:
         """None while the link is not up. A plain call then serves, and has gRPC's own errors."""
         link = self._link
-        if link is None or link.closed:
+        if link is None or link.closed or link.is_draining:
             if time.monotonic() >= self._next_dial:
                 self._next_dial = time.monotonic() + _REDIAL_SECONDS
-                self._link = Link("coordinator", self._receive)
-                self._dialling = asyncio.create_task(self._dial(self._link))
+                self._link = _CallLink()
+                task = asyncio.create_task(self._link.run(self._channel, self._metadata))
+                self._dialling.add(task)
+                task.add_done_callback(self._dialling.discard)
             return None
         if not link.greeted.is_set() or request.ByteSize() > WHOLE_INPUT_BYTES:
             return None
@@ -59,43 +61,59 @@ class SharedStream:
         if timeout is not None:
             frame.call.timeout_seconds = timeout
         link.send(frame)
-        return SharedCall(link, frame.key, self._calls, timeout)
-
-    async def _dial(self, link: Link) -> None:
-        error = MeshError(StatusCode.CANCELLED, "the client was closed")
-        try:
-            why = await link.dial(self._channel, Hello(source=INPUT), self._metadata)
-            error = MeshError(StatusCode.UNAVAILABLE, f"lost the coordinator: {why}")
-        finally:
-            for call in tuple(self._calls.values()):
-                call.end(error)
-
-    def _receive(self, link: Link, frame: Frame, blocks: object) -> None:
-        if (call := self._calls.get(frame.key)) is not None:
-            call.receive(frame)
+        return SharedCall(link, frame.key, timeout)
 
     async def close(self) -> None:
-        if self._dialling is not None:
-            self._dialling.cancel()
-            await asyncio.wait([self._dialling])
+        for task in self._dialling:
+            task.cancel()
+        if self._dialling:
+            await asyncio.wait(self._dialling)
+
+
+class _CallLink(Link):
+    """A link, and the calls that are running on it."""
+
+    def __init__(self) -> None:
+        super().__init__("coordinator", self._deliver)
+        self.calls: dict[int, SharedCall] = {}
+        self.is_draining = False
+
+    async def run(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
+        error = MeshError(StatusCode.CANCELLED, "the client was closed")
+        try:
+            why = await self.dial(channel, Hello(source=INPUT), metadata)
+            error = MeshError(StatusCode.UNAVAILABLE, f"lost the coordinator: {why}")
+        finally:
+            for call in tuple(self.calls.values()):
+                call.end(error)
+
+    def _deliver(self, link: Link, frame: Frame, blocks: object) -> None:
+        if (call := self.calls.get(frame.key)) is not None:
+            call.receive(frame)
+        elif not frame.key and frame.status.replica.state == "draining":
+            self.is_draining = True
+            self.leave_if_drained()
+
+    def leave_if_drained(self) -> None:
+        if self.is_draining and not self.calls:
+            self.hang_up()
 
 
 class SharedCall:
     """Reads and cancels as a gRPC call does, but fails with MeshError."""
 
-    def __init__(
-        self, link: Link, key: int, calls: dict[int, SharedCall], timeout: float | None
-    ) -> None:
+    def __init__(self, link: _CallLink, key: int, timeout: float | None) -> None:
         self._inbound = Inbound(link, key)
         self._key = key
-        self._calls = calls
+        self._link = link
+        self._calls = link.calls
         self._responses: deque[bytes] = deque()
         self._news = Signal()
         self._error: MeshError | None = None
         self._timer = None
         if timeout is not None:
             self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
-        calls[key] = self
+        self._calls[key] = self
 
     def receive(self, frame: Frame) -> None:
         self._responses.extend(frame.chunks)
@@ -126,7 +144,7 @@ class SharedCall:
         self._abandon(MeshError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
 
     def _abandon(self, error: MeshError) -> None:
-        self._inbound.link.send(Frame(key=self._key, failure=to_failure(error)))
+        self._link.send(Frame(key=self._key, failure=to_failure(error)))
         self.end(error)
 
     def end(self, error: MeshError | None) -> None:
@@ -135,3 +153,4 @@ class SharedCall:
         if self._timer is not None:
             self._timer.cancel()
         self._news.notify()
+        self._link.leave_if_drained()

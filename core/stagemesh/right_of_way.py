@@ -10,6 +10,7 @@ import itertools
 import math
 import mmap
 import os
+import tempfile
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -44,7 +45,11 @@ _SAME_SLACK = 0.1
 
 def new_board(seats: int) -> int:
     """A file descriptor for the workers of one GPU."""
-    board = os.memfd_create("stagemesh-right-of-way")
+    if hasattr(os, "memfd_create"):
+        board = os.memfd_create("stagemesh-right-of-way")
+    else:
+        with tempfile.TemporaryFile() as file:
+            board = os.dup(file.fileno())
     os.ftruncate(board, seats * _CELLS_A_SEAT * _CELL_NUMBERS * 8)
     return board
 

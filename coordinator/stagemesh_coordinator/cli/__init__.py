@@ -15,6 +15,7 @@ from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.load import load_pipeline, runnable
 from stagemesh.pipeline.several import load_pipelines
 from stagemesh.pipeline.spec import Pipeline
+from stagemesh.telemetry.plain_text import marked_lines
 from stagemesh.wire.security import SecurityError
 from stagemesh_coordinator.cli.commands import (
     bench,
@@ -103,15 +104,20 @@ def _to_run(pipeline: Pipeline) -> Pipeline:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model may say anything.
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # YAML is read as UTF-8 whatever the system's encoding is, and a model may say anything.
+        encoding = "utf-8" if args.command in (convert, deploy) else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     args.load, args.load_all = partial(_load, args), partial(_load_all, args)
     try:
         return args.command.run(args)
-    except (PipelineError, SecurityError, UsageError, MeshError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, MeshError) else 2
+    except MeshError as error:
+        print(f"error: {marked_lines(str(error))}", file=sys.stderr)
+        return 1
+    except (PipelineError, SecurityError, UsageError) as error:
+        print(f"error: {marked_lines(str(error), chr(10))}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

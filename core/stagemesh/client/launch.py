@@ -45,8 +45,19 @@ def import_path() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
 
 
+def check_can_serve() -> None:
+    """Serving needs process groups and signals, so that no process outlives its mesh."""
+    if not hasattr(os, "killpg"):
+        message = (
+            "a mesh cannot be served on Windows; serve it on Linux, in WSL 2 or in Docker, and "
+            "give this client its address"
+        )
+        raise MeshError(StatusCode.UNIMPLEMENTED, message)
+
+
 @contextlib.contextmanager
 def launch_loaded(first: Pipeline, *others: Pipeline) -> Iterator[Client]:
+    check_can_serve()
     # For its errors: a GPU that does not exist is found before anything starts.
     place_served([first, *others])
     settings = {"others": list(map(packed, others))}

@@ -34,7 +34,7 @@ class Snapshot:
         self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
         self._failure: MeshError | None = None
         ref = self._cache / "refs" / branch
-        self.commit = ref.read_text() if ref.is_file() else branch
+        self.commit = ref.read_text("utf-8") if ref.is_file() else branch
         is_cached = re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required)
         if is_cached and (
             required or self.commit == branch or any(self.folder.glob("*.safetensors"))
@@ -125,5 +125,5 @@ class Snapshot:
 def _write(path: Path, text: str) -> None:
     """Whole or not at all, since stages that start together read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_name(uuid.uuid4().hex)).write_text(text)
+    (draft := path.with_name(uuid.uuid4().hex)).write_text(text, "utf-8")
     draft.replace(path)

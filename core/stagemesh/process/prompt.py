@@ -6,7 +6,6 @@ A child's standard input is its settings and its session is its own, so it is to
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import math
 import os
@@ -28,7 +27,7 @@ def environment() -> dict[str, str]:
 
 
 def _terminal() -> str:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):  # Windows has no names for them.
         return os.ttyname(0)
     return os.environ.get(_TERMINAL, "")
 
@@ -39,6 +38,8 @@ def _open(mode: str) -> Any:
 
 def is_open() -> bool:
     """Whether any process has a prompt on this terminal."""
+    import fcntl  # Not at the top: clients import this module, on Windows too.
+
     try:
         with _open("r") as terminal:
             fcntl.flock(terminal, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -48,6 +49,7 @@ def is_open() -> bool:
 
 
 def set_trace(*, header: str = "") -> None:
+    import fcntl
     import pdb
 
     class Prompt(pdb.Pdb):

@@ -7,6 +7,7 @@ stream stays open beside the socket: it authenticated the peer, and its pings no
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import secrets
 import socket
@@ -24,6 +25,9 @@ def is_enabled() -> bool:
 
 
 def _socket() -> socket.socket:
+    """Raises OSError but on Linux, since no other system has the abstract namespace."""
+    if not hasattr(socket, "SOCK_NONBLOCK"):
+        raise OSError("this system has no abstract Unix sockets")
     return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
 
@@ -38,8 +42,12 @@ class Listener:
     def __init__(self) -> None:
         self.offer = ShortcutOffer(name=secrets.token_bytes(16), secret=secrets.token_bytes(16))
         self._socket = _socket()
-        self._socket.bind(_address(self.offer))
-        self._socket.listen()
+        try:
+            self._socket.bind(_address(self.offer))
+            self._socket.listen()
+        except OSError:
+            self._socket.close()
+            raise
 
     def accept(self) -> socket.socket:
         """The peer connects before it answers the offer, so this does not wait."""
@@ -59,14 +67,13 @@ class Listener:
 
 def connect(offer: ShortcutOffer) -> socket.socket | None:
     """None unless the dialler is on this host."""
-    connection = _socket()
-    try:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as unless_connected:
+        connection = unless_connected.enter_context(_socket())
         connection.connect(_address(offer))
         connection.sendall(offer.secret)
-    except OSError:
-        connection.close()
-        return None
-    return connection
+        unless_connected.pop_all()
+        return connection
+    return None
 
 
 class Shortcut(asyncio.Protocol):

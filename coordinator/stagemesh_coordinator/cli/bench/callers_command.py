@@ -166,6 +166,6 @@ async def run(
     elif args.capacity:
         print(f"capacity: {report['capacity']} {unit}")
     if args.plot:
-        args.plot.write_text(plot(levels, targets, model, unit))
+        args.plot.write_text(plot(levels, targets, model, unit), "utf-8")
     # A search is meant to overload the mesh, so only finding no capacity is a failure.
     return int(not report["capacity"] if args.capacity else bool(levels[0]["errors"]))

@@ -8,9 +8,8 @@ import json
 import random
 import sys
 import time
+from collections.abc import Coroutine
 from typing import Any
-
-import uvloop
 
 from stagemesh.client.aio import AsyncClient
 from stagemesh.client.blocking import Client
@@ -71,7 +70,16 @@ def _play_callers(args: argparse.Namespace) -> int:
     mesh, questions = sending.open_mesh(args), callers_command.read_questions(args)
     with mesh as client:
         model = sending.describe_chosen(client, args).name
-        return uvloop.run(callers_command.run(_loader(client, args), questions, model, args))
+        return _run_fast(callers_command.run(_loader(client, args), questions, model, args))
+
+
+def _run_fast(work: Coroutine[Any, Any, int]) -> int:
+    try:
+        from uvloop import new_event_loop
+    except ImportError:  # There is none for Windows.
+        return asyncio.run(work)
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(work)
 
 
 def _loader(client: Client, args: argparse.Namespace) -> AsyncClient:
@@ -107,7 +115,9 @@ async def _load(
                 await asyncio.sleep(due - time.monotonic())
                 due += arrivals.expovariate(args.rate)
             tasks.create_task(send())
-    return summarize(samples, time.monotonic() - started)
+    # On Windows the clock ticks only every 16 ms.
+    tick = time.get_clock_info("monotonic").resolution
+    return summarize(samples, max(time.monotonic() - started, tick))
 
 
 def _show_progress(done: int, total: int) -> None:

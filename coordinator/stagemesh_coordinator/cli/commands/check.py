@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -121,8 +121,10 @@ def _check_settings(
         settings = {"stages": left, "seconds": _IMPORT_SECONDS}
         env = {**import_path(), "PYTHONBREAKPOINT": "0"}
         child = Child("stagemesh_services.worker.checking", pipeline.name, pipeline, settings, env)
+        started = time.monotonic()
         try:
             while left and (line := child.events.readline()):
+                started = time.monotonic()
                 name, said, told = left.pop(0), set(), json.loads(line)
                 if "offer" in told:
                     offers[name] = Offer(*told["offer"]) if told["offer"] else None
@@ -131,8 +133,10 @@ def _check_settings(
                         said.add(message)
                         yield name, tuple(keys), message, is_error
         finally:
-            is_slow = child.reap() == -signal.SIGALRM
+            status = child.reap()
         if left:
+            # The child ends itself by its own clock, which may have started a moment sooner.
+            is_slow = status != 0 and time.monotonic() - started > 0.9 * _IMPORT_SECONDS
             why = f"took over {_IMPORT_SECONDS} s" if is_slow else "ended the process"
             name = left.pop(0)
             yield name, ("stages", name, "uses"), f"not checked: importing it {why}", False

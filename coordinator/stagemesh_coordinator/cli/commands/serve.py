@@ -6,6 +6,7 @@ import argparse
 import logging
 from functools import partial
 
+from stagemesh.client.launch import check_can_serve
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.telemetry.logs import start_logging
 from stagemesh_coordinator.cli.options import DEFAULT_ADDRESS, add_server_arguments, server_security
@@ -30,6 +31,7 @@ def serve(
     reload: bool = False,
     starts_workers: bool = True,
 ) -> int:
+    check_can_serve()
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
+from stagemesh.client.launch import check_can_serve
 from stagemesh.pipeline.placement.devices import place_replica
 from stagemesh.process.children import WORKER_MODULE, become
 from stagemesh_coordinator.cli.options import add_server_arguments, server_security
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_can_serve()
     pipeline = args.load()
     security = server_security(args)
     security.check_worker(args.listen, args.http)

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.client.launch import import_path
+from stagemesh.client.launch import check_can_serve, import_path
 from stagemesh.errors import MeshError
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.children import Child
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_can_serve()
     inputs, params = read_inputs(args), read_params(args.param)
     pipeline = args.load()
     plan = make_plan(pipeline, args.output or [], args.entry)

@@ -99,7 +99,7 @@ def _ask_driver(program: str, **env: str) -> str:
         [sys.executable, "-I", "-S", "-c", program],
         env=os.environ | env,
         stderr=subprocess.DEVNULL,
-        text=True,
+        encoding="utf-8",
         timeout=_DRIVER_TIMEOUT_S,
     )
 
@@ -129,6 +129,6 @@ def _quotas(root: Path) -> list[float]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

@@ -10,7 +10,7 @@ COUNT_FAULTS = """
 import resource, threading
 from stagemesh.process import heap
 if {keeps}:
-    heap.keep_freed_memory(128 << 20, one_heap=True)
+    heap.keep_freed_memory(128 << 20)
     heap.touch_memory(128 << 20)
 faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 before = faults()

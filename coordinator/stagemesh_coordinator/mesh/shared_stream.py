@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import resource
 import time
 from typing import Any
 
@@ -36,20 +37,26 @@ class ClientLinks:
 
     def __init__(self, service: MeshService) -> None:
         self._service = service
+        self._shortcuts = 0
 
     async def link(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
         first = await context.read()
         if first is grpc.aio.EOF:
             raise invalid("a link starts with a hello")
-        hello = Hello(shortcut=first.hello.shortcut if first.hello.shortcut.name else None)
+        # A shortcut's descriptor comes out of the reserve. Without one, the link runs over gRPC.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16
+        is_short = bool(first.hello.shortcut.name) and self._shortcuts < most
+        hello = Hello(shortcut=first.hello.shortcut if is_short else None)
         limit = max(each.pipeline.limits.stall_timeout for each in self._service.served)
         with Hold() as unsent:
             # The same caller as for the plain calls on this connection.
             client = _Client(self._service, caller_id(context.peer()), unsent)
+            self._shortcuts += is_short
             try:
                 serving = client.link.accept(context, hello, lambda: False)
                 await first_of(serving, client.watch(limit), client.send_away())
             finally:
+                self._shortcuts -= is_short
                 client.cancel_calls()
 
 

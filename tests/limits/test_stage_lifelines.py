@@ -8,10 +8,13 @@ import pytest
 from meshes import eventually, is_alive, write_pipeline
 
 PARENT = """
-import sys, time
+import os, resource, sys, time
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh.process.children import Child
 
+# As in a coordinator with many connections, the child's pipes get high numbers.
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+taken = [os.dup(2) for _ in range(1100)]
 child = Child("holder", "", load_pipeline(sys.argv[1]), {}, {"PYTHONPATH": sys.argv[2]})
 print(*child.events.readline().decode().split('"')[3].split(), flush=True)
 time.sleep(60)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from benchmarks.soak import status_field
+from benchmarks.relay.processes import status as status_field
 from grpc import StatusCode
 
 import stagemesh

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
+import selectors
 import signal
 import subprocess
 import sys
@@ -130,8 +130,10 @@ class Parent:
         if "lifeline" in self.settings:
             os.set_inheritable(self.settings["events"], False)
             kill_at_hangup(lifeline := self.settings["lifeline"], -os.getpgrp())
-            if select.select([lifeline], [], [], 0)[0]:
-                sys.exit("the parent process is gone")
+            with selectors.DefaultSelector() as selector:  # `select` takes no high descriptor.
+                selector.register(lifeline, selectors.EVENT_READ)
+                if selector.select(0):
+                    sys.exit("the parent process is gone")
         elif self.is_listening:
             self.settings["events"] = os.dup(1)
             os.dup2(2, 1)  # What a stage prints must not pass for an event.

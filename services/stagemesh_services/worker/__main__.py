@@ -115,10 +115,14 @@ async def _work(parent: Parent) -> None:
     await server.set_ready(True)
     parent.tell(loaded=True)
 
+    async def drain() -> None:
+        await worker.drain()
+        await server.delivered()
+
     async def serve_and_drain() -> None:
         await stopping.wait()
         await server.set_ready(False)
-        await first_of(worker.drain(), timeout=settings["grace"])
+        await first_of(drain(), timeout=settings["grace"])
 
     watchdog = Watchdog(parent.pipeline.limits.stall_timeout, partial(_exit, parent))
     why, is_broken = "the replica shut down", False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import time
 import uuid
 from collections.abc import Sequence
@@ -65,16 +64,11 @@ class DirectCall:
         self._account = Account(self._cut)
         self._caller = _ToCaller(self._id, self._account.add)
         self._handler = asyncio.current_task()
-        self._cut_by: MeshError | None = None
         self.main = context.new_task(context.stage.main, self._account.add)
 
     async def run(self, request: CallRequest, call: grpc.aio.ServicerContext) -> None:
-        task, caller, context, admitted_at = (
-            self.main,
-            self._caller,
-            self._context,
-            time.monotonic(),
-        )
+        task, caller, context = self.main, self._caller, self._context
+        admitted_at = time.monotonic()
 
         def finish(error: MeshError | None) -> None:
             summary = Summary(duration_seconds=time.monotonic() - admitted_at)
@@ -82,6 +76,8 @@ class DirectCall:
             caller.replies.finish(error or summary)
 
         try:
+            # Or gRPC could send no status after a first write that the caller never reads.
+            await call.send_initial_metadata(())
             await paced(self._taking_input(request))
             size = sum([value.ByteSize() for value in request.params.values()])
             params = read_params(task.code, request.params, size)
@@ -90,11 +86,6 @@ class DirectCall:
             )
             task.start(Ticket(self._id), params, finish)
             await caller.replies.deliver(call.write)
-        except asyncio.CancelledError:
-            if self._cut_by is None or self._handler is None:
-                raise
-            self._handler.uncancel()
-            raise copy.copy(self._cut_by) from None
         finally:
             self._handler = None
             task.abandon()
@@ -125,9 +116,9 @@ class DirectCall:
             self.abort(stalled(self._context.name, limit))
 
     def _cut(self, error: MeshError) -> None:
-        """Ends it now, whatever is unread."""
-        if self._cut_by is None and self._handler is not None:
-            self._cut_by = as_mesh_error(error, self._context.name)
-            self.main.abandon(self._cut_by)
-            self._caller.replies.cut(self._cut_by)
-            self._handler.cancel()
+        """Ends it now, whatever is unread. The server makes a status of the cancel's error."""
+        handler, self._handler = self._handler, None
+        if handler is not None:
+            self.main.abandon(error := as_mesh_error(error, self._context.name))
+            self._caller.replies.cut(error)
+            handler.cancel(error)

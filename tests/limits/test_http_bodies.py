@@ -4,6 +4,7 @@ import base64
 import contextlib
 import gzip
 import json
+import select
 import socket
 import time
 import zlib
@@ -56,13 +57,16 @@ def test_stalled_uploads_are_not_all_held_and_shut_nobody_out(server):
         assert ("limits.client_timeout" if status == 408 else "limits.max_requests") in message
 
 
-def test_a_trickle_loses_its_place_to_a_real_upload_and_runs_out_of_time(server):
+def test_a_stalled_upload_loses_its_place_to_a_real_upload(server):
     links = [dial(server.address) for _ in range(2)]
     for link in links:
         link.sendall(head(MIB) + bytes(MIB // 2))
     eventually(lambda: held(server) == 1)
     eventually(lambda: ask(server, chat("a" * MIB))[0] == 200)
-    assert 429 in [outcome(link)[0] for link in links]
+    with links[0], links[1]:
+        (first, *_), _, _ = select.select(links, [], [], 30)
+        status, message = outcome(first)
+    assert status == 429 and "another needed its place" in message
 
 
 def test_a_body_is_asked_for_only_if_it_could_be_admitted(server):
@@ -186,15 +190,18 @@ def test_a_response_that_is_never_read_counts_and_is_dropped(server):
                     pass
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_slow_and_steady_reader_gets_all(server, stream):
-    with begin(server, chat("1 8192", stream=stream)) as link, response_on(link) as response:
-        data = b""
+def test_a_slow_and_steady_reader_gets_all(server):
+    with contextlib.ExitStack() as stack:
+        bodies = chat("1 8192"), chat("1 8192", stream=True)
+        links = [stack.enter_context(begin(server, body)) for body in bodies]
+        read = {stack.enter_context(response_on(link)): b"" for link in links}
         for _ in range(40):  # Too slowly for the kernel to ask for more within stall_timeout.
-            data += response.read(16 * 1024)
+            for response in read:
+                read[response] += response.read(16 * 1024)
             time.sleep(0.1)
-        data += response.read()
-    assert data.count(b"x" * 1024) == 8192 and data.endswith(b"[DONE]\n\n" if stream else b"}")
+        whole, streamed = (start + response.read() for response, start in read.items())
+    assert whole.count(b"x" * 1024) == streamed.count(b"x" * 1024) == 8192
+    assert whole.endswith(b"}") and streamed.endswith(b"[DONE]\n\n")
 
 
 def test_what_is_collected_for_a_whole_answer_counts(server):

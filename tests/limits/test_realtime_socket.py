@@ -33,6 +33,8 @@ def test_half_a_message_counts_and_has_a_deadline(server):
         one.send(frame(bytes(10 * MIB), claimed=20 * MIB))
         eager.send(frame(bytes(10 * MIB), 0x00))
         eventually(lambda: held(server) >= 20)
+        one.send(b" ")
+        eager.send(frame(b" ", 0x00))
         for call in (one, eager):
             assert "limits.client_timeout" in call.until("error")["error"]["message"]
             assert call.until("close")["code"] == 1008
@@ -62,6 +64,7 @@ def test_the_history_and_the_microphone_count_and_the_largest_session_is_ended(s
         small.until("error")
         eventually(lambda: 9 <= held(server) < 10)
         for _ in range(30):
+            small.send(frame(b"", 0x8A))
             large.send(item("a" * 2 * MIB))
             while (got := large.read())["type"] not in ("conversation.item.done", "error"):
                 pass
@@ -114,7 +117,7 @@ def test_fragments_of_any_size_with_pings_between_them_make_their_message(server
         link.send([data[:1], "", data[1:126], data[126:70_001], data[70_001:]])
         assert json.loads([link.recv(), link.recv()][1])["item"]["content"][0]["text"] == text
     with Socket(server.address) as call:
-        call.send(frame(CLEAR[:5], 0x01) + frame(b"hi", 0x89) + 20_000 * frame(b"", 0x00))
+        call.send(frame(CLEAR[:5], 0x01) + frame(b"hi", 0x89) + 2000 * frame(b"", 0x00))
         call.send(frame(CLEAR[5:], 0x80))
         assert call.until("pong")["data"] == b"hi"
         call.until("input_audio_buffer.cleared")

@@ -14,19 +14,23 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, TypeVar
 
 from stagemesh.limits import KIB
 
 Result = TypeVar("Result")
 
-# About a millisecond's work, which is done on the loop.
-_SMALL_BYTES = 64 * KIB
+# A few milliseconds' work at most, which is done on the loop.
+_SMALL_BYTES = 128 * KIB
 # A place in a list or a dict, with a number in it.
 VALUE_BYTES = 40
+_SCALARS = (int, float, bool, type(None))
+_BATCH = 512
 _SLICE_SECONDS = 0.0005
-# All the threads together have the GIL for one part in this many.
+# While the process has other work, all the threads together get one part in this many.
 _PARTS = 3
+_GLANCE_SECONDS, _SHARED_SECONDS = 0.00005, 0.02
 
 _threads = ThreadPoolExecutor(16, "bulk")
 _working: set[threading.Event] = set()
@@ -44,16 +48,21 @@ def size_of(value: Any, most: float = math.inf) -> int:
     else:
         return sys.getsizeof(value)
     size += VALUE_BYTES * len(inner)
-    for each in inner:
-        if size > most:
-            break
-        if each is not None and not _is_number(each):
-            size += size_of(each, most - size)
+    items = iter(inner)
+    while size <= most and (batch := list(islice(items, _BATCH))):
+        size += _size_of_items(batch, most - size)
     return size
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) is float or (type(value) is int and value.bit_length() <= 64)
+def _size_of_items(items: list[Any], most: float) -> int:
+    size = 0
+    for each in items:
+        kind = type(each)
+        if kind is str or (kind is int and each.bit_length() > 64):
+            size += sys.getsizeof(each)
+        elif kind not in _SCALARS and size <= most:
+            size += size_of(each, most - size)
+    return size
 
 
 def is_small(subject: Any) -> bool:
@@ -75,14 +84,22 @@ async def on_thread(work: Callable[[], Result]) -> Result:
 
 def _resting(work: Callable[[], Result], is_unwanted: threading.Event) -> Result:
     """Left to itself, a thread keeps the GIL for 5 ms each time that the loop asks for it."""
-    used, due = time.thread_time(), time.perf_counter() + 2 * _SLICE_SECONDS
+    used, others, shared_until = time.thread_time(), _time_of_others(), 0.0
+    due = time.perf_counter() + 2 * _SLICE_SECONDS
 
     def on_call(*_: Any) -> None:
-        nonlocal used, due
-        if time.perf_counter() > due:
-            if is_unwanted.wait((time.thread_time() - used) * (_PARTS * len(_working) - 1)):
-                raise asyncio.CancelledError
-            used, due = time.thread_time(), time.perf_counter() + _SLICE_SECONDS
+        nonlocal used, others, shared_until, due
+        if time.perf_counter() < due:
+            return
+        rest = (time.thread_time() - used) * (_PARTS * len(_working) - 1)
+        if time.perf_counter() > shared_until:  # A glance tells whether anyone else has work.
+            time.sleep(_GLANCE_SECONDS)
+        before, others = others, _time_of_others()
+        if others - before > _GLANCE_SECONDS:
+            shared_until = time.perf_counter() + _SHARED_SECONDS
+        if is_unwanted.wait(rest if time.perf_counter() < shared_until else 0):
+            raise asyncio.CancelledError
+        used, due = time.thread_time(), time.perf_counter() + _SLICE_SECONDS
 
     _working.add(is_unwanted)
     sys.settrace(on_call)
@@ -93,3 +110,7 @@ def _resting(work: Callable[[], Result], is_unwanted: threading.Event) -> Result
     finally:
         sys.settrace(None)
         _working.remove(is_unwanted)
+
+
+def _time_of_others() -> float:
+    return time.process_time() - time.thread_time()

@@ -30,6 +30,8 @@ _PING_BYTES = 32 * KIB
 # The time that a client is given for what lies between two pings.
 _SLOWEST_BYTES_PER_SECOND = 16 * KIB
 _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 0.001, 0.5
+# The work around a block, which is most of what a tiny frame costs.
+_AROUND_SECONDS = 40e-6
 
 
 class Line:
@@ -182,7 +184,7 @@ class _Share:
         self._began = time.thread_time()
 
     def __exit__(self, *_: Any) -> None:
-        worked = time.thread_time() - self._began
+        worked = time.thread_time() - self._began + _AROUND_SECONDS
         self._free_at = max(self._free_at, time.monotonic() - worked) + 3 * worked
 
     async def rest(self) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import copy
 import itertools
+import math
 import secrets
 import time
 import uuid
@@ -48,7 +49,7 @@ class MeshService:
         self._calls: dict[str, MeshRequest] = {}
         # Set when clients should go elsewhere, which may be a moment before any is refused.
         self.leaving = asyncio.Event()
-        self._draining = False
+        self._drains_since: float | None = None
         # From a random start, so that coordinators which share a worker do not collide.
         self._keys = itertools.count(secrets.randbits(63) + 1)
 
@@ -110,7 +111,7 @@ class MeshService:
 
     async def drain(self, grace: float) -> None:
         """Refuses new and waiting requests, and gives the running ones `grace` seconds."""
-        self._draining = True
+        self._drains_since = time.monotonic()
         self.leaving.set()
         for served in self.served:
             served.keeper.dismiss_waiters(_shutting_down())
@@ -129,11 +130,13 @@ class MeshService:
         timeout: float | None,
         caller: int = 0,
         affinity: Affinity | None = None,
+        began: float = math.inf,
     ) -> Iterator[MeshRequest]:
         """The request, opened or waiting at the gate. Leaving the block ends it in every stage.
 
         A live session gives its `affinity`. One answer may take it several requests, so a drain
-        does not refuse those, and nor does the gate.
+        does not refuse those, and nor does the gate. Nor does a drain refuse the requests of an
+        HTTP request that `began` before it.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         recorder = _UNROUTED
@@ -142,6 +145,8 @@ class MeshService:
                 raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
             served = choose(self.served, request)
             recorder = served.membership.recorder
+            if affinity is None and self._drains_since is not None and began >= self._drains_since:
+                raise _shutting_down()
             call = self._admit(served, request, valid_traceparent(traceparent), caller, affinity)
         except MeshError as error:
             recorder.status(error)
@@ -177,8 +182,6 @@ class MeshService:
         caller: int,
         affinity: Affinity | None,
     ) -> MeshRequest:
-        if self._draining and affinity is None:
-            raise _shutting_down()
         request_id = request.request_id or uuid.uuid4().hex
         if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
             message = f"a request_id is at most {MAX_REQUEST_ID_LENGTH} printable characters"

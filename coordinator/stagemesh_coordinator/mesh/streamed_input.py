@@ -40,12 +40,15 @@ class StreamedInput:
 
     async def _put_next(self) -> bool:
         """One message, or all that it takes to complete a chunk. False at the input's end."""
+        message: ConverseRequest | None
         await self._call.wait_for_credit()
         if self._assembler.is_inside_chunk:
             async with steadily("a chunk in fragments") as moved:
                 moved(self._assembler.held)
                 message = await self._read_to_last_fragment(moved)
-        elif (message := await self._read()) is None:
+        else:
+            message = await self._read()
+        if message is None:
             return False
         await paced(self._putting(message))
         return True

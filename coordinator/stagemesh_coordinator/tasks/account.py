@@ -22,6 +22,7 @@ class Account:
         self.hold = hold
         # Of its requests to the mesh that are running.
         self.replies: set[Replies] = set()
+        self.began = time.monotonic()
         self._room = MAX_COLLECTED_MIB * MIB
 
     def collect(self, size: int) -> None:

@@ -146,11 +146,10 @@ class Caller:
         try:
             given = (inputs, params)
             messages, size = await gently(lambda: _encoded(request, *given), given)
-            admitted = self.gateway.service.admitted
-            with (
-                Hold() as own,
-                admitted(request, self.traceparent, None, self.client, self.affinity) as call,
-            ):
+            admission = self.gateway.service.admitted(
+                request, self.traceparent, None, self.client, self.affinity, account.began
+            )
+            with Hold() as own, admission as call:
                 own.grow(size)
                 call.put_whole_input(messages)
                 del messages

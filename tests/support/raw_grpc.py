@@ -78,6 +78,9 @@ class RawGrpc:
             data = data[size:]
         return True
 
+    def grant(self, stream, size):
+        self._write(frame(WINDOW_UPDATE, 0, stream, size.to_bytes(4)))
+
     def cancel(self, stream):
         self._write(frame(RESET, 0, stream, (8).to_bytes(4)))
 

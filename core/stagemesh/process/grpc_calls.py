@@ -29,14 +29,23 @@ _MAX_OPEN_MESSAGE_BYTES = 16 * KIB
 class Call(CallState):
     """Stands in for gRPC's context, so that each read is known and what it brings is counted."""
 
-    __slots__ = ("_connection", "_context", "_first_cost", "_hold", "_kind", "write")
+    __slots__ = (
+        "_connection",
+        "_context",
+        "_first_cost",
+        "_hold",
+        "_kind",
+        "_write",
+        "first_write",
+    )
 
     def __init__(
         self, context: Any, connection: Connection, kind: Any, is_trusted: bool, is_link: bool
     ) -> None:
         task: Any = asyncio.current_task()
         super().__init__(task, is_trusted, is_link)
-        self.write = context.write
+        self.first_write: asyncio.Task[None] | None = None
+        self._write = context.write
         self._context = context
         self._connection = connection
         self._kind = kind
@@ -75,8 +84,18 @@ class Call(CallState):
             self._first_cost = hold.size
         return message
 
+    def write(self, message: Any) -> Awaitable[None]:
+        if self.first_write is not None:
+            return self._write(message)
+        # It takes the headers along. Were it cancelled, gRPC would send them again with the
+        # status, which would fail and leave the client waiting.
+        self.first_write = asyncio.ensure_future(self._write(message))
+        return asyncio.shield(self.first_write)
+
     def _forget(self, _: object) -> None:
         self._connection.remove(self)
+        if self.first_write is not None and not self.first_write.cancel():
+            _ = self.first_write.cancelled() or self.first_write.exception()  # Or it is logged.
         self._hold.close()
         self._hold.evict = _nothing  # It and this call would wait for a collection otherwise.
 
@@ -186,6 +205,8 @@ class Methods(grpc.GenericRpcHandler):
 async def _end(call: Call, context: Any, failure: MeshError) -> None:
     call.ending_at = time.monotonic()
     with contextlib.suppress(grpc.aio.InternalError, grpc.aio.UsageError):  # The caller has left.
+        if call.first_write is not None:
+            await call.first_write
         await abort(context, failure)
 
 

@@ -93,6 +93,10 @@ class Connection:
         self._backlog = self._allowance = 0.0
         self._answers_since_data = 0
 
+    def adopt(self, found: Borrowed) -> None:
+        if not (self.socket and self.socket.is_same()):
+            self.socket, self._acked, self.received = found, 0, 0
+
     def note_message(self, size: int) -> None:
         self.explained += size + _MESSAGE_OVERHEAD
         if self._hold.size:  # From here on, its call counts it.
@@ -197,6 +201,8 @@ class Connection:
         since = now - timeout
         if self._sent_at < since and all((call.ending_at or now) < since for call in calls):
             self.sever()
+        if not self.is_trusted and cost > _STRANGER_BYTES:
+            return self.sever()  # More of its calls may be waiting in the core.
         try:
             if not self.is_trusted and cost + self._unread > _STRANGER_BYTES:
                 most = _STRANGER_BYTES // MIB

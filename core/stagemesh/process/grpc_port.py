@@ -126,22 +126,26 @@ class GrpcPort:
                     loop.remove_reader(listener)
                 await asyncio.sleep(0.01)  # For the core to accept it.
                 self._news.clear()
+                began = time.monotonic()
                 found, cost = await loop.run_in_executor(thread, search)
                 found.pop(None, None)
-                self._take_in(found)
+                self._take_in(found, began)
                 await asyncio.sleep(8 * cost)
 
-    def _take_in(self, found: dict[Peer, Borrowed]) -> None:
+    def _take_in(self, found: dict[Peer, Borrowed], began: float) -> None:
         for peer, connection in tuple(self.connections.items()):
+            # One that a call has shown us may be newer than the search.
             is_gone = not connection.socket.is_same() if connection.socket else peer not in found
-            if is_gone and not connection.calls:
+            if (
+                is_gone
+                and not connection.calls
+                and (connection.socket or connection.used_at < began)
+            ):
                 del self.connections[peer]
         for peer, its_socket in found.items():
             if peer not in self.connections:
                 self.connections[peer] = Connection(self._window)
-            connection = self.connections[peer]
-            if not (connection.socket and connection.socket.is_same()):
-                connection.socket = its_socket
+            self.connections[peer].adopt(its_socket)
         if len(found) > self._room.grpc + _NEWEST:  # More are likely to have come since.
             self._news.set()
         self._room.grpc = len(found)

@@ -31,6 +31,8 @@ _HEAD_TOO_LARGE = (
     b"a request's head may have up to %d bytes\n" % _MAX_HEAD_BYTES
 )
 _ROUND_SECONDS = 0.25
+# A client's first bytes follow its connecting at once.
+_MUTE_SECONDS = 0.05
 # For a handler that has been told to end, and has to say so.
 _LAST_WORDS_SECONDS = 1.5
 _NEVER = 10**9
@@ -129,6 +131,11 @@ class Connection(web.RequestHandler):
     def trust(self) -> None:
         self.is_trusted = self.is_for_client = True
         self.used_at = time.monotonic()
+
+    @property
+    def has_spoken(self) -> bool:
+        counts = byte_counts(self._accepted)
+        return counts is None or counts[1] > 0
 
     @property
     def is_receiving(self) -> bool:
@@ -233,9 +240,11 @@ class HttpPort:
         idle = [each for each in connections if not each.is_working]
         for_grpc = min(room.grpc + room.total // 16, room.for_grpc)
         places = min(share - len(idle), room.total - for_grpc - len(connections))
-        old = time.monotonic() - YOUNG_SECONDS
+        now = time.monotonic()
         for connection in least_useful(idle, batch - places):
-            if connection.used_at < old:
+            if now - connection.used_at > (
+                YOUNG_SECONDS if connection.has_spoken else _MUTE_SECONDS
+            ):
                 connection.cut()
                 places += 1
         return min(max(places, 0), batch)

@@ -112,7 +112,8 @@ class Server:
         if request.path not in self.open_paths:
             if not is_authorized(request.headers.get("Authorization", ""), self._tokens):
                 raise web.HTTPUnauthorized(text=NO_TOKEN, headers={"WWW-Authenticate": "Bearer"})
-            request.protocol.trust()
+            if request.match_info.http_exception is None:
+                request.protocol.trust()
         return await handler(request)
 
     async def _get_metrics(self, _: web.Request) -> web.Response:

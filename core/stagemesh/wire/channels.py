@@ -48,6 +48,8 @@ CLIENT_OPTIONS: list[tuple[str, Any]] = [
         "grpc.keepalive_time_ms": 4000,
         # This one only sets how long the kernel waits for a link that has no room.
         "grpc.keepalive_timeout_ms": PATIENCE_SECONDS * 1000,
+        # Before the server closes it, which would fail a call that is just starting.
+        "grpc.client_idle_timeout_ms": 45_000,
     }.items()
 ]
 

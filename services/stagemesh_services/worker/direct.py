@@ -76,8 +76,6 @@ class DirectCall:
             caller.replies.finish(error or summary)
 
         try:
-            # Or gRPC could send no status after a first write that the caller never reads.
-            await call.send_initial_metadata(())
             await paced(self._taking_input(request))
             size = sum([value.ByteSize() for value in request.params.values()])
             params = read_params(task.code, request.params, size)

@@ -152,7 +152,9 @@ async def _main() -> NoReturn:
     parent = Parent()
     start_logging(parent.settings["title"])
     if parent.settings["placement"]["device"] == "cuda":
-        keep_freed_memory(_SPARE_BYTES, one_heap=True)
+        keep_freed_memory(_SPARE_BYTES)
+    else:
+        keep_freed_memory()
     note_worker()
     spare_forked_children()
     asyncio.get_running_loop().set_default_executor(Threads())

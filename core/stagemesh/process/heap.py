@@ -39,7 +39,7 @@ class _Info(ctypes.Structure):
     )
 
 
-def keep_freed_memory(spare: int = _LARGEST_PIECE, one_heap: bool = True) -> None:
+def keep_freed_memory(spare: int = _LARGEST_PIECE) -> None:
     """At most twice `spare` bytes at the end of the heap. Call it before any thread starts.
 
     Otherwise each thread has a heap of its own, whose end nothing can make glibc give back.
@@ -48,7 +48,7 @@ def keep_freed_memory(spare: int = _LARGEST_PIECE, one_heap: bool = True) -> Non
         mallopt(_MMAP_THRESHOLD, _LARGEST_PIECE)
         mallopt(_TRIM_THRESHOLD, 2 * spare)
         mallopt(_TOP_PAD, spare)
-        if one_heap and "MALLOC_ARENA_MAX" not in os.environ:
+        if "MALLOC_ARENA_MAX" not in os.environ:
             mallopt(_ARENA_MAX, 1)
 
 

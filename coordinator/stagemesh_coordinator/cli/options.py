@@ -44,7 +44,7 @@ def add_server_arguments(parser: argparse.ArgumentParser, listen: str, http: str
         type=float,
         default=30,
         metavar="SECONDS",
-        help="how long running requests get after SIGTERM (default: %(default)s)",
+        help="how long requests and live calls get after SIGTERM (default: %(default)s)",
     )
     add = parser.add_argument_group("security, required beyond loopback").add_argument
     add("--token-file", metavar="FILE", help=f"the clients' token (default: ${TOKEN_VARIABLE})")

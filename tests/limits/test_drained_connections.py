@@ -77,7 +77,7 @@ def test_the_grace_covers_what_is_on_its_way(tmp_path, tls):
             assert get(probe, "/healthz").getheader("Connection") == "close"
             eventually(lambda: get(probe, "/readyz").status == 503)
         uploading.sendall(body[5:])
-        assert b"shutting down" in read_slowly(uploading)
+        assert json.loads(read_slowly(uploading))["choices"][0]["finish_reason"] == "stop"
         assert len(json.loads(whole.result())["choices"][0]["message"]["content"]) == 8 * MIB
         assert streamed.result().endswith(b"[DONE]\n\n\r\n0\r\n\r\n")
         assert tls or list(call)[-1].HasField("summary")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -20,7 +21,7 @@ from connection_kit import (
     post_head,
     served,
 )
-from meshes import Talk, eventually, replicas, texts, wait_for_replacement
+from meshes import Talk, eventually, is_ready, replicas, texts, wait_for_replacement
 from paths import SUPPORT
 from raw_grpc import PREFACE, RawGrpc, connect, greeting, message, opening
 
@@ -110,13 +111,15 @@ def serves_newcomers(mesh):
         assert get(connection, "/healthz").status == 200
         assert get(connection, "/v1/models").status == 200
     with mesh.new_client() as client:
+        eventually(lambda: is_ready(client), 5)  # The port may be full as the flood comes in.
         assert texts(client.generate("new", timeout=30)) == ["new"]
 
 
 def flood(stack, mesh, kind, count=LIMIT + 6):
-    for port, data in FLOODS[kind].items():
+    # HTTP's first, since gRPC's core gives up on a connection that answers no ping.
+    for port in ("http", "grpc"):
         for _ in range(count):
-            said(stack, getattr(mesh, port), data)
+            said(stack, getattr(mesh, port), FLOODS[kind][port])
 
 
 @pytest.mark.parametrize("kind", FLOODS)
@@ -145,15 +148,15 @@ def test_a_flood_of_a_worker_spares_its_links(cramped):
     working = cramped.client.generate(talk)
     next(working)
     with capped(cramped.pid, 150), contextlib.ExitStack() as stack:
-        for _ in range(LIMIT + 6):
-            said(stack, worker.address, b"")
+        flood(stack, SimpleNamespace(grpc=worker.address, http=worker.http_address), "silent")
 
         def is_healthy():
             with grpc.insecure_channel(worker.address) as channel:
                 check = channel.unary_unary("/grpc.health.v1.Health/Check")
                 return check.future(b"", timeout=30).code() is grpc.StatusCode.OK
 
-        eventually(is_healthy, 20)
+        eventually(is_healthy, 5)
+        assert descriptors(worker.pid) < LIMIT * 7 // 8
         talk.end()
         assert texts(working) == []
 

@@ -1,6 +1,7 @@
 """Two versions side by side, from `stagemesh stage` and `stagemesh coordinator`."""
 
 import contextlib
+import http.client
 import json
 import socket
 import threading
@@ -137,6 +138,32 @@ def test_calls_go_on_while_everything_under_them_drains(stack, tmp_path):
         assert realtime_turn(realtime) == said_by(1).split()
     # Nothing waits for its grace once the calls are over.
     assert [each.wait(60) for each in (process, *workers.values())] == [0] * 5
+
+
+def test_an_http_request_that_has_begun_is_answered_during_the_drain(stack, tmp_path):
+    """Its request to the mesh comes after SIGTERM, as the later ones of a spoken chat do."""
+    process, client = stack.enter_context(serving(write_version(tmp_path, 1, detects=False)))
+    stack.enter_context(capped(process.pid, 200))
+    body = json.dumps({"model": "test", "messages": [{"role": "user", "content": "x"}]}).encode()
+    connection = http.client.HTTPConnection(client.describe().http_address, timeout=60)
+    stack.callback(connection.close)
+    headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+    connection.request("POST", "/v1/chat/completions", body[:10], headers)
+    assert ask(client) == said_by(1)
+    process.terminate()
+
+    def is_refused():
+        try:
+            ask(client)
+        except MeshError as error:
+            return "shutting down" in error.message
+
+    eventually(is_refused)
+    connection.send(body[10:])
+    answer = connection.getresponse()
+    assert answer.status == 200, answer.read()
+    assert json.load(answer)["choices"][0]["message"]["content"].split() == ["1"] * 3
+    assert process.wait(30) == 0
 
 
 def test_a_call_moves_to_a_new_detector_and_ends_with_the_grace(stack, tmp_path):

@@ -130,7 +130,8 @@ def test_a_direct_call_that_stalls_or_is_never_read_counts_and_ends(mesh):
         direct_call(mesh, [chunk_pb2.Chunk()], how="shout", n=100, size=20 * MIB) as unread,
     ):
         eventually(lambda: held(mesh, "eager") > 23)
-        eventually(lambda: held(mesh, "eager") < 1)
+        # A call whose status cannot leave yet is charged half a MiB.
+        eventually(lambda: held(mesh, "eager") < 2)
         for call, cause in [(stalled, "made no progress"), (unread, "read nothing")]:
             with pytest.raises(grpc.RpcError, match=cause):
                 list(call)

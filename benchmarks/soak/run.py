@@ -16,7 +16,12 @@ from benchmarks.soak.requests import Requests
 # Short, so that stalled clients reach their deadlines many times in a run.
 _LIMITS = {"client_timeout": 5, "stall_timeout": 15, "max_held_mb": 512}
 _LANES, _CALLERS = 32, 4
-_GAUGES = ("stagemesh_requests_in_flight", "stagemesh_live_sessions", "stagemesh_held_bytes")
+# Each with the least that counts. Our own idle client's shared stream is charged 32 KiB.
+_GAUGES = {
+    "stagemesh_requests_in_flight": 1,
+    "stagemesh_live_sessions": 1,
+    "stagemesh_held_bytes": 33 * 1024,
+}
 # Outcomes that the client chose, or that it wanted.
 HARMLESS = {"whole", "cancelled", "interrupted", "hung up", "vanished", "dealt with"}
 
@@ -86,8 +91,8 @@ async def _settle(fleet, result, spared, rest):
     async with requests.http.get(f"http://{fleet.front.http}/metrics") as response:
         text = await response.text()
     await requests.close()
-    for name in _GAUGES:
-        result.left[name] += float(re.search(rf"\n{name} (\S+)", text)[1])
+    for name, unit in _GAUGES.items():
+        result.left[name] += float(re.search(rf"\n{name} (\S+)", text)[1]) // unit
 
 
 async def soak(requests, parts, harm_every, freeze_seconds, rest, nuisances=NUISANCES):

@@ -103,8 +103,30 @@ def test_a_fork_that_exits_does_not_go_on_as_a_second_worker(client, where):
     assert chunk.data["result"] == 7
 
 
+def test_a_forked_child_can_catch_the_error_of_its_own_batcher(client):
+    [chunk] = tell(client, "a", "child_on_loop", of="fork_with_a_batcher", method="fork")
+    assert chunk.data["result"] == 7
+
+
+def test_only_an_error_that_sticks_to_the_gpu_context_replaces_the_replica(mesh, tmp_path):
+    driver = str(tmp_path / "libcuda.so.1")
+    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    healthy, out_of_memory, device_side_assert = 0, 2, 710
+    for code in (healthy, out_of_memory, device_side_assert):
+        assert pid_that_answers(mesh.client, "a") == mesh.pid
+        error = failure(tell(mesh.client, "a", "fail_with_driver", driver=driver, code=code))
+        assert error.code is StatusCode.INTERNAL
+        time.sleep(0.3)
+    wait_for_another(mesh)
+    assert "its GPU context is broken by a device-side assert" in mesh.log()
+
+
 def test_junk_on_the_events_pipe_is_ignored(mesh, tmp_path):
-    """And a worker that is stopped has flushed what its stage logged."""
+    """And a worker that is stopped has flushed what its stage logged.
+
+    Between the tests that kill one, its clean stop also shortens the delay before a restart.
+    """
     list(tell(mesh.client, "a", "write_junk"))
     list(tell(mesh.client, "a", "log_to_a_buffer", path=str(tmp_path / "own")))
     os.kill(mesh.pid, signal.SIGTERM)
@@ -142,17 +164,3 @@ def test_a_spawn_that_fails_at_any_step_leaves_no_descriptor_open(tmp_path):
         finally:
             resource.setrlimit(files, limits)
     assert len(errors) > 4 and descriptors(os.getpid()) <= before
-
-
-def test_only_an_error_that_sticks_to_the_gpu_context_replaces_the_replica(mesh, tmp_path):
-    driver = str(tmp_path / "libcuda.so.1")
-    command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", driver]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
-    healthy, out_of_memory, device_side_assert = 0, 2, 710
-    for code in (healthy, out_of_memory, device_side_assert):
-        assert pid_that_answers(mesh.client, "a") == mesh.pid
-        error = failure(tell(mesh.client, "a", "fail_with_driver", driver=driver, code=code))
-        assert error.code is StatusCode.INTERNAL
-        time.sleep(0.3)
-    wait_for_another(mesh)
-    assert "its GPU context is broken by a device-side assert" in mesh.log()

@@ -12,6 +12,8 @@ from unruly import pid_that_answers, tell, write_unruly
 
 pytestmark = pytest.mark.slow
 
+LIMITS = {"stall_timeout": 1.5}
+PIPED = {"stderr": subprocess.PIPE, "text": True}
 # What the log then says.
 HANGS = {
     "hang_in_batcher": "the engine 'batch' made no progress",
@@ -33,7 +35,8 @@ def hang(client, name):
 def stay(client, name):
     before = eventually(lambda: pid_that_answers(client, name))
     if name == "slow":
-        assert len(list(tell(client, name, "long_call"))) > 1
+        for how in ("long_call", "long_threads"):
+            assert len(list(tell(client, name, how))) > 1
     else:
         list(tell(client, name, "long_queues"))
         for how in ("await_for_ever", "swallow_cancel"):
@@ -51,23 +54,31 @@ def hang_alone(client, process):
     assert "made no progress for 1.5 s (limits.stall_timeout)" in log and "in hang_here" in log
 
 
+def warm_up_slowly(folder):
+    """It blocks its loop for longer than a ready replica may. No mesh has to wait for it."""
+    folder.mkdir()
+    path = write_unruly(folder, {"a": {"args": {"warmup_seconds": 6}}}, limits=LIMITS)
+    with background("stage", path, "a", "--listen", free_address(), **PIPED) as process:
+        assert any("ready on cpu" in line for line in process.stderr)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)
+
+
 def test_what_hangs_is_replaced_with_its_stacks_in_the_log_and_nothing_else_is(tmp_path):
     """All at once, since each has to wait for the timeout."""
     address = free_address()
-    stages = {name: {} for name in (*HANGS, "busy")}
-    # It also blocks its loop, while it warms up, for longer than a ready replica may.
-    stages |= {"slow": {"args": {"warmup_seconds": 6}}, "alone": {"address": address}}
-    path = write_unruly(tmp_path, stages, limits={"stall_timeout": 1.5})
-    piped = {"stderr": subprocess.PIPE, "text": True}
+    stages = {name: {} for name in (*HANGS, "busy", "slow")} | {"alone": {"address": address}}
+    path = write_unruly(tmp_path, stages, limits=LIMITS)
     with (
         (tmp_path / "log").open("w") as file,
-        background("stage", path, "alone", "--listen", address, **piped) as alone,
+        background("stage", path, "alone", "--listen", address, **PIPED) as alone,
         serving(path, stderr=file) as (serve, client),
         capped(serve.pid, 200, 120),
-        ThreadPoolExecutor(len(stages)) as pool,
+        ThreadPoolExecutor(len(stages) + 1) as pool,
     ):
         trials = [pool.submit(hang, client, name) for name in HANGS]
         trials += [pool.submit(stay, client, name) for name in ("busy", "slow")]
+        trials.append(pool.submit(warm_up_slowly, tmp_path / "warming"))
         for trial in [*trials, pool.submit(hang_alone, client, alone)]:
             trial.result()
     log = (tmp_path / "log").read_text()

@@ -123,6 +123,16 @@ def test_input_that_was_dropped_never_looks_whole(mesh, tmp_path):
     assert eventually(lambda: path.exists() and path.read_text()) == "cancelled again"
 
 
+def test_nor_does_it_to_a_task_that_outlives_its_stage(mesh, tmp_path):
+    path, talk = tmp_path / "saw", Talk()
+    params = {"eager": {"how": "reads_aside", "path": str(path)}}
+    stream = mesh.generate(talk, outputs=["eager"], params=params)
+    talk.say("half")
+    next(stream)
+    stream.cancel()
+    assert eventually(path.read_text) == "cancelled"
+
+
 @pytest.mark.slow
 def test_a_direct_call_that_stalls_or_is_never_read_counts_and_ends(mesh):
     with (

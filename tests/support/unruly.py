@@ -17,6 +17,9 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from stagemesh import Batcher, Chunk, MeshError, ModelPlugin, Stepper
 from stagemesh.process.children import Parent
 
+# Of `asyncio.to_thread`.
+THREADS = min(32, os.cpu_count() + 4)
+
 
 def hang_here(*_):
     threading.Event().wait()
@@ -41,8 +44,12 @@ class Unruly:
         self.params = request.params
         name = (await anext(request.inputs)).text
         if name == "long_call":
-            call = asyncio.ensure_future(self.batcher(lambda: time.sleep(5)))
+            call = asyncio.ensure_future(self.batcher(lambda: time.sleep(4)))
             while not (await asyncio.wait([call], timeout=0.1))[0]:
+                yield Chunk()
+        elif name == "long_threads":
+            calls = asyncio.gather(*(asyncio.to_thread(time.sleep, 4) for _ in range(THREADS)))
+            while not (await asyncio.wait([calls], timeout=0.1))[0]:
                 yield Chunk()
         elif name == "keeps_state":
             request.kept("state", lambda: type("State", (), {"close": sys.exit})())
@@ -63,7 +70,7 @@ class Unruly:
         await anext(self.stepper(hang_here))
 
     async def hang_in_threads(self):
-        await asyncio.gather(*(asyncio.to_thread(hang_here) for _ in range(32)))
+        await asyncio.gather(*(asyncio.to_thread(hang_here) for _ in range(THREADS + 1)))
 
     async def hang_on_loop(self):
         hang_here()
@@ -85,10 +92,9 @@ class Unruly:
 
     async def long_queues(self):
         """Each takes longer than the timeout to empty, and never stands still."""
-        threads = min(32, os.cpu_count() + 4)
         self.backlog = asyncio.gather(
             *(self.batcher(lambda: time.sleep(0.1)) for _ in range(50)),
-            *(asyncio.to_thread(time.sleep, 0.1) for _ in range(50 * threads)),
+            *(asyncio.to_thread(time.sleep, 0.1) for _ in range(50 * THREADS)),
         )
 
     # Exiting.
@@ -236,6 +242,19 @@ async def holding(request):
                 file.write(f"{len([chunk async for chunk in request.inputs])} chunks were all")
             except asyncio.CancelledError:
                 file.write("cancelled again")
+    elif how == "reads_aside":
+
+        async def read():
+            with open(request.params["path"], "w") as file:
+                try:
+                    file.write(f"{len([chunk async for chunk in request.inputs])} chunks were all")
+                except asyncio.CancelledError:
+                    file.write("cancelled")
+
+        reading = asyncio.create_task(read())
+        await asyncio.sleep(0)
+        yield Chunk(text="reading")
+        await asyncio.wait([reading, asyncio.Future()])  # A cancel does not reach the task.
     elif how == "count":
         turns, loop = [0], asyncio.get_running_loop()
 
@@ -298,8 +317,21 @@ def fork_that_exits(_):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def fork_with_a_batcher(method):
+    def catch():
+        with contextlib.suppress(ZeroDivisionError):
+            asyncio.run(Batcher(call_each)(lambda: 1 / 0))
+        sys.exit(7)
+
+    child = multiprocessing.get_context(method).Process(target=catch)
+    child.start()
+    child.join(20)
+    return child.exitcode
+
+
 def popen(_):
-    child = subprocess.Popen(["sleep", "60"], preexec_fn=os.getpid)
+    # gRPC starts its threads in every fork, and they abort it if their descriptors are closed.
+    child = subprocess.Popen(["sleep", "60"], preexec_fn=os.getpid, close_fds=False)
     child.terminate()
     return child.wait()
 

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -38,7 +39,8 @@ def run_until_done(loop: asyncio.AbstractEventLoop, work: asyncio.Future[Any]) -
 
 def end_if_forked(error: BaseException) -> None:
     """Call it on catching a stage's error: after `os.fork`, a second worker would carry on."""
-    if _pid in (None, os.getpid()):
+    # The thread that forked is the child's main one. Any other is the child's own.
+    if _pid in (None, os.getpid()) or threading.current_thread() is not threading.main_thread():
         return
     code = error.code if isinstance(error, SystemExit) else error
     try:

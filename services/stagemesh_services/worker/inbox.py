@@ -27,7 +27,7 @@ class Inbox:
         self._as_torch = as_torch
         self._max_buffer_mb = max_buffer_mb
         self._count_held = count_held
-        self._is_dropped = False
+        self._is_cut = False
         self.turn = 0
         self._turn_just_closed = False
         self._reader: asyncio.Task[None] | None = None
@@ -61,10 +61,16 @@ class Inbox:
         self.announce()
 
     def drop(self) -> None:
-        """The request has failed. No reader may take what is missing for the input's end."""
-        self._is_dropped = True
+        """The request has failed."""
         for lane in self.lanes.values():
             lane.drop()
+        self.cut()
+
+    def cut(self) -> None:
+        """Cancels whoever reads on, who would take what is missing for the input's end."""
+        self._is_cut = True
+        for lane in self.lanes.values():
+            lane.is_cut = True
         self.announce()
 
     async def has_input(self) -> bool:
@@ -145,7 +151,7 @@ class Inbox:
 
         A paused branch of a diamond would stall the fork above it, and so the awaited branch too.
         """
-        if self._is_dropped:
+        if self._is_cut:
             waiter = self.news.wait()
             waiter.get_loop().call_soon(waiter.cancel)  # Not at once, or a retry could spin.
             return waiter

@@ -42,6 +42,8 @@ class Lane:
         self.held = held
         self.ended = False
         self.stopped = False
+        # Whether its request was cancelled or has failed. Then no reader comes to its end.
+        self.is_cut = False
         self.turn = 0
         self.taken = 0
         self.queue: deque[Parcel] = deque()
@@ -164,7 +166,7 @@ class Lane:
 
     @property
     def exhausted(self) -> bool:
-        return (self.ended or self.stopped) and not self.queue
+        return (self.ended or self.stopped) and not self.queue and not self.is_cut
 
     def buffer(self) -> None:
         """Returns the credit of what is queued, so that the producer goes on."""

@@ -160,6 +160,8 @@ class StageTask:
         # These refer back to the task, and a cycle would keep its tensors until the next GC.
         on_done = self._on_done
         self._task = self._on_done = self.inbox.after_turn = None
+        if self._cancelled:
+            self.inbox.cut()  # A task that the stage started may still be reading.
         if error is None:
             self.inbox.stop()
             self.outlet.end()

@@ -31,7 +31,7 @@ class BreakdownError(Exception):
 
 
 class Threads(ThreadPoolExecutor):
-    """The threads of `asyncio.to_thread`, which are stuck when all are taken and none returns."""
+    """The threads of `asyncio.to_thread`, which are stuck when a call waits and none returns."""
 
     def __init__(self) -> None:
         self._most = min(32, (os.cpu_count() or 1) + 4)  # asyncio's own
@@ -54,7 +54,9 @@ class Threads(ThreadPoolExecutor):
 
     def _work_in_hand(self) -> progress.Work | None:
         calls = frozenset(self._calls.copy().values())
-        return progress.Work(calls) if len(calls) == self._most else None
+        # A call that was given up stays in the queue, until a thread comes free.
+        is_in_the_way = len(calls) == self._most and not self._work_queue.empty()
+        return progress.Work(calls) if is_in_the_way else None
 
 
 class Watchdog:

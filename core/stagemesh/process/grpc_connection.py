@@ -149,7 +149,8 @@ class Connection:
             self._acked, self.received = counts
             self._check_life(now, elapsed, step, sent, arrived)
             earned = self._count_unread(now, elapsed, sent, arrived) / MIN_BYTES_PER_SECOND
-        self.explained = self.begun = 0
+        if self.socket or not can_count:  # Otherwise they are for the first count, yet to come.
+            self.explained = self.begun = 0
         if self.calls and not self.is_peer:
             self._check_calls(now, step, earned)
 

@@ -119,6 +119,9 @@ class Connection(web.RequestHandler):
     def begin(self, request: web.BaseRequest) -> None:
         self.is_handling, self.is_for_client = True, False
         self.body, self._fresh = request.content, 0
+        if self._checking is not None:  # Or it would judge the next request before its handler.
+            self._checking.cancel()
+            self._checking = None
         self.due = time.monotonic() + BUDGET.client_timeout
 
     def end(self) -> None:

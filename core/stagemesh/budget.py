@@ -85,6 +85,8 @@ class Hold:
         if not self.is_closed:
             self.size -= size
             BUDGET.held -= size
+            if not self.size:
+                BUDGET.holds.discard(self)
 
     def resize(self, size: int) -> None:
         if size > self.size:
@@ -96,7 +98,6 @@ class Hold:
         """Frees all of it. From then on the hold counts nothing."""
         self.shrink(self.size)
         self.is_closed = True
-        BUDGET.holds.discard(self)
 
     def _cancel_task(self, error: MeshError) -> None:
         if self._task is not None:

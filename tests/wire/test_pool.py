@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from stagemesh.v1.stage_pb2 import PoolOffer
 from stagemesh.wire.memory.pool import POOL_BYTES, PeerPool, Pool
+from stagemesh.wire.memory.sharing import Lender
 
 
 def test_a_block_is_released_when_its_last_view_dies():
@@ -42,3 +44,15 @@ def test_blocks_are_bounds_checked(offset, size):
     pool = Pool()
     with pytest.raises(ValueError, match="outside the pool"):
         PeerPool.open(pool.offer, print).view(offset, size)
+
+
+def test_a_closed_link_starts_no_task_that_would_keep_its_pool():
+    """A tensor that waited for a GPU's pool gets its place after the link has closed."""
+
+    async def reserve():
+        lender = Lender(Pool(), print)
+        lender.close()
+        await lender.reserve([np.zeros(8)])
+        return len(asyncio.all_tasks())
+
+    assert asyncio.run(reserve()) == 1

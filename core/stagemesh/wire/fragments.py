@@ -97,9 +97,5 @@ class Assembler:
     def clear(self) -> None:
         self._whole, self._filled = memoryview(b""), 0
 
-    def check_complete(self) -> None:
-        if self._whole:
-            raise self.cut_short()
-
     def cut_short(self) -> MeshError:
         return invalid(f"a chunk stopped after {self._filled} of its {len(self._whole)} bytes")

@@ -40,11 +40,6 @@ class Replies:
         else:
             self._on_drained()
 
-    @property
-    def held(self) -> int:
-        """It looks at every queued chunk, so it is not for each token."""
-        return sum(map(len, self._packer.queue))
-
     def skip_to(self, turn: int) -> None:
         """Drops the output of earlier turns, queued or yet to come, but for their closing."""
         self._first_wanted_turn = max(self._first_wanted_turn, turn)

@@ -167,8 +167,3 @@ def param_checks(params: Mapping[str, Value]) -> Steps[None]:
         except MeshError as error:
             error.param = name
             raise
-
-
-def check_params(params: Mapping[str, Value]) -> None:
-    for _ in param_checks(params):
-        pass

@@ -26,6 +26,8 @@ _LIGHT_BYTES = 64 * KIB
 _BYTES_PER_FIELD = 32
 _PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
+# Protobuf gives up at half this depth, and parses nothing after it.
+_DEEPEST = 200
 _PLAIN_BYTES, _PLAIN_STEPS = 8 * KIB, 8
 _TOO_MANY = (
     f"a message or chunk has more than {MAX_FIELDS} fields, of which each item of a list takes "
@@ -63,7 +65,7 @@ def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[in
     fields = packed_bytes = at = 0
     # The messages that `at` is inside: what their fields hold, and where they end.
     inside = [(_contents(kind.DESCRIPTOR), len(data))]
-    while inside:
+    while 0 < len(inside) <= _DEEPEST:
         contents, end = inside[-1]
         if at >= end:
             at = inside.pop()[1]

@@ -44,7 +44,7 @@ class Lender:
             self._offering = self._offering or asyncio.create_task(self._offer_cuda())
             if not self._offering.done():
                 await asyncio.shield(self._offering)
-        if self._shrinking is None:
+        if self._shrinking is None and not self._is_closed:
             self._shrinking = asyncio.create_task(self._shrink())
         places: list[Place] = []
         for tensor in tensors:

@@ -163,17 +163,19 @@ def chunk_of_nulls(count):
 
 @pytest.mark.parametrize("door", ["chunks", "values", "fragments", "token_ids"])
 def test_a_message_of_too_many_fields_is_refused_before_it_is_parsed(mesh, door):
-    count = 10 * MAX_FIELDS  # Parsed, any of them but the ids is over the cap.
+    count = 6 * MAX_FIELDS  # Parsed, any of them but the ids is over the cap.
+    # Eight ids count as one field, and take no time to count. These come just short of the limit.
+    ids = nested(2, inner=b"\x01" * 8 * (MAX_FIELDS - 1000))
     if door == "fragments":
-        chunk = chunk_of_nulls(count)
+        chunk = ids + chunk_of_nulls(count)
         message = ConverseRequest(fragment={"total_size": len(chunk), "data": chunk[:-1]})
         rest = ConverseRequest(fragment={"total_size": len(chunk), "data": chunk[-1:]})
         call = mesh.stub.Converse(iter([ConverseRequest(), message, rest]))
     else:
         message = {
-            "chunks": lambda: b"\x0a\x00" * count,
-            "values": lambda: nested(1, inner=chunk_of_nulls(count)),
-            "token_ids": lambda: nested(1, 2, inner=b"\x01" * count),
+            "chunks": lambda: nested(1, inner=ids) + b"\x0a\x00" * count,
+            "values": lambda: nested(1, inner=ids + chunk_of_nulls(count)),
+            "token_ids": lambda: nested(1, 2, inner=b"\x01" * 10 * MAX_FIELDS),
         }[door]()
         call = send_raw(mesh, "Generate", message)
     code, details = refusal(call)

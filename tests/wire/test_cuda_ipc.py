@@ -91,7 +91,8 @@ def test_sigkill_of_serve_leaves_no_gpu_memory(tmp_path):
 def test_an_idle_link_gives_its_gpu_memory_back_and_takes_it_again(tmp_path):
     source = {"uses": "memory_stages:puppet", "devices": 0, "params": {"do": "on_gpu"}}
     path = write_pipeline(tmp_path, {"source": source, "gpu": IN_TORCH}, ["source gpu"])
-    with serving(path, env=os.environ | {"PYTHONPATH": str(SUPPORT)}) as (_, client):
+    (tmp_path / "memory_stages.py").symlink_to(SUPPORT / "memory_stages.py")
+    with serving(path) as (_, client):
         for _ in range(3):
             before = metric(client, "stagemesh_edge_bytes_total", transport="cuda_ipc")
             got = [(chunk.token_ids, chunk.text) for chunk in send(client, "gpu", 16 * MIB, 41)]

@@ -173,6 +173,13 @@ def test_an_encoding_that_is_cut_short_is_never_taken_for_whole(server):
     assert ask(server, b"preamble\r\n" + FILE, HEAR, **FORM) == (200, {"text": "5 bytes"})
 
 
+def test_a_file_does_not_end_at_a_line_that_only_begins_like_the_last(server):
+    status, message = ask(server, FILE.replace(b"sound", b"so\r\n--b--und"), HEAR, **FORM)
+    assert status == 400 and "not a whole multipart form" in message
+    for end in (b"", b" \r\n", b"\r\nepilogue"):
+        assert ask(server, FILE[:-2] + end, HEAR, **FORM) == (200, {"text": "5 bytes"})
+
+
 def test_a_body_may_come_a_byte_at_a_time(server):
     link, body = dial(server.address), chat("a" * 50_000)
     link.sendall(head(None) + b"".join(b"1\r\n%c\r\n" % each for each in body) + b"0\r\n\r\n")
@@ -188,6 +195,15 @@ def test_a_response_that_is_never_read_counts_and_is_dropped(server):
             with pytest.raises(ConnectionResetError):
                 while link.recv(MIB):
                     pass
+
+
+def test_a_stream_that_fails_inside_an_event_adds_nothing_to_it(server, tmp_path):
+    body = json.dumps({"prompt": ["a", str(tmp_path / "fail")], "stream": True}).encode()
+    with begin(server, body, "/v1/completions") as link, response_on(link) as response:
+        assert response.read(6) == b"data: "
+        (tmp_path / "fail").touch()
+        with contextlib.suppress(ConnectionResetError):
+            assert json.loads(response.read().partition(b"\n\n")[0])
 
 
 def test_a_slow_and_steady_reader_gets_all(server):

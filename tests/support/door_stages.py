@@ -1,9 +1,12 @@
 """Stages for the tests of what a client may make the HTTP side hold."""
 
 import asyncio
+import os
+
+from grpc import StatusCode
 
 from http_stages import declares
-from stagemesh import Chunk, Param
+from stagemesh import Chunk, MeshError, Param
 
 
 @declares("chat", tools=Param(list, []), schema=Param(dict, {}))
@@ -21,6 +24,17 @@ async def answer(request):
             yield Chunk(text="x" * kib * 1024)
     else:
         yield Chunk(text=f"{len(text)} characters")
+
+
+@declares("complete")
+async def go_on(request):
+    """To a path it says nothing, and fails once that exists. To anything else it says 20 MiB."""
+    async for chunk in request.inputs:
+        while chunk.text.startswith("/"):
+            if os.path.exists(chunk.text):
+                raise MeshError(StatusCode.UNAVAILABLE, "as asked")
+            await asyncio.sleep(0.02)
+        yield Chunk(text="x" * 20 * 2**20)
 
 
 @declares("transcribe")

@@ -41,6 +41,7 @@ def server_fixtures(heartbeat=60, **limits):
             (folder / module).symlink_to(SUPPORT / module)
         stages = {
             "answer": {"uses": "door_stages:answer", "output": "text"},
+            "go_on": {"uses": "door_stages:go_on", "output": "text", "standalone": True},
             "hear": {"uses": "door_stages:hear", "output": "text", "standalone": True},
         }
         path = write_pipeline(folder, stages, limits=LIMITS | limits)

@@ -16,7 +16,7 @@ _MAX_FIELDS = 64
 _MAX_HEAD_BYTES = 16 * KIB
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _DISPOSITION = re.compile(rb"\ncontent-disposition:([^\r\n]*)", re.IGNORECASE)
-_AFTER_BOUNDARY = re.compile(rb"(--)|[ \t]*\r?(?=\n)")
+_AFTER_BOUNDARY = re.compile(rb"(--)[ \t]*\r?(?:\n|\Z)|[ \t]*\r?(?=\n)")
 
 
 def parse_form(body: bytearray, content_type: str) -> dict[str, Any]:

@@ -56,6 +56,9 @@ class Stream:
                 outflow.count(len(data))
                 try:
                     await outflow.write(data)
+                except asyncio.CancelledError:
+                    outflow.abort()  # Whatever came next would be read as the rest of this.
+                    raise
                 finally:
                     outflow.count(-len(data))
 

@@ -5,7 +5,9 @@ import base64
 import json
 import random
 import threading
+import time
 import tracemalloc
+from functools import partial
 
 import pytest
 
@@ -60,6 +62,19 @@ def test_json_in_pieces(window, monkeypatch):
             assert result_of(json_text.parse_json, broken, count) == result_of(json.loads, broken)
 
 
+def test_the_end_of_a_long_string_is_not_sought_again_for_each_window():
+    class Text(str):
+        searched = 0
+
+        def find(self, what, start):
+            self.searched += (end := super().find(what, start)) - start
+            return end
+
+    text = Text(json.dumps(["a" * 100 * json_limits.WINDOW + '"']))
+    assert json_limits.check_json(text, "it") == json_limits.Count(values=1, objects=2)
+    assert text.searched < len(text)
+
+
 def test_half_a_character_is_replaced_among_many_values():
     text = json.dumps({"\ud83d": [0] * 20_000 + ["\ud83d", "a" * 20_000 + "\ud83d😀"]})
     assert json_text.parse_json(text)["\ufffd"][-2:] == ["\ufffd", "a" * 20_000 + "\ufffd😀"]
@@ -108,3 +123,25 @@ def test_long_work_leaves_the_loop_free_and_stops_with_its_request():
 
     asyncio.run(run())
     assert has_ended.wait(30)
+
+
+def test_short_jobs_run_one_after_another_also_beside_a_long_one():
+    steps = []
+
+    def work(number, seconds):
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            note(number)
+
+    def note(number):
+        if number and steps[-1:] != [number]:
+            steps.append(number)
+
+    async def run():
+        long = asyncio.create_task(bulk.on_thread(partial(work, 0, 60)))
+        await asyncio.sleep(0)
+        await asyncio.gather(*(bulk.on_thread(partial(work, n, 0.005)) for n in range(1, 9)))
+        assert long.cancel()
+
+    asyncio.run(run())
+    assert sorted(steps) == list(range(1, 9))

@@ -73,13 +73,13 @@ def _counts(text: str) -> Iterator[tuple[int, int, int]]:
         yield text.count(",") + 1, opened + text.count('"') // 2, opened
         return
     yield 1, 0, 0
-    at, depth, in_string = 0, 0, False
+    at, depth, in_string, quote = 0, 0, False, -1
     while at < len(text):
-        if in_string and (end := text.find('"', at)) != at:
-            if end < 0:
+        if in_string and quote < at:
+            if (quote := text.find('"', at)) < 0:
                 return
-            if text[end - 1] != "\\":  # Base64 is passed over at the speed of memchr.
-                at = end
+            if text[quote - 1] != "\\":  # Base64 is passed over at the speed of memchr.
+                at = quote
         window = Window(text, at, in_string)
         deepest = depth + int(window.depths.max())
         yield int(window.commas.sum()), window.objects, deepest

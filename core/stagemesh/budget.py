@@ -109,8 +109,11 @@ class Hold:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self.close()
         reason = error.args[0] if isinstance(error, asyncio.CancelledError) and error.args else None
-        if isinstance(reason, MeshError) and self._task is not None:
-            self._task.uncancel()
+        # A cancelled task keeps its frames, and they this hold, so it would wait for a collection.
+        task, self._task = self._task, None
+        if isinstance(reason, MeshError) and task is not None:
+            task.uncancel()
+            del task  # The error's traceback keeps this frame.
             raise reason from None
 
 

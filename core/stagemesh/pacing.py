@@ -39,7 +39,7 @@ async def paced(steps: Steps[Result]) -> Result:
         while True:
             next(steps)
             if perf_counter() > due:
-                earned = await _rest() * _LEAST_SHARE
+                earned = await rest() * _LEAST_SHARE
                 due = perf_counter() + min(max(earned, _SLICE_SECONDS), _LONGEST_SLICE_SECONDS)
     except StopIteration as end:
         return end.value
@@ -47,7 +47,7 @@ async def paced(steps: Steps[Result]) -> Result:
         steps.close()
 
 
-async def _rest() -> float:
+async def rest() -> float:
     """One at a time, so that a hundred long jobs hold the loop no longer than one."""
     async with _resting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         began = perf_counter()

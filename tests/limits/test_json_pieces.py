@@ -116,7 +116,7 @@ def test_long_work_leaves_the_loop_free_and_stops_with_its_request():
             has_ended.set()
 
     async def run():
-        task = asyncio.create_task(bulk.gently(work, [0] * 10_000))
+        task = asyncio.create_task(bulk.gently(work, [0] * 100_000))
         while not has_begun.is_set():
             await asyncio.sleep(0.001)
         task.cancel()

@@ -17,7 +17,7 @@ from stagemesh_coordinator.http.forms import parse_form
 from stagemesh_coordinator.http.inflating import cut_short, inflater
 from stagemesh_coordinator.http.uploads import UPLOADS
 from stagemesh_coordinator.tasks.account import ACCOUNT
-from stagemesh_coordinator.tasks.bulk import gently, size_of
+from stagemesh_coordinator.tasks.bulk import by_size, gently, size_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.json_limits import check_json
@@ -58,7 +58,7 @@ async def json_fields(text: str, what: str, hold: Hold) -> BodyFields:
     count, width = await gently(lambda: (check_json(text, what), widest(text)), text)
     hold.grow(most := len(text) * width + count.size)
     with _as_json(what):
-        fields, size = await gently(parse, text)
+        fields, size = await by_size(parse, len(text) + count.size)
     hold.resize(hold.size - most + size)
     return fields
 

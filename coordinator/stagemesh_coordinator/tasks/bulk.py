@@ -17,19 +17,23 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from stagemesh import pacing
 from stagemesh.limits import KIB
 
 Result = TypeVar("Result")
 
-# A few milliseconds' work at most, which is done on the loop.
+# About a millisecond's work for one call, which keeps the GIL throughout.
 _SMALL_BYTES = 128 * KIB
+# A long chat or a large set of tools. A thread would double its cost, so it is read on the loop,
+# in its turn with other long work.
+_ORDINARY_BYTES = 1024 * KIB
 # A place in a list or a dict, with a number in it.
 VALUE_BYTES = 40
 _LIST_BYTES = sys.getsizeof([])
 _SCALARS = (int, float, bool, type(None))
 _BATCH = 512
 _SLICE_SECONDS = 0.0005
-# A long chat or a large schema takes less. Such work rests only right after others have run.
+# A request with pictures or sound takes less. Such work rests only right after others have run.
 _LONG_SECONDS = 0.05
 # While the process has other work, all the long jobs together get one part in this many.
 _PARTS = 3
@@ -82,7 +86,15 @@ def is_small(subject: Any) -> bool:
 
 async def gently(work: Callable[[], Result], subject: Any) -> Result:
     """Does `work`, which must not touch the loop or a Hold, on a thread if `subject` is large."""
-    return work() if is_small(subject) else await on_thread(work)
+    return await by_size(work, size_of(subject, _ORDINARY_BYTES))
+
+
+async def by_size(work: Callable[[], Result], size: int) -> Result:
+    if size > _ORDINARY_BYTES:
+        return await on_thread(work)
+    if size > _SMALL_BYTES:
+        await pacing.rest()
+    return work()
 
 
 async def on_thread(work: Callable[[], Result]) -> Result:

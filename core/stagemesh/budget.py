@@ -16,6 +16,8 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import KIB, MIB, MIN_BYTES_PER_SECOND
 
+# A request need not tell of less, which `max_requests` bounds, so that a token costs nothing here.
+UNCOUNTED_BYTES = 32 * KIB
 # The next piece may be as large as the last, and is not seen until it is whole.
 _SLOW_LINK_BYTES_PER_SECOND = 100 * KIB
 
@@ -96,8 +98,14 @@ class Hold:
 
     def close(self) -> None:
         """Frees all of it. From then on the hold counts nothing."""
-        self.shrink(self.size)
+        if self.size:
+            self.shrink(self.size)
         self.is_closed = True
+
+    def release(self) -> None:
+        """Closes it, and lets go of the owner: the two would keep each other until the next GC."""
+        self.close()
+        self.evict = id
 
     def _cancel_task(self, error: MeshError) -> None:
         if self._task is not None:

@@ -49,7 +49,7 @@ class Intake:
         self.count(len(payload))
         yield from checks(chunk, attached)
         edges, to = self._edges, set()
-        for name in chunk.to:
+        for name in chunk.to or ():
             if all(edge.target != name for edge in edges):
                 targets = [edge.target for edge in edges]
                 raise invalid(unknown_name("input stage", name, targets), "to")

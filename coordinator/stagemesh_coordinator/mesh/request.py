@@ -10,10 +10,10 @@ from typing import Any
 
 from grpc import StatusCode
 
-from stagemesh.budget import Hold
+from stagemesh.budget import UNCOUNTED_BYTES, Hold
 from stagemesh.chunk import INPUT
 from stagemesh.errors import MeshError, exhausted, invalid
-from stagemesh.limits import KIB, MAX_HEARD_BYTES
+from stagemesh.limits import MAX_HEARD_BYTES
 from stagemesh.pacing import Steps, first_slice, paced
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.urgency import NORMAL, PRIORITIES
@@ -21,7 +21,7 @@ from stagemesh.v1.chunk_pb2 import Chunk
 from stagemesh.v1.mesh_pb2 import ConverseRequest, GenerateRequest, Interrupt, StageSummary, Summary
 from stagemesh.v1.stage_pb2 import Frame, Open, Report
 from stagemesh.wire import codec, splice
-from stagemesh.wire.flow import Inbound, Outbound
+from stagemesh.wire.flow import CHUNK_OVERHEAD, Inbound, Outbound
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.status import from_failure
 from stagemesh.wire.weighing import weigh
@@ -39,8 +39,6 @@ Opening = GenerateRequest | ConverseRequest
 
 # A write that takes longer is waiting for the client.
 _WRITE_SECONDS = 0.1
-# The budget is not told of less, which `max_requests` bounds, so that a token costs it nothing.
-_UNCOUNTED_BYTES = 32 * KIB
 
 
 class MeshRequest:
@@ -64,7 +62,7 @@ class MeshRequest:
         self._traceparent = opening.traceparent
         self.intake = Intake(plan.input_edges, membership.pipeline.limits.max_request_mb)
         self._feeding: asyncio.Task[None] | None = None
-        self._hold = Hold(self._evict)
+        self._hold, self._uncounted = Hold(self._evict), 0
         self._interrupted: set[int] = set()
         self._tracer = tracer
         self._key = key
@@ -163,7 +161,8 @@ class MeshRequest:
 
     def putting(self, chunk: Chunk) -> Steps[None]:
         yield from self.intake.putting(payload := chunk.SerializeToString(), chunk)
-        if len(payload) > _UNCOUNTED_BYTES or self.intake.held > _UNCOUNTED_BYTES:
+        self._uncounted += len(payload) + CHUNK_OVERHEAD
+        if self._uncounted > UNCOUNTED_BYTES:
             self._count_held()
 
     def putting_serialized(self, payload: splice.Payload) -> Steps[None]:
@@ -177,6 +176,7 @@ class MeshRequest:
 
     def _count_held(self) -> None:
         """What waits here for a stage or for the client."""
+        self._uncounted = 0
         unread = sum(self._unpaid.values()) + sum([each.held for each in self._outputs.values()])
         try:
             self._hold.resize(self.intake.held + unread)
@@ -190,7 +190,7 @@ class MeshRequest:
     def close(self) -> None:
         """Drops what the client has not read."""
         self.replies.discard()
-        self._hold.close()
+        self._hold.release()
 
     def interrupt(self, interrupt: Interrupt) -> None:
         if interrupt.turn >= self.intake.turns:
@@ -231,7 +231,7 @@ class MeshRequest:
             parcels = inbound.unpack(frame)
             self._unpaid[name] += sum([parcel[2] for parcel in parcels])
             self.replies.put([parcel[0] for parcel in parcels])
-            if self._unpaid[name] > _UNCOUNTED_BYTES or inbound.held:
+            if self._unpaid[name] > UNCOUNTED_BYTES or (not parcels and inbound.held):
                 self._count_held()
         if self._hold.size:
             self._count_held()

@@ -7,9 +7,9 @@ import contextlib
 import copy
 import itertools
 import math
+import os
 import secrets
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
@@ -182,7 +182,7 @@ class MeshService:
         caller: int,
         affinity: Affinity | None,
     ) -> MeshRequest:
-        request_id = request.request_id or uuid.uuid4().hex
+        request_id = request.request_id or os.urandom(16).hex()
         if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
             message = f"a request_id is at most {MAX_REQUEST_ID_LENGTH} printable characters"
             raise invalid(message, "request_id")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import resource
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
-from stagemesh.budget import Hold
+from stagemesh.budget import UNCOUNTED_BYTES, Hold
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MIB
@@ -134,13 +136,11 @@ class _Client:
                 self._send(_Answer(self, key, payload))
 
         try:
-            with Hold() as hold:
-                call = await parse_from_client(ClientCall, data, hold)
-                timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
-                async with asyncio.timeout(timeout):
-                    await self._service.answer(
-                        call.request, call.traceparent, timeout, self._caller, write
-                    )
+            if len(data) <= UNCOUNTED_BYTES:
+                await self._answer(ClientCall.FromString(data), write)
+            else:
+                with Hold() as hold:
+                    await self._answer(await parse_from_client(ClientCall, data, hold), write)
         except TimeoutError:
             last.failure = to_failure(MeshError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
         except MeshError as error:
@@ -150,6 +150,11 @@ class _Client:
             raise
         finally:
             self._send(last)
+
+    async def _answer(self, call: ClientCall, write: Callable[[Any], Awaitable[None]]) -> None:
+        timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
+        async with contextlib.nullcontext() if timeout is None else asyncio.timeout(timeout):
+            await self._service.answer(call.request, call.traceparent, timeout, self._caller, write)
 
     def _send(self, answer: _Answer) -> None:
         try:

@@ -96,12 +96,7 @@ class Call(CallState):
         self._connection.remove(self)
         if self.first_write is not None and not self.first_write.cancel():
             _ = self.first_write.cancelled() or self.first_write.exception()  # Or it is logged.
-        self._hold.close()
-        self._hold.evict = _nothing  # It and this call would wait for a collection otherwise.
-
-
-def _nothing(_: object) -> None:
-    pass
+        self._hold.release()
 
 
 def _malformed(error: DecodeError) -> MeshError:

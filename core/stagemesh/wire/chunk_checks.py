@@ -25,9 +25,10 @@ def checks(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> 
         if message.data:
             yield from _tensor_checks(values_in(message.data.values()), attached, named)
         field = "audio"
-        _check_audio(message.audio)
+        if message.HasField("audio"):
+            _check_audio(message.audio)
         field = "messages"
-        for each in message.messages:
+        for each in message.messages or ():
             yield from _tensor_checks(values_in(each.extra.values()), attached, named)
             yield from _part_checks(each)
             yield

@@ -80,7 +80,7 @@ class Replies:
     def discard(self) -> None:
         """Its owner and it refer to each other, so unread output would wait for the next GC."""
         self._packer.clear()
-        self._when_heard = None
+        self._when_heard, self._on_drained = None, _nobody
 
     async def deliver(self, write: Callable[[EncodedResponse], Awaitable[None]]) -> None:
         """Writes until the request is over. Its error is raised after the output before it."""
@@ -109,3 +109,7 @@ class Replies:
             if when_heard is not None:
                 when_heard()
             del chunks, fragment, response  # The next may be long in coming.
+
+
+def _nobody() -> None:
+    pass

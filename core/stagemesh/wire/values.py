@@ -19,6 +19,7 @@ from stagemesh.wire import tensors
 DETACH_BYTES = 64 * KIB
 
 _VALUES_PER_REST, _REST_SECONDS = 256, 0.0005
+_COMPOUND = ("tensor_value", "list_value", "map_value")
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 
 
@@ -159,6 +160,9 @@ def tensors_in(values: Iterable[Value]) -> Iterator[Tensor]:
 
 def param_checks(params: Mapping[str, Value]) -> Steps[None]:
     for name, value in params.items():
+        yield
+        if value.WhichOneof("kind") not in _COMPOUND:
+            continue
         try:
             for tensor in values_in([value]):
                 if tensor is not None:

@@ -28,7 +28,9 @@ _PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
 # Protobuf gives up at half this depth, and parses nothing after it.
 _DEEPEST = 200
-_PLAIN_BYTES, _PLAIN_STEPS = 8 * KIB, 8
+# Nothing this small is intricate.
+PLAIN_BYTES = 8 * KIB
+_PLAIN_STEPS = 8
 _TOO_MANY = (
     f"a message or chunk has more than {MAX_FIELDS} fields, of which each item of a list takes "
     "two; send that many numbers as a tensor"
@@ -58,7 +60,7 @@ def weigh(kind: type[Message], data: bytes | memoryview) -> Steps[int]:
 
 def is_intricate(kind: type[Message], data: bytes | memoryview) -> bool:
     """Whether it has so many fields that Python may take milliseconds over them."""
-    return len(data) > _PLAIN_BYTES and any(islice(_running_count(kind, data), _PLAIN_STEPS, None))
+    return len(data) > PLAIN_BYTES and any(islice(_running_count(kind, data), _PLAIN_STEPS, None))
 
 
 def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[int]:

@@ -19,8 +19,3 @@ class Account(Hold):
             self.resize(self.size + size)
         except MeshError as error:
             self.evict(error.with_traceback(None))
-
-    def release(self) -> None:
-        """The request is over. It and its account would keep each other until the next GC."""
-        self.close()
-        self.evict = id

@@ -15,6 +15,7 @@ from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import codec
 from stagemesh.wire.flow import Parcel
 from stagemesh.wire.memory.cuda_pool import CudaBlock, copies_done
+from stagemesh.wire.weighing import PLAIN_BYTES
 from stagemesh_services.worker.account import UNIT_BITS
 from stagemesh_services.worker.turns import TURN_SECONDS, loop_turn
 
@@ -153,8 +154,9 @@ class Lane:
         self.release()
 
     def _empty(self) -> None:
-        self.queue.clear()
-        self.arrivals.clear()
+        if self.queue:
+            self.queue.clear()
+            self.arrivals.clear()
         self._context, self._unpaid, self.buffered = None, 0, 0
         if self._counted_units or self._context_bytes:
             self._count()
@@ -183,7 +185,9 @@ class Lane:
             if self._is_skipping or (self._until_look < 0 and self._has_had_its_turn()):
                 await asyncio.sleep(0)
                 return None
-        if not (codec.is_slow_to_load(payload) or (attached and any(map(_is_borrowed, attached)))):
+        if not attached and len(payload) <= PLAIN_BYTES:  # A token.
+            chunk = codec.decode(codec.parse(payload), (), as_torch)
+        elif not (codec.is_slow_to_load(payload) or any(map(_is_borrowed, attached))):
             chunk = codec.load(payload, attached, as_torch)
         else:
             # Still queued meanwhile, so a reader that is cancelled here loses nothing.

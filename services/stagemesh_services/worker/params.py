@@ -18,8 +18,10 @@ _LIGHT_BYTES = 16 * KIB
 
 def read_params(code: Code, given: Mapping[str, Value], most_bytes: int) -> Params:
     """It, or the function, raises MeshError for params that the code does not take."""
+    if not given:
+        return code.params({})
 
     def read() -> dict[str, Any]:
         return code.params(Decoder().fields(given))
 
-    return read if given and most_bytes > _LIGHT_BYTES else read()
+    return read if most_bytes > _LIGHT_BYTES else read()

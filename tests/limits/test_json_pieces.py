@@ -46,11 +46,13 @@ def test_json_in_pieces(window, monkeypatch):
     monkeypatch.setattr(json_limits, "WINDOW", window)
     monkeypatch.setattr(json_text, "_FEW_VALUES", 0)
     monkeypatch.setattr(json_text, "_BATCH", 3)
+    monkeypatch.setattr(json_text, "_LONG_TEXT", window)
     monkeypatch.setattr(bulk, "_SMALL_BYTES", 20 * window)
     rng = random.Random(window)
     for _ in range(30):
         value = some_value(rng)
         assert json_text.write_json(value) == json.dumps(value)
+        assert json_text.json_bytes(value) == json.dumps(value).encode()
         text = json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
         count = json_limits.check_json(text + " " * window, "it")
         assert (count.values, count.objects) == counted(value)

@@ -11,8 +11,8 @@ from aiohttp import HttpVersion11, hdrs, web
 
 from stagemesh.budget import Hold, steadily
 from stagemesh.errors import MeshError
-from stagemesh.limits import MIB
-from stagemesh.pacing import Steps, paced
+from stagemesh.limits import KIB, MIB
+from stagemesh.pacing import Steps, paced, rest
 from stagemesh_coordinator.http.forms import parse_form
 from stagemesh_coordinator.http.inflating import cut_short, inflater
 from stagemesh_coordinator.http.uploads import UPLOADS
@@ -24,6 +24,7 @@ from stagemesh_coordinator.tasks.json_limits import check_json
 from stagemesh_coordinator.tasks.json_text import parse_json, widest
 
 MAX_BODY_MIB = 64
+_BLOCK_BYTES = 256 * KIB
 # Set while a client waits to be told to send its body.
 IS_EXPECTING = web.RequestKey("is_expecting", bool)
 
@@ -96,17 +97,22 @@ async def _read(request: web.Request, content_type: str) -> tuple[bytearray, Hol
     if request.pop(IS_EXPECTING, False):
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
-    data = bytearray()
+    # In blocks, since one buffer would be copied whole again and again as it grew.
+    blocks, data, size = list[bytes](), bytearray(), 0
 
     def keep(sent: bytes) -> Steps[None]:
+        nonlocal size
         moved(len(sent))
         uploads.moved(hold, len(sent))
         _check_size(request.content.total_bytes)
         for piece in encoding.feed(sent):
-            _check_size(size := len(data) + len(piece))
+            _check_size(size := size + len(piece))
             uploads.make_place(hold, size)
             hold.grow(len(piece))
             data.extend(piece)
+            if len(data) >= _BLOCK_BYTES:
+                blocks.append(bytes(data))
+                data.clear()
             yield
 
     try:
@@ -118,6 +124,9 @@ async def _read(request: web.Request, content_type: str) -> tuple[bytearray, Hol
         raise ApiError.of_sending(error) from None
     encoding.end()
     uploads.finished(hold)
+    if blocks:
+        blocks.append(bytes(data))
+        data = await by_size(lambda: bytearray().join(blocks), size)
     return data, hold
 
 
@@ -130,8 +139,13 @@ async def each_piece(request: web.Request, take: Callable[[bytes], Steps[None]])
             yield
             piece = request.content.read_nowait()
 
+    rested_at = 0
     while first := await request.content.readany():
         await paced(all_that_has_come(first))
+        # A fast link could keep many large bodies coming in every turn of the loop.
+        if request.content.total_bytes > rested_at + _BLOCK_BYTES:
+            rested_at = request.content.total_bytes
+            await rest()
 
 
 def _check_size(size: int) -> None:

@@ -15,7 +15,7 @@ from stagemesh.errors import MeshError
 from stagemesh_coordinator.http.outflow import OUTFLOW, PIECE_BYTES
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError
-from stagemesh_coordinator.tasks.json_text import write_json
+from stagemesh_coordinator.tasks.json_text import json_bytes, write_json
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Stream:
 
 
 async def whole(body: Any, headers: Mapping[str, str] | None = None) -> web.Response:
-    data = await gently(lambda: write_json(body).encode(), body)
+    data = await gently(lambda: json_bytes(body), body)
     return web.Response(
         body=data, headers=headers, content_type="application/json", charset="utf-8"
     )

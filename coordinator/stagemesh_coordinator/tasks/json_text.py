@@ -21,6 +21,7 @@ _FEW_VALUES = 4096
 # Twice what the largest body needs. Only deep nesting around every long value takes more.
 _MOST_WINDOWS = 8192
 _BATCH = 256
+_LONG_TEXT = 1 << 17
 _decode_one = json.JSONDecoder().raw_decode
 
 
@@ -126,7 +127,18 @@ def write_json(value: Any) -> str:
     return "".join(_pieces(value))
 
 
+def json_bytes(value: Any) -> bytes:
+    """Joining bytes lets go of the GIL, which joining and encoding a long text do not."""
+    return b"".join([piece.encode() for piece in _pieces(value)])
+
+
 def _pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and len(value) > _LONG_TEXT:
+        yield '"'
+        for at in range(0, len(value), _LONG_TEXT):
+            yield json.dumps(value[at : at + _LONG_TEXT])[1:-1]
+        yield '"'
+        return
     if not isinstance(value, dict | list | tuple) or is_small(value):
         yield json.dumps(value)
         return

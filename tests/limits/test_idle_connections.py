@@ -1,5 +1,6 @@
 """Connections that do nothing are closed in time, and until then they shut nobody out."""
 
+import asyncio
 import contextlib
 import os
 import resource
@@ -12,6 +13,7 @@ import pytest
 from caps import capped, descriptors
 from connection_kit import (
     CONVERSE,
+    METADATA,
     REFLECT,
     TOKEN,
     WATCH,
@@ -24,6 +26,8 @@ from connection_kit import (
 from meshes import Talk, eventually, is_ready, replicas, texts, wait_for_replacement
 from paths import SUPPORT
 from raw_grpc import PREFACE, RawGrpc, connect, greeting, message, opening
+from stagemesh.v1.stage_pb2 import Hello
+from stagemesh.wire.link import Link
 
 pytestmark = pytest.mark.slow
 
@@ -201,3 +205,21 @@ def test_a_worker_restarts_beside_more_descriptors_than_select_takes(tmp_path):
         [worker] = replicas(mesh.client)
         os.kill(worker.pid, signal.SIGKILL)
         wait_for_replacement(mesh.client, worker.pid, 1)
+
+
+def test_shared_streams_on_one_connection_cannot_take_the_reserve(tmp_path):
+    async def open_many(mesh):
+        async with grpc.aio.insecure_channel(mesh.grpc) as channel:
+            links = [Link("coordinator", print) for _ in range(100)]
+            hellos = (Hello(source="input") for _ in links)
+            dials = [
+                asyncio.create_task(link.dial(channel, hello, METADATA))
+                for link, hello in zip(links, hellos, strict=True)
+            ]
+            await asyncio.gather(*(link.greeted.wait() for link in links))
+            assert not any(each.done() for each in dials)
+            return descriptors(mesh.pid)
+
+    with served(tmp_path, descriptors=512) as mesh, capped(mesh.pid, 100):
+        before = descriptors(mesh.pid)
+        assert 32 <= asyncio.run(open_many(mesh)) - before < 50

@@ -441,3 +441,21 @@ def test_a_write_that_meets_the_end_of_a_call_does_not_hide_its_status(mesh):
                     await anext(stream)
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_caller_who_hangs_up_in_mid_sentence_is_not_answered(mesh):
+    def heard():
+        return metric(mesh, "stagemesh_stage_requests_total", stage="hear")
+
+    half = Audio(pcm=QUESTION.pcm[: QUESTION.sample_rate * 2], sample_rate=QUESTION.sample_rate)
+    before = heard()
+    for _ in range(20):
+        with mesh.call() as call:
+            call.send(half)
+            until(call, "speech_started")
+    eventually(lambda: not sessions(mesh))
+    assert heard() == before
+    # What tells the two apart is a write, which succeeds only if the caller is still there.
+    with grpc.insecure_channel(mesh.address) as channel:
+        responses = LiveServiceStub(channel).Talk(iter([TalkRequest(start={})]))
+        assert [each.WhichOneof("event") for each in responses] == ["started", None]

@@ -185,9 +185,9 @@ def test_arguments_of_vllm_are_refused_where_it_cannot_run(write, check, keys):
 )
 def test_a_stage_that_does_not_import_is_a_warning(write, check, monkeypatch, code, words):
     monkeypatch.setattr(command, "_IMPORT_SECONDS", 3)
-    path = write(uses="unruly:stage", more="  b: {uses: checked:Model, output: data}")
+    path = write(uses="unsound:stage", more="  b: {uses: checked:Model, output: data}")
     source = f"import os, time\nprint('{{', flush=True)\nbreakpoint()\n{code}\nstage = print"
-    path.with_name("unruly.py").write_text(source)
+    path.with_name("unsound.py").write_text(source)
     [warning] = check(path)["warnings"]
     assert warning.startswith(f"{path}:3: stage 'a': not checked") and words in warning
     assert "stage 'b'" in check(path, "--set", "stages.b.params.sped=1")["error"]

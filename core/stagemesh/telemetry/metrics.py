@@ -30,8 +30,6 @@ def prepare_to_serve(registry: CollectorRegistry) -> None:
     """Not done on import: a program that only uses the client keeps its own Prometheus settings."""
     disable_created_metrics()
     ProcessCollector(registry=registry)
-    held = Gauge("stagemesh_held_bytes", "What this process holds for clients.", registry=registry)
-    held.set_function(lambda: BUDGET.held)
 
 
 def _counter(name: str, text: str, *labels: str) -> Tally:
@@ -125,3 +123,7 @@ GPU_USED = Gauge(
     "stagemesh_gpu_memory_used_bytes", "What all processes hold of a GPU.", ["gpu"], registry=WORKER
 )
 GPU_TOTAL = Gauge("stagemesh_gpu_memory_total_bytes", "A GPU's memory.", ["gpu"], registry=WORKER)
+
+_HELD = Gauge("stagemesh_held_bytes", "What this process holds for clients.", registry=WORKER)
+_HELD.set_function(lambda: BUDGET.held)
+COORDINATOR.register(_HELD)

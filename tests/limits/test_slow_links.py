@@ -67,7 +67,7 @@ def ours_sends(address, size=SIZE):
 
 def the_release_sends(address):
     """Its client has the settings of a mesh process."""
-    messages = [ConverseRequest(inputs=[{"text": "x" * 250_000}]) for _ in range(6)]
+    messages = [ConverseRequest(inputs=[{"text": "x" * 250_000}]) for _ in range(12)]
     with_params(messages[0], do="one_by_one", order=["input"])
     with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         return bool(list(MeshServiceStub(channel).Converse(iter(messages), metadata=METADATA)))
@@ -81,15 +81,11 @@ def test_slow_clients_are_served_and_cut_ones_are_noticed(tmp_path, monkeypatch)
             return stack.enter_context(contextlib.closing(Cable(target, rate, 4 * MIB)))
 
         pool = stack.enter_context(ThreadPoolExecutor(8))
-        clients = (
-            ours_reads,
-            ours_reads_its_shared_stream,
-            plain_reads,
-            ours_sends,
-            the_release_sends,
-        )
+        clients = (ours_reads, ours_reads_its_shared_stream, plain_reads, ours_sends)
         slow = [pool.submit(each, cable().address) for each in clients]
         slow.append(pool.submit(ours_sends, cable().address, 900_000))  # It goes as one message.
+        # Its own ping has five seconds, of which a window and a message take four at RATE.
+        slow.append(pool.submit(the_release_sends, cable(rate=2 * RATE).address))
         worker = replicas(mesh.client)[0].address
         slow.append(pool.submit(plain_reads_a_worker, cable(worker).address))
 

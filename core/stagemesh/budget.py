@@ -17,7 +17,9 @@ from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import KIB, MIB, MIN_BYTES_PER_SECOND
 
 # A request need not tell of less, which `max_requests` bounds, so that a token costs nothing here.
-UNCOUNTED_BYTES = 32 * KIB
+# A worker counts its queues in whole units of that size.
+UNIT_BITS = 15
+UNCOUNTED_BYTES = 1 << UNIT_BITS
 # The next piece may be as large as the last, and is not seen until it is whole.
 _SLOW_LINK_BYTES_PER_SECOND = 100 * KIB
 
@@ -96,6 +98,17 @@ class Hold:
         else:
             self.shrink(self.size - size)
 
+    def resize_or_evict(self, size: int) -> None:
+        """For a caller that cannot raise: if this hold has to go, `evict` is told."""
+        try:
+            self.resize(size)
+        except MeshError as error:
+            self.evict(error.with_traceback(None))
+
+    def add(self, size: int) -> None:
+        """The same, by a difference."""
+        self.resize_or_evict(self.size + size)
+
     def close(self) -> None:
         """Frees all of it. From then on the hold counts nothing."""
         if self.size:
@@ -154,4 +167,9 @@ def too_slow(what: str) -> MeshError:
         f"{what} stopped for {BUDGET.client_timeout:g} s, or came at under "
         f"{MIN_BYTES_PER_SECOND // KIB} KiB a second (limits.client_timeout)"
     )
+    return MeshError(StatusCode.DEADLINE_EXCEEDED, message)
+
+
+def read_nothing(seconds: float) -> MeshError:
+    message = f"the client read nothing for {seconds:g} s (limits.stall_timeout)"
     return MeshError(StatusCode.DEADLINE_EXCEEDED, message)

@@ -10,11 +10,10 @@ from typing import Any
 
 from aiohttp import web
 
-from stagemesh.budget import Hold
+from stagemesh.budget import Hold, read_nothing
 from stagemesh.errors import MeshError
 from stagemesh.limits import KIB
 from stagemesh.process.sockets import byte_counts, unsent_bytes
-from stagemesh_coordinator.mesh.served import read_nothing
 from stagemesh_coordinator.tasks.account import ACCOUNT
 
 PIECE_BYTES = 128 * KIB

@@ -35,10 +35,7 @@ class Holdings:
 
     def _count(self) -> None:
         if self._hold is not None:
-            try:
-                self._hold.resize(sum(self._sizes.values()))
-            except MeshError as error:
-                self._evict(error)
+            self._hold.resize_or_evict(sum(self._sizes.values()))
 
     def _evict(self, error: MeshError) -> None:
         self._on_evicted(ApiError.of(error))

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from stagemesh.budget import read_nothing
 from stagemesh.media import Audio
 from stagemesh.pipeline.spec import Limits
 from stagemesh.wire.waiting import first_of
@@ -24,7 +25,6 @@ from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.settings import Reply, Settings
 from stagemesh_coordinator.live.stages import Stages
 from stagemesh_coordinator.live.turns import Turns
-from stagemesh_coordinator.mesh.served import read_nothing
 from stagemesh_coordinator.tasks.bulk import size_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.patience import while_moving

@@ -178,10 +178,7 @@ class MeshRequest:
         """What waits here for a stage or for the client."""
         self._uncounted = 0
         unread = sum(self._unpaid.values()) + sum([each.held for each in self._outputs.values()])
-        try:
-            self._hold.resize(self.intake.held + unread)
-        except MeshError as error:
-            self._evict(error)
+        self._hold.resize_or_evict(self.intake.held + unread)
 
     def _evict(self, error: MeshError) -> None:
         self.finish(error)

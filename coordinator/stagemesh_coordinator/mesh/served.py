@@ -7,9 +7,8 @@ import functools
 import time
 from typing import Any
 
-from grpc import StatusCode
-
-from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
+from stagemesh.budget import read_nothing
+from stagemesh.errors import exhausted, invalid, unknown_name
 from stagemesh.pipeline.spec import Limits
 from stagemesh.urgency import LOW
 from stagemesh.v1.mesh_pb2 import PRIORITY_LOW, DescribeResponse, Priority
@@ -25,11 +24,6 @@ def most_requests(limits: Limits, priority: Priority) -> int:
     """Low priority leaves some places free, so that a batch job shuts nobody out."""
     most = limits.max_requests
     return max(1, most * 7 // 8) if priority == PRIORITY_LOW else most
-
-
-def read_nothing(seconds: float) -> MeshError:
-    message = f"the client read nothing for {seconds:g} s (limits.stall_timeout)"
-    return MeshError(StatusCode.DEADLINE_EXCEEDED, message)
 
 
 class ServedPipeline:

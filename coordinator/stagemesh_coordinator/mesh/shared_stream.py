@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from stagemesh.budget import UNCOUNTED_BYTES, Hold
+from stagemesh.budget import UNCOUNTED_BYTES, Hold, read_nothing
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MIB
@@ -24,7 +24,6 @@ from stagemesh.wire.status import to_failure
 from stagemesh.wire.waiting import first_of
 from stagemesh.wire.weighing import parse_from_client
 from stagemesh_coordinator.mesh.callers import caller_id
-from stagemesh_coordinator.mesh.served import read_nothing
 from stagemesh_coordinator.mesh.service import MeshService
 
 # Answers to refused requests need no credit, so a client that only writes could pile them up.
@@ -157,10 +156,7 @@ class _Client:
             await self._service.answer(call.request, call.traceparent, timeout, self._caller, write)
 
     def _send(self, answer: _Answer) -> None:
-        try:
-            self._unsent.grow(len(answer.payload) + CHUNK_OVERHEAD)
-        except MeshError as error:
-            self._unsent.evict(error)
+        self._unsent.add(len(answer.payload) + CHUNK_OVERHEAD)
         if not self._unsent.is_closed:
             self.link.send(answer)
 

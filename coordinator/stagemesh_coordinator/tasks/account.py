@@ -40,15 +40,7 @@ class Account:
     def counter(self) -> Callable[[int], object]:
         """A function with which a thread can add to the hold."""
         loop, hold = asyncio.get_running_loop(), self.hold
-
-        def grow(size: int) -> None:
-            if hold is not None:
-                try:
-                    hold.grow(size)
-                except MeshError as error:
-                    hold.evict(error)
-
-        return lambda size: loop.call_soon_threadsafe(grow, size)
+        return lambda size: hold and loop.call_soon_threadsafe(hold.add, size)
 
     def note_reading(self, patience: float) -> None:
         """The client is taking bytes, so a write that has waited this long has not stalled."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import grpc
 
+from stagemesh.budget import UNIT_BITS, Hold, read_nothing
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError
 from stagemesh.pacing import Steps, paced
@@ -21,7 +22,6 @@ from stagemesh.wire.chunk_checks import checks
 from stagemesh.wire.flow import CHUNK_OVERHEAD, WINDOW_BYTES, Credit, off_loop, parcel
 from stagemesh.wire.replies import Replies
 from stagemesh.wire.values import param_checks
-from stagemesh_services.worker.account import UNIT_BITS, Account
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
 from stagemesh_services.worker.params import read_params
@@ -61,10 +61,10 @@ class DirectCall:
 
     def __init__(self, context: StageContext) -> None:
         self._context, self._id = context, uuid.uuid4().hex
-        self._account = Account(self._cut)
-        self._caller = _ToCaller(self._id, self._account.add)
+        self._hold = Hold(self._cut)
+        self._caller = _ToCaller(self._id, self._hold.add)
         self._handler = asyncio.current_task()
-        self.main = context.new_task(context.stage.main, self._account.add)
+        self.main = context.new_task(context.stage.main, self._hold.add)
 
     async def run(self, request: CallRequest, call: grpc.aio.ServicerContext) -> None:
         task, caller, context = self.main, self._caller, self._context
@@ -88,7 +88,7 @@ class DirectCall:
             self._handler = None
             task.abandon()
             caller.replies.discard()
-            self._account.release()
+            self._hold.release()
 
     def _taking_input(self, request: CallRequest) -> Steps[None]:
         yield from param_checks(request.params)
@@ -108,8 +108,7 @@ class DirectCall:
     def end_if_stalled(self, now: float, limit: float) -> None:
         since = self._caller.replies.writing_since
         if since is not None and now - since > limit:
-            message = f"the client read nothing for {limit:g} s (limits.stall_timeout)"
-            self._cut(MeshError(grpc.StatusCode.DEADLINE_EXCEEDED, message))
+            self._cut(read_nothing(limit))
         elif self.main.seconds_stalled(now) > limit:
             self.abort(stalled(self._context.name, limit))
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Protocol
 
+from stagemesh.budget import UNIT_BITS
 from stagemesh.chunk import Chunk
 from stagemesh.limits import KIB
 from stagemesh.telemetry.meter import CountHeld
@@ -16,7 +17,6 @@ from stagemesh.wire import codec
 from stagemesh.wire.flow import Parcel
 from stagemesh.wire.memory.cuda_pool import CudaBlock, copies_done
 from stagemesh.wire.weighing import PLAIN_BYTES
-from stagemesh_services.worker.account import UNIT_BITS
 from stagemesh_services.worker.turns import TURN_SECONDS, loop_turn
 
 # Of a backlog: how much is read between two looks at the clock, and skipped at one go.

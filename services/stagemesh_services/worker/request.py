@@ -10,6 +10,7 @@ from functools import partial
 
 from grpc import StatusCode
 
+from stagemesh.budget import UNIT_BITS, Hold
 from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import MIB
@@ -21,7 +22,6 @@ from stagemesh.wire.flow import Inbound, Outbound
 from stagemesh.wire.link import Link
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
-from stagemesh_services.worker.account import UNIT_BITS, Account
 from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.lane import Lane
 from stagemesh_services.worker.loading import Code
@@ -42,10 +42,10 @@ class WorkerRequest:
     ):
         self.coordinator = coordinator
         self.aborted = False
-        self._account = Account(self._evict)
-        # Of the account: the chunks that are not whole yet, and what interruptions say was heard.
+        self._hold = Hold(self._evict)
+        # Of the hold: the chunks that are not whole yet, and what interruptions say was heard.
         self._partial_bytes = self._heard_bytes = 0
-        self.main = context.new_task(context.stage.main, self._account.add)
+        self.main = context.new_task(context.stage.main, self._hold.add)
         self._context = context
         self._key = frame.key
         self._opening = frame.open
@@ -79,7 +79,7 @@ class WorkerRequest:
             if self.urgency.is_heard:
                 self.main.outlet.on_slack = self._tell_slack
         if len(self._opening) >> UNIT_BITS:
-            self._account.add(len(self._opening))
+            self._hold.add(len(self._opening))
 
     def _start_task(self, task: StageTask, params: Params) -> None:
         self._tasks.append(task)
@@ -87,7 +87,7 @@ class WorkerRequest:
         task.start(self._ticket, params, self._task_done)
 
     def _transform(self, code: Code) -> StageTask:
-        task = self._context.new_task(code, self._account.add)
+        task = self._context.new_task(code, self._hold.add)
         self._start_task(task, code.params({}))
         return task
 
@@ -141,7 +141,7 @@ class WorkerRequest:
     def _count_partial(self) -> None:
         size = sum([inbound.held for inbound in self._inbound.values()])
         change, self._partial_bytes = size - self._partial_bytes, size
-        self._account.add(change)
+        self._hold.add(change)
 
     def _evict(self, error: MeshError) -> None:
         self.abort(as_mesh_error(error, self._context.name))
@@ -169,7 +169,7 @@ class WorkerRequest:
             for task in self._tasks:
                 task.interrupt(interrupt.turn, heard)
             self._heard_bytes += (size := sys.getsizeof(heard))
-            self._account.add(size)
+            self._hold.add(size)
             if self._heard_bytes > (most := self._context.max_buffer_mb) * MIB:
                 message = f"over {most} MiB of `heard` is kept for it (limits.max_buffer_mb)"
                 self._evict(exhausted(message, "interrupt"))
@@ -206,7 +206,7 @@ class WorkerRequest:
         for task in self._tasks:
             task.abandon()
         self._inbound.clear()
-        self._account.close()
+        self._hold.close()
         self._settle()
 
     def _task_done(self, error: MeshError | None) -> None:
@@ -227,7 +227,7 @@ class WorkerRequest:
             if not all(lane.ended for lane in self._lanes.values()):
                 return
             self._open_edges[0].finish(self._all_reports())
-        self._account.release()
+        self._hold.release()
         for task in self._tasks:
             for lane in task.inbox.lanes.values():
                 lane.release()

@@ -15,6 +15,8 @@ from stagemesh import Audio
 
 RATE = 24_000
 _WORDS = 40
+# A longer call could outlast the grace of an upgrade, which would rightly end it.
+_MOST_TURNS = 12
 _FATES = {"whole": 6, "interrupted": 3, "hung up": 0.5, "vanished": 0.5}
 
 
@@ -83,6 +85,7 @@ async def keep_calling(fleet, http, numbers, note):
             session = {"type": "realtime", "instructions": script(call.name, _WORDS, pause=0.01)}
             await call.socket.send_json({"type": "session.update", "session": session})
         (fate,) = random.Random(number).choices(list(_FATES), list(_FATES.values()))
+        fate = "hung up" if call.turns == _MOST_TURNS else fate
         try:
             outcome = await asyncio.wait_for(call.turn(appends, fate), DEADLINE_SECONDS)
         except TimeoutError:

@@ -110,7 +110,7 @@ class Fleet:
         self._versions.append(new)
         await self.ready(new)
         self.front = new
-        await asyncio.sleep(0.5)  # As a pod waits for its endpoint to go.
+        await asyncio.sleep(2)  # As a pod waits for its endpoint to go.
         await old.coordinator.stop()
         await asyncio.gather(*(each.stop() for each in old.workers))
 

@@ -83,8 +83,7 @@ async def coordinate(
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
         deadline = time.monotonic() + grace
-        service.leaving.set()
-        await server.send_clients_away()
+        await server.send_clients_away(service.leaving.set)
         await server.set_ready(False)
         await asyncio.gather(sessions.drain(grace), service.drain(grace))
         await first_of(server.delivered(), timeout=max(deadline - time.monotonic(), 0))

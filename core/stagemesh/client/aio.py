@@ -38,7 +38,8 @@ class AsyncStream(messages.Responses):
         self._ending = None
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
-            self._call = share(request) or stub.Generate(request, **options)
+            self._resend = lambda: stub.Generate(request, **options)
+            self._call = share(request) or self._resend()
         else:
             self._call = stub.Converse(**options)
             self._ending = Ending(self._call)
@@ -51,10 +52,12 @@ class AsyncStream(messages.Responses):
         while (chunk := self._take()) is None:
             try:
                 response = await read(self._call, self._ending)
-            except MeshError:
-                if not self._cancelled:
-                    raise
-                raise StopAsyncIteration from None
+            except MeshError as error:
+                if self._cancelled:
+                    raise StopAsyncIteration from None
+                if self._is_sent_again(error):
+                    continue
+                raise
             if response is None:
                 raise self._why_cancelled()
             if response is grpc.aio.EOF:

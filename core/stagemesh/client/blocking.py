@@ -32,7 +32,8 @@ class Stream(messages.Responses):
         super().__init__(request.request_id)
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
-            self._call = stub.Generate(request, **options)
+            self._resend = lambda: stub.Generate(request, **options)
+            self._call = self._resend()
         else:
             self._sender = _Sender(stub, request, iter(streamed), options)
             self._call = self._sender.call
@@ -49,7 +50,8 @@ class Stream(messages.Responses):
                     raise self._sender.error from None
                 if self._cancelled:
                     raise StopIteration from None
-                raise from_rpc_error(error) from None
+                if not self._is_sent_again(failure := from_rpc_error(error)):
+                    raise failure from None
         return chunk
 
     def __enter__(self) -> Self:

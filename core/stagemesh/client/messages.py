@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.channels import CLIENT_OPTIONS
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.security import TOKEN_VARIABLE, bearer, checked_token, read_token
+from stagemesh.wire.status import was_dropped
 from stagemesh.wire.values import Encoder
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ Params = Mapping[str, Mapping[str, Any]]
 
 # Half a minute of speech. One message is quicker than a stream, whose end has to be confirmed.
 WHOLE_INPUT_BYTES = MIB
+# A call's end may overtake the GOAWAY, and then the next call crosses it too.
+_MOST_RESENDS = 3
 PRIORITY_NAMES = {"low": PRIORITY_LOW, "normal": PRIORITY_UNSPECIFIED, "high": PRIORITY_HIGH}
 
 
@@ -181,6 +184,9 @@ class Responses:
         self._cancelled = False
         self._sender: Any = None
         self._first_wanted_turn = 0
+        # Makes the call anew. Only for a whole input, and until the server has said anything.
+        self._resend: Callable[[], Any] | None = None
+        self._resent = 0
 
     def cancel(self) -> None:
         """Stops the request in every stage. Iteration ends after the chunks already received."""
@@ -205,7 +211,16 @@ class Responses:
         self._first_wanted_turn = turn + 1
         return True
 
+    def _is_sent_again(self, error: MeshError) -> bool:
+        if self._resend is None or not was_dropped(error) or self._resent == _MOST_RESENDS:
+            return False
+        self._call, self._resent = self._resend(), self._resent + 1
+        if self._cancelled:  # By another thread, meanwhile.
+            self._call.cancel()
+        return True
+
     def _read(self, response: Any) -> None:
+        self._resend = None
         self._chunks.extend([codec.decode(message) for message in response.chunks])
         if response.HasField("fragment") and (whole := self._assembler.add(response.fragment)):
             self._chunks.append(codec.load(whole))

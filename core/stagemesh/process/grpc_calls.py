@@ -109,12 +109,14 @@ class Methods(grpc.GenericRpcHandler):
     def __init__(self, connection_of: Callable[[str], Connection]) -> None:
         # While it is set, a status waits for the answer before it to arrive.
         self.is_draining = False
+        self.calls_taken = 0
         self._connection_of = connection_of
         self._by_path: dict[str, tuple[Any, tuple[str, ...]]] = {}
         self._no_token = self._refusal(grpc.StatusCode.UNAUTHENTICATED, NO_TOKEN)
         self._no_method = self._refusal(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
 
     def service(self, handler_call_details: Any) -> Any:
+        self.calls_taken += 1
         handler, tokens = self._by_path.get(handler_call_details.method, (self._no_method, ()))
         if tokens:
             header = dict(handler_call_details.invocation_metadata).get("authorization", "")

@@ -27,6 +27,7 @@ from stagemesh.process.grpc_calls import Methods
 from stagemesh.process.grpc_connection import Connection
 from stagemesh.process.sockets import Borrowed, Peer, bind, has_byte_counts, peer_of, sockets_at
 from stagemesh.wire.channels import PATIENT_OPTIONS, SERVER_OPTIONS, join_address, split_address
+from stagemesh.wire.waiting import first_of
 
 # What a call may send ahead. A client's ping waits behind it, so on a slow link more would make
 # the client give us up. A worker's callers are near, or do not ping.
@@ -37,6 +38,8 @@ _ROUND_SECONDS, _SEARCH_SECONDS = 0.2, 2
 # When the port is full, this many of the newest connections are still given their moment.
 _NEWEST = 32
 _LONGEST_MS = 2**31 - 2
+# Several short looks, since on a busy loop one long one may span a single turn.
+_LULL_LOOKS, _LULL_LOOK_SECONDS, _LULL_WAIT_SECONDS = 10, 0.003, 2
 
 
 class GrpcPort:
@@ -192,7 +195,16 @@ class GrpcPort:
             working = sum(each.is_working for each in self.connections.values())
             await self._listen(self.address, max(self._room.for_grpc - working, _NEWEST), True)
             self._unwatch_listeners()
+            await first_of(self._lull(), timeout=_LULL_WAIT_SECONDS)
             self._tasks.append(asyncio.create_task(self._servers[0].stop(_LONGEST_MS // 1000)))
+
+    async def _lull(self) -> None:
+        """The core hands us one call at a time, and cancels those that it has left as it stops."""
+        quiet = 0
+        while quiet < _LULL_LOOKS:
+            taken = self.methods.calls_taken
+            await asyncio.sleep(_LULL_LOOK_SECONDS)
+            quiet = quiet + 1 if taken == self.methods.calls_taken else 0
 
     @property
     def is_busy(self) -> bool:

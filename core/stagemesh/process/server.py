@@ -22,6 +22,8 @@ __all__ = ["ListenError", "Server"]
 
 # For a request that was on its way when its client was told to go elsewhere.
 _MOMENT_SECONDS = 0.25
+# For the GOAWAY to leave. A link's word may take a quicker way.
+_GOAWAY_SECONDS = 0.05
 
 
 class Server:
@@ -88,13 +90,18 @@ class Server:
     async def set_ready(self, ready: bool) -> None:
         self._health.set_ready(ready)
 
-    async def send_clients_away(self) -> None:
-        """Tells them to use another server from now on. What they have begun goes on."""
+    async def send_clients_away(self, tell_links: Callable[[], None]) -> None:
+        """Tells them to use another server from now on. What they have begun goes on.
+
+        A client that leaves its link makes plain calls, which must not cross the GOAWAY.
+        """
         grpc, http = self._grpc, self._http
         grpc.methods.is_draining = http.is_draining = True
         connections: list[Idle] = [*grpc.connections.values(), *http.connections]
         if any(each.is_trusted for each in connections):
             await grpc.send_clients_away()
+            await asyncio.sleep(_GOAWAY_SECONDS)
+            tell_links()
             await asyncio.sleep(_MOMENT_SECONDS)
             http.close_unused()
 

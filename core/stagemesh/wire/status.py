@@ -18,6 +18,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode if code is not grpc.St
 # Clients drop trailers over 8 KiB. The message is in them twice, once percent-encoded.
 _MAX_MESSAGE_BYTES = 1200
 _MAX_PARAM_BYTES = 200
+_DROPPED = "the server dropped the call, as one that is stopping may; send it again"
 
 
 def _clipped(message: object, most: int = _MAX_MESSAGE_BYTES) -> str:
@@ -62,7 +63,15 @@ async def abort(context: grpc.aio.ServicerContext, error: MeshError) -> NoReturn
     await context.abort(error.code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
+def was_dropped(error: MeshError) -> bool:
+    """So ends a call that has crossed a GOAWAY, and that no handler has seen."""
+    return error.message == _DROPPED and not error.stage
+
+
 def from_rpc_error(error: grpc.RpcError) -> MeshError:
+    # The core's own word. A status of ours has a sentence.
+    if error.code() is grpc.StatusCode.CANCELLED and error.details() == "CANCELLED":
+        return MeshError(grpc.StatusCode.UNAVAILABLE, _DROPPED)
     at_fault: dict[str, str] = {}
     retry_after = None
     info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()

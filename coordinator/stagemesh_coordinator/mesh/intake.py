@@ -15,6 +15,7 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.chunk_checks import checks
 from stagemesh.wire.flow import Outbound
 from stagemesh.wire.tensors import Bytes
+from stagemesh.wire.weighing import PLAIN_BYTES
 
 _MOST_NAMED = 32
 
@@ -62,9 +63,10 @@ class Intake:
         for edge in edges:
             if (outbound := self.outbound.get(edge.target)) is not None:
                 only = edge.only if not to or edge.target in to else ()
-                if only is None or (attached and _takes_all(only, chunk)):
+                if only is None or (len(payload) > PLAIN_BYTES and _takes_all(only, chunk)):
                     outbound.put(payload)
                 elif (part := codec.select(chunk, only)) is not None:
+                    yield
                     if attached and codec.has_attachments(part):
                         part = codec.select(codec.parse(payload), only) or part
                     outbound.put(part.SerializeToString())
@@ -88,9 +90,12 @@ def _keys_taken(only: Collection[str], chunk: Chunk) -> int:
 
 
 def _takes_all(only: Collection[str], chunk: Chunk) -> bool:
+    """Whether `select` would only copy it, which cannot be paused."""
+    if chunk.finish_reason or not (fields := _fields(chunk)):
+        return False
     return all(
         name in only or (name == "data" and _keys_taken(only, chunk) == len(chunk.data))
-        for name in _fields(chunk)
+        for name in fields
     )
 
 

@@ -7,6 +7,7 @@ stands for another machine. The mesh has its default limits and 1,024 descriptor
 
 import argparse
 import asyncio
+import gc
 import multiprocessing
 import os
 import resource
@@ -78,6 +79,7 @@ async def measure(names, rounds, seconds):
         async with running(folder, 1, {}) as fleet:
             requests = Requests(fleet)
             await p99_ms(requests, 2, Counter())
+            gc.freeze()  # Or this process's own collections would count as the mesh's delays.
             for _ in range(rounds):
                 for at, name in enumerate(names):
                     if not at % 4:

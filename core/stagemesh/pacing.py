@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Awaitable, Generator
 from time import perf_counter
 from typing import TypeVar
 
@@ -53,3 +54,41 @@ async def rest() -> float:
         began = perf_counter()
         await asyncio.sleep(_REST_SECONDS)
         return perf_counter() - began
+
+
+class Turns:
+    """Lets one client's short jobs go `at_once` in each turn of the loop, in their order.
+
+    A burst of them then holds up nobody else, and loses no time on a loop that is otherwise idle.
+    """
+
+    def __init__(self, at_once: int) -> None:
+        self._at_once = self._left = at_once
+        self._waiting = deque[asyncio.Future[None]]()
+
+    async def wait(self) -> None:
+        if self._left:
+            self._take()
+        else:
+            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+
+    async def waiting_if_cancelled(self, work: Awaitable[None]) -> None:
+        """What follows a cancellation is a job too, and they may come by the hundred."""
+        try:
+            await work
+        except asyncio.CancelledError:
+            await self.wait()
+            raise
+
+    def _take(self) -> None:
+        self._left -= 1
+        if not self._left:
+            asyncio.get_running_loop().call_soon(self._renew)
+
+    def _renew(self) -> None:
+        self._left = self._at_once
+        while self._waiting and self._left:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                self._take()

@@ -144,6 +144,29 @@ def test_a_shared_stream_that_grants_credit_but_never_reads_is_ended(mesh):
     assert "read nothing" in details
 
 
+def test_a_shared_streams_message_may_have_so_many_frames_and_no_more(mesh):
+    def answer_after(count):
+        last = Frame(key=1, call={"request": asking(GenerateRequest)})
+        talk.say(LinkRequest(frames=[*[Frame(key=2)] * (count - 1), last]))
+        return next(each for each in call if any(frame.end for frame in each.frames))
+
+    talk = Talk()
+    talk.say(LinkRequest(hello=Hello(source="input")))
+    call = StageServiceStub(mesh.channel).Link(iter(talk), timeout=60)
+    assert not answer_after(65_536).frames[-1].HasField("failure")
+    with pytest.raises(grpc.RpcError, match="more than 65536 frames"):
+        answer_after(65_537)
+    talk.end()
+    assert call.code() is StatusCode.INVALID_ARGUMENT
+
+
+def test_a_request_may_name_so_many_outputs_and_no_more(mesh):
+    assert texts(mesh.client.generate("once", outputs=["a"] * 1024)) == ["once"]
+    code, details = refusal(mesh.stub.Generate(GenerateRequest(outputs=["a"] * 1025)))
+    assert code is StatusCode.INVALID_ARGUMENT
+    assert "at most 1024 outputs" in details
+
+
 def nested(*numbers, inner):
     """`inner` inside length-delimited fields, the outermost first."""
     for number in reversed(numbers):

@@ -171,7 +171,8 @@ class MeshRequest:
             parsed.grow(len(payload))
             rest, attached = splice.split(payload)
             parsed.grow((yield from weigh(Chunk, rest)))
-            yield from self.intake.putting(payload, codec.parse(rest), attached)
+            yield from codec.parsing(chunk := Chunk(), rest)
+            yield from self.intake.putting(payload, chunk, attached)
         self._count_held()
 
     def _count_held(self) -> None:
@@ -224,13 +225,13 @@ class MeshRequest:
                 outbound.discard()
                 if not ended:
                     outbound.finish()
+        has_grown = False
         if (inbound := self._outputs.get(name)) is not None:
             parcels = inbound.unpack(frame)
             self._unpaid[name] += sum([parcel[2] for parcel in parcels])
             self.replies.put([parcel[0] for parcel in parcels])
-            if self._unpaid[name] > UNCOUNTED_BYTES or (not parcels and inbound.held):
-                self._count_held()
-        if self._hold.size:
+            has_grown = self._unpaid[name] > UNCOUNTED_BYTES or (not parcels and inbound.held > 0)
+        if has_grown or self._hold.size:
             self._count_held()
         if self.is_over:
             return
@@ -268,7 +269,8 @@ class MeshRequest:
         if self._feeding is not None:
             self._feeding.cancel()
         if self._at_gate:
-            keeper, ticket = self._at_gate
+            # The ticket refers to us, so both would wait for the GC, whose pauses hit everyone.
+            (keeper, ticket), self._at_gate = self._at_gate, None
             keeper.leave(ticket)
         if error is not None and not self.route:
             self._membership.recorder.status(error)

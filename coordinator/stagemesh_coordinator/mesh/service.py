@@ -19,7 +19,8 @@ from prometheus_client import generate_latest
 
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MAX_OUTPUTS, MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
-from stagemesh.pacing import Steps, paced
+from stagemesh.pacing import Steps, Turns, paced
+from stagemesh.process.grpc_calls import Call
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import GenerateRequest
 from stagemesh.v1.stage_pb2 import Open
@@ -32,8 +33,6 @@ from stagemesh_coordinator.mesh.streamed_input import StreamedInput
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
 from stagemesh_coordinator.recording import Exposed, Recorder
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
-
-Context = grpc.aio.ServicerContext
 
 # A client's clock runs out a little before ours, since ours starts when the request arrives.
 _CLOCK_SLACK_SECONDS = 0.05
@@ -53,8 +52,8 @@ class MeshService:
         # From a random start, so that coordinators which share a worker do not collide.
         self._keys = itertools.count(secrets.randbits(63) + 1)
 
-    async def generate(self, request: GenerateRequest, context: Context) -> None:
-        await self.answer(request, *_call_details(context), context.write)
+    async def generate(self, request: GenerateRequest, context: Call) -> None:
+        await self.answer(request, *_call_details(context), context.write, context.turns)
 
     async def answer(
         self,
@@ -63,20 +62,21 @@ class MeshService:
         timeout: float | None,
         caller: int,
         write: Callable[[Any], Awaitable[None]],
+        turns: Turns,
     ) -> None:
         await self._check_params(request)
         with self.admitted(request, traceparent, timeout, caller) as call:
             call.put_whole_input(request.inputs)
-            await call.replies.deliver(write)
+            await turns.waiting_if_cancelled(call.replies.deliver(write))
 
-    async def converse(self, requests: Any, context: Context) -> None:
+    async def converse(self, requests: Any, context: Call) -> None:
         first = await context.read()
         if first is grpc.aio.EOF:
             raise invalid("the stream ended before its first message")
         await self._check_params(first)
         with self.admitted(first, *_call_details(context)) as call:
             call.feed(StreamedInput(call, context).feed(first))
-            await call.replies.deliver(context.write)
+            await context.turns.waiting_if_cancelled(call.replies.deliver(context.write))
 
     async def _check_params(self, request: Opening) -> None:
         """Params that the coordinator writes itself need only their size checked."""
@@ -88,7 +88,7 @@ class MeshService:
             raise
 
     async def cancel(
-        self, request: mesh_pb2.CancelRequest, context: Context
+        self, request: mesh_pb2.CancelRequest, context: Call
     ) -> mesh_pb2.CancelResponse:
         call = self._calls.get(request.request_id)
         if call is not None:
@@ -96,7 +96,7 @@ class MeshService:
         return mesh_pb2.CancelResponse(cancelled=call is not None)
 
     async def describe(
-        self, request: mesh_pb2.DescribeRequest, context: Context | None = None
+        self, request: mesh_pb2.DescribeRequest, context: Call | None = None
     ) -> mesh_pb2.DescribeResponse:
         # With no name it has to answer, since this is where a client learns the names.
         served = self.served if request.model else self.served[:1]
@@ -218,6 +218,6 @@ def _all_param_checks(request: Opening) -> Steps[None]:
         yield
 
 
-def _call_details(context: Context) -> tuple[str, float | None, int]:
+def _call_details(context: Call) -> tuple[str, float | None, int]:
     headers: Any = context.invocation_metadata() or ()
     return dict(headers).get("traceparent", ""), context.time_remaining(), caller_id(context.peer())

@@ -16,13 +16,14 @@ from stagemesh.budget import UNCOUNTED_BYTES, Hold, read_nothing
 from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MIB
+from stagemesh.pacing import Turns
 from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Failure, Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
+from stagemesh.wire.parsing import parse_from_client
 from stagemesh.wire.signal import Signal
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.waiting import first_of
-from stagemesh.wire.weighing import parse_from_client
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.service import MeshService
 
@@ -31,6 +32,8 @@ _MAX_BACKLOG = 100_000
 # A client can grant credit for what it has not read, so this holds its requests back as well.
 _MAX_UNSENT_BYTES = 4 * MIB
 _QUIET_SECONDS = 0.2
+# Enough to share the messages to the stages, which is what makes them cheap.
+_CALLS_AT_ONCE = 16
 
 
 class ClientLinks:
@@ -68,6 +71,7 @@ class _Client:
         self._caller = caller
         self._calls: dict[int, tuple[asyncio.Task[None], Credit]] = {}
         self._unsent = unsent
+        self._turns = Turns(_CALLS_AT_ONCE)
         self._has_sent = self._has_called = False
         self._sent = Signal()
 
@@ -135,6 +139,7 @@ class _Client:
                 self._send(_Answer(self, key, payload))
 
         try:
+            await self._turns.wait()
             if len(data) <= UNCOUNTED_BYTES:
                 await self._answer(ClientCall.FromString(data), write)
             else:
@@ -153,7 +158,9 @@ class _Client:
     async def _answer(self, call: ClientCall, write: Callable[[Any], Awaitable[None]]) -> None:
         timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
         async with contextlib.nullcontext() if timeout is None else asyncio.timeout(timeout):
-            await self._service.answer(call.request, call.traceparent, timeout, self._caller, write)
+            await self._service.answer(
+                call.request, call.traceparent, timeout, self._caller, write, self._turns
+            )
 
     def _send(self, answer: _Answer) -> None:
         self._unsent.add(len(answer.payload) + CHUNK_OVERHEAD)

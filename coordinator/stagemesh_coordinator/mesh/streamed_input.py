@@ -10,6 +10,7 @@ import grpc
 from stagemesh.budget import Hold, steadily
 from stagemesh.errors import invalid
 from stagemesh.pacing import Steps, paced
+from stagemesh.process.grpc_calls import Call
 from stagemesh.v1.mesh_pb2 import ConverseRequest
 from stagemesh.wire.fragments import Assembler
 from stagemesh_coordinator.mesh.request import MeshRequest
@@ -18,7 +19,7 @@ _OPENING_ONLY = ("outputs", "params", "request_id", "entry", "model", "priority"
 
 
 class StreamedInput:
-    def __init__(self, call: MeshRequest, context: grpc.aio.ServicerContext) -> None:
+    def __init__(self, call: MeshRequest, context: Call) -> None:
         self._call = call
         self._context = context
         self._assembler = Assembler()

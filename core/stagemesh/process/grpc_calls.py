@@ -16,10 +16,11 @@ from google.protobuf.message import DecodeError
 from stagemesh.budget import Hold
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import KIB
+from stagemesh.pacing import Turns
 from stagemesh.process.grpc_connection import CallState, Connection
+from stagemesh.wire.parsing import parse_from_client
 from stagemesh.wire.security import NO_TOKEN, is_authorized
 from stagemesh.wire.status import abort
-from stagemesh.wire.weighing import parse_from_client
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
 
@@ -57,6 +58,10 @@ class Call(CallState):
         # The task goes on after the handler, until the status has left.
         task.add_done_callback(self._forget)
 
+    @property
+    def turns(self) -> Turns:
+        return self._connection.turns
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
 
@@ -82,6 +87,7 @@ class Call(CallState):
             raise _malformed(error) from None
         if is_first:
             self._first_cost = hold.size
+            await connection.turns.wait()
         return message
 
     def write(self, message: Any) -> Awaitable[None]:

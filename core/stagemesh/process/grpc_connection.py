@@ -13,6 +13,7 @@ from typing import Any
 from stagemesh.budget import BUDGET, Hold, too_slow
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import KIB, MAX_MESSAGE_BYTES, MIB, MIN_BYTES_PER_SECOND
+from stagemesh.pacing import Turns
 from stagemesh.process.sockets import Borrowed, byte_counts, unsent_bytes
 from stagemesh.wire.channels import PATIENCE_SECONDS, SILENCE_SECONDS
 
@@ -78,6 +79,7 @@ class Connection:
         # It carries a link from another process of the mesh.
         self.is_peer = False
         self.used_at = time.monotonic()
+        self.turns = Turns(at_once=1)
         self.received = 0
         # Since the last look: the bytes of whole messages, and the calls that began.
         self.explained = self.begun = 0

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from stagemesh.chunk import CONTENT_FIELDS, Chunk, Message, Part, has_media
-from stagemesh.errors import invalid
+from stagemesh.errors import MeshError, invalid
 from stagemesh.limits import MIB
 from stagemesh.media import Audio, Image
+from stagemesh.pacing import Steps
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import splice, tensors, weighing
 from stagemesh.wire.chunk_checks import DISAGREES, PARTS_TWICE, checks, kind_of
-from stagemesh.wire.values import Decoder, Encoder, PoliteDecoder, tensors_in
+from stagemesh.wire.parsing import merging
+from stagemesh.wire.values import REST_SECONDS, Decoder, Encoder, PoliteDecoder, tensors_in
 
 
 def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
@@ -186,7 +189,19 @@ def parse(payload: splice.Payload) -> chunk_pb2.Chunk:
     try:
         return chunk_pb2.Chunk.FromString(payload)  # type: ignore[arg-type]
     except DecodeError as error:
-        raise invalid(f"the bytes are not a Chunk: {error}") from None
+        raise _not_a_chunk(error) from None
+
+
+def parsing(message: chunk_pb2.Chunk, payload: splice.Payload) -> Steps[None]:
+    """Into an empty `message`, for a chunk that may have very many fields."""
+    try:
+        yield from merging(message, payload)
+    except DecodeError as error:
+        raise _not_a_chunk(error) from None
+
+
+def _not_a_chunk(error: DecodeError) -> MeshError:
+    return invalid(f"the bytes are not a Chunk: {error}")
 
 
 def outline(payload: splice.Payload) -> chunk_pb2.Chunk:
@@ -198,14 +213,18 @@ def load(
     payload: splice.Payload,
     attached: Sequence[tensors.Bytes] = (),
     as_torch: bool = False,
-    decoder: type[Decoder] = Decoder,
+    politely: bool = False,
 ) -> Chunk:
-    """Parses and decodes."""
+    """Parses and decodes. `politely` is for a thread, which then lets go of the GIL often."""
     payload, views = splice.split(payload, len(attached) + 1)
     if views:
         # Copies, because a view may be read-only and is seldom aligned.
         attached = [*attached, *(view.copy() for view in views)]
-    return decode(parse(payload), attached, as_torch, decoder)
+    if not politely:
+        return decode(parse(payload), attached, as_torch)
+    for _ in parsing(message := chunk_pb2.Chunk(), payload):
+        time.sleep(REST_SECONDS)
+    return decode(message, attached, as_torch, PoliteDecoder)
 
 
 def is_slow_to_load(payload: splice.Payload) -> bool:
@@ -218,7 +237,7 @@ async def load_aside(
     """Keeps the event loop free, where `load` would not."""
     if not is_slow_to_load(payload):
         return load(payload, attached, as_torch)
-    return await asyncio.to_thread(load, payload, attached, as_torch, PoliteDecoder)
+    return await asyncio.to_thread(load, payload, attached, as_torch, politely=True)
 
 
 def check(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> None:

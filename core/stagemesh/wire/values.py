@@ -18,7 +18,7 @@ from stagemesh.wire import tensors
 # From this size on, shared memory beats copying a tensor into a message.
 DETACH_BYTES = 64 * KIB
 
-_VALUES_PER_REST, _REST_SECONDS = 256, 0.0005
+_VALUES_PER_REST, REST_SECONDS = 256, 0.0005
 _COMPOUND = ("tensor_value", "list_value", "map_value")
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING}"
 
@@ -128,7 +128,7 @@ class PoliteDecoder(Decoder):
     def _step(self) -> None:
         self._count += 1
         if not self._count % _VALUES_PER_REST:
-            time.sleep(_REST_SECONDS)
+            time.sleep(REST_SECONDS)
 
 
 def checked_data(message: Tensor, attached: Sequence[tensors.Bytes] = ()) -> bytes | tensors.Bytes:

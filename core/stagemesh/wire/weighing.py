@@ -1,7 +1,7 @@
 """Counts the fields of a client's message before protobuf parses it.
 
 Two bytes can stand for a whole value, so a message's size says little of the memory and the time
-that it will take, and a parse cannot be paused or limited once it has begun.
+that it will take, and a parse cannot be limited once it has begun.
 """
 
 from __future__ import annotations
@@ -9,20 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from stagemesh.budget import Hold
 from stagemesh.errors import exhausted
 from stagemesh.limits import KIB, MAX_FIELDS
-from stagemesh.pacing import Steps, paced
-
-Parsed = TypeVar("Parsed", bound=Message)
+from stagemesh.pacing import Steps
 
 # Protobuf parses this much in about a millisecond, whatever is in it.
-_LIGHT_BYTES = 64 * KIB
+LIGHT_BYTES = 64 * KIB
 _BYTES_PER_FIELD = 32
 _PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
@@ -40,18 +37,10 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _TEXT = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
 
-async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Parsed:
-    """`hold` grows by what the message takes. Raises MeshError, or DecodeError."""
-    hold.grow(len(data))
-    if len(data) > _LIGHT_BYTES:
-        hold.grow(await paced(weigh(kind, data)))
-    return kind.FromString(data)
-
-
 def weigh(kind: type[Message], data: bytes | memoryview) -> Steps[int]:
     """About how much more than its bytes the message takes once it is parsed. Refuses too much."""
     count = 0
-    for count in _running_count(kind, data) if len(data) > _LIGHT_BYTES else ():
+    for count in _running_count(kind, data) if len(data) > LIGHT_BYTES else ():
         if count > MAX_FIELDS:
             raise exhausted(_TOO_MANY)
         yield
@@ -75,20 +64,13 @@ def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[in
         fields += 1
         if not fields % _FIELDS_PER_STEP:
             yield fields + packed_bytes // _PACKED_BYTES_PER_FIELD
-        tag, at = _varint(data, at, end)
-        wire_type = tag & 7
-        if wire_type == _LENGTH_DELIMITED:
-            size, at = _varint(data, at, end)
-            size, inner = min(size, end - at), contents.get(tag >> 3)
-            if inner is None or inner is int:
-                at += size
-                packed_bytes += size if inner else 0
+        tag, middle, at = read_field(data, at, end)
+        if tag & 7 == _LENGTH_DELIMITED and (inner := contents.get(tag >> 3)):
+            if inner is int:
+                packed_bytes += min(at, end) - middle
             else:
-                inside.append((_contents(inner), at + size))
-        elif wire_type == _VARINT:
-            at = _varint(data, at, end)[1]
-        else:
-            at += _FIXED_SIZES.get(wire_type, 0)
+                inside.append((_contents(inner), min(at, end)))
+                at = middle
     yield fields + packed_bytes // _PACKED_BYTES_PER_FIELD
 
 
@@ -100,6 +82,17 @@ def _contents(descriptor: Any) -> dict[int, Any]:
         for field in descriptor.fields
         if field.message_type or (field.is_repeated and field.type not in _TEXT)
     }
+
+
+def read_field(data: bytes | memoryview, at: int, end: int) -> tuple[int, int, int]:
+    """Its tag, the start of its content, and its end, which it may claim to be past `end`."""
+    tag, at = _varint(data, at, end)
+    if tag & 7 == _LENGTH_DELIMITED:
+        size, at = _varint(data, at, end)
+        return tag, at, at + size
+    if tag & 7 == _VARINT:
+        return tag, at, _varint(data, at, end)[1]
+    return tag, at, at + _FIXED_SIZES.get(tag & 7, 0)
 
 
 def _varint(data: bytes | memoryview, at: int, end: int) -> tuple[int, int]:

@@ -82,8 +82,8 @@ async def coordinate(
 
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
-        deadline = time.monotonic() + grace
         await server.send_clients_away(service.leaving.set)
+        deadline = time.monotonic() + grace
         await server.set_ready(False)
         await asyncio.gather(sessions.drain(grace), service.drain(grace))
         await first_of(server.delivered(), timeout=max(deadline - time.monotonic(), 0))

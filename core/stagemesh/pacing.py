@@ -57,38 +57,42 @@ async def rest() -> float:
 
 
 class Turns:
-    """Lets one client's short jobs go `at_once` in each turn of the loop, in their order.
+    """Lets one client's short jobs through in their order, a few in each turn of the loop.
 
     A burst of them then holds up nobody else, and loses no time on a loop that is otherwise idle.
     """
 
-    def __init__(self, at_once: int) -> None:
-        self._at_once = self._left = at_once
-        self._waiting = deque[asyncio.Future[None]]()
+    def __init__(self) -> None:
+        self._left = 1.0
+        self._waiting = deque[tuple[asyncio.Future[None], float]]()
 
-    async def wait(self) -> None:
-        if self._left:
-            self._take()
-        else:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
-            await turn
+    async def wait(self, share: float = 1) -> None:
+        """The job takes that `share` of a turn."""
+        if self._left <= 0:
+            self._waiting.append((turn := asyncio.get_running_loop().create_future(), share))
+            return await turn
+        self._left -= share
+        if self._left <= 0:
+            self._end_turn()
 
-    async def waiting_if_cancelled(self, work: Awaitable[None]) -> None:
+    async def waiting_if_cancelled(self, work: Awaitable[None], share: float = 1) -> None:
         """What follows a cancellation is a job too, and they may come by the hundred."""
         try:
             await work
         except asyncio.CancelledError:
-            await self.wait()
+            await self.wait(share)
             raise
 
-    def _take(self) -> None:
-        self._left -= 1
-        if not self._left:
-            asyncio.get_running_loop().call_soon(self._renew)
+    def _end_turn(self) -> None:
+        self._left = 0
+        asyncio.get_running_loop().call_soon(self._begin_turn)
 
-    def _renew(self) -> None:
-        self._left = self._at_once
-        while self._waiting and self._left:
-            if not (turn := self._waiting.popleft()).done():
+    def _begin_turn(self) -> None:
+        self._left = 1
+        while self._waiting and self._left > 0:
+            turn, share = self._waiting.popleft()
+            if not turn.done():
                 turn.set_result(None)
-                self._take()
+                self._left -= share
+        if self._left < 1:  # Or a newcomer could run before those who have just been woken.
+            self._end_turn()

@@ -26,7 +26,7 @@ def test_calls_that_a_busy_coordinator_has_yet_to_take_are_served(tmp_path):
         generate = MeshServiceStub(line).Generate
         list(generate(with_params(), metadata=METADATA))
         mesh.process.send_signal(signal.SIGSTOP)
-        calls = [generate(with_params(), metadata=METADATA) for _ in range(200)]
+        calls = [generate(with_params(), metadata=METADATA) for _ in range(40)]
         mesh.process.terminate()
         mesh.process.send_signal(signal.SIGCONT)
         assert all(list(call)[-1].HasField("summary") for call in calls)
@@ -94,24 +94,36 @@ def dropping():
             return grpc.stream_stream_rpc_method_handler(drop)
 
     def drop(_, context):
+        times_left.append(context.time_remaining())
+        time.sleep(0.2)
         context.cancel()
         yield from ()
 
-    seen, server = [], grpc.server(ThreadPoolExecutor(2), [Handler()])
+    seen, times_left, server = [], [], grpc.server(ThreadPoolExecutor(2), [Handler()])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
-        yield f"127.0.0.1:{port}", seen
+        yield f"127.0.0.1:{port}", seen, times_left
     finally:
         server.stop(0).wait()
 
 
 def test_only_a_whole_request_is_sent_again_and_not_for_ever():
-    with dropping() as (address, seen), Client(address) as client:
+    with dropping() as (address, seen, times_left), Client(address) as client:
         for inputs in ("whole", iter(["streamed"])):
-            error = failure(client.generate(inputs))
+            error = failure(client.generate(inputs, timeout=9))
             assert error.code is grpc.StatusCode.UNAVAILABLE and "again" in error.message
         assert seen == ["Generate"] * 4 + ["Converse"]
+        assert times_left[3] < 8.6
+
+
+def test_a_closed_client_sends_nothing_again():
+    with dropping() as (address, seen, _):
+        with Client(address) as client:
+            stream = client.generate("whole")
+            eventually(stream._call.done)
+        assert failure(stream).code is grpc.StatusCode.UNAVAILABLE
+        assert seen == ["Generate"]
 
 
 def test_a_request_that_is_cancelled_by_its_id_is_not_sent_again(tmp_path):

@@ -21,13 +21,17 @@ def transport(request, monkeypatch):
     monkeypatch.setenv("STAGEMESH_SAME_HOST", request.param)
 
 
+async def warm(client):
+    while not isinstance((stream := client.generate("warm"))._call, SharedCall):
+        await whole(stream)
+
+
 def run(mesh, scenario):
     """Gives the scenario a way to start requests, once the shared stream is up."""
 
     async def main():
         async with AsyncClient(mesh.address) as client, asyncio.timeout(120):
-            while not isinstance((stream := client.generate("warm"))._call, SharedCall):
-                await whole(stream)
+            await warm(client)
             await scenario(
                 lambda timeout=None, **params: client.generate(
                     "x", params={"a": params}, timeout=timeout
@@ -84,6 +88,19 @@ def test_ending_a_request_stops_its_stage(mesh, tmp_path, how):
     run(mesh, scenario)
     eventually(lambda: events(log)[-1] == "cancelled")
     assert metric(mesh, "stagemesh_stage_requests_total", outcome=outcome) > before
+
+
+def test_a_cancel_finds_the_last_request_of_a_burst(mesh):
+    async def main():
+        async with AsyncClient(mesh.address) as client, asyncio.timeout(120):
+            await warm(client)
+            first = client.generate("its answer shows that the burst has arrived")
+            burst = [client.generate("", params={"a": {"do": "sleep"}}) for _ in range(500)]
+            await whole(first)
+            assert await client.cancel(burst[-1].request_id)
+            assert (await error_of(burst[-1])).code is StatusCode.CANCELLED
+
+    asyncio.run(main())
 
 
 def test_an_unread_request_pauses_and_holds_up_no_other(mesh, tmp_path):

@@ -78,6 +78,8 @@ def test_random_requests_and_two_of_them_joined():
         field(1, b"no value, but long"),
         field(1, b"first") + field(2, value([1] * 20)) + field(1, b"second") + field(2, value([2])),
         field(1, b"x") + field(2, value(7)) + field(2, value({"a": [1] * 20})),
+        field(2, value([1] * 20)) + field(2, value(7)) + field(2, value([2])),
+        field(1, b"unknown field") + field(2, value([1] * 20)) + b"\x18\x01",
     ],
 )
 def test_entries_as_no_library_writes_them(entry):
@@ -101,11 +103,20 @@ def test_what_protobuf_refuses_is_refused():
     assert refused > 200
 
 
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("tag", [b"\xba" + b"\x80" * 5 + b"\x00", b"\x02"])
+def test_a_large_field_with_a_tag_that_protobuf_refuses(tag):
+    data = tag + field(7, field(2, value([1] * 20)))[1:]
+    for parse in (pb.Chunk.FromString, lambda data: in_pieces(pb.Chunk, data)):
+        with pytest.raises(DecodeError):
+            parse(data)
+
+
 def test_pieces_do_not_add_up_to_a_greater_depth():
     nested = value([1] * 20_000)
     for _ in range(2000):
         nested = field(2, field(1, nested))
-    with pytest.raises(MeshError, match="not a Chunk"):
+    with pytest.raises(MeshError, match="too deeply nested"):
         codec.load(field(7, field(2, nested)), politely=True)
 
 

@@ -69,9 +69,10 @@ def test_a_chunk_of_many_values_loads_the_same_off_the_loop():
     assert asyncio.run(codec.load_aside(data)) == codec.load(data)
 
 
-def test_counting_stops_at_a_depth_that_protobuf_refuses():
+def test_a_depth_that_protobuf_refuses_is_refused_before_anything_goes_uncounted():
     """Each level would cost far more than its bytes, outside the budget."""
     endless = b"\xff\xff\xff\x7f"
     value_in_list = b"\x12" + endless + b"\x0a" + endless
     data = PADDING + b"\x3a" + endless + b"\x12" + endless + value_in_list * 5000
-    assert weight(data) < 10_000
+    with pytest.raises(MeshError, match="too deeply nested"):
+        weight(data)

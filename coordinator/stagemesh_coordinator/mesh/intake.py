@@ -91,9 +91,8 @@ def _keys_taken(only: Collection[str], chunk: Chunk) -> int:
 
 def _takes_all(only: Collection[str], chunk: Chunk) -> bool:
     """Whether `select` would only copy it, which cannot be paused."""
-    if chunk.finish_reason or not (fields := _fields(chunk)):
-        return False
-    return all(
+    fields = _fields(chunk)
+    return bool(fields) and all(
         name in only or (name == "data" and _keys_taken(only, chunk) == len(chunk.data))
         for name in fields
     )

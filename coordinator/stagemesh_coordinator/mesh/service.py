@@ -63,11 +63,12 @@ class MeshService:
         caller: int,
         write: Callable[[Any], Awaitable[None]],
         turns: Turns,
+        share: float = 1,
     ) -> None:
         await self._check_params(request)
         with self.admitted(request, traceparent, timeout, caller) as call:
             call.put_whole_input(request.inputs)
-            await turns.waiting_if_cancelled(call.replies.deliver(write))
+            await turns.waiting_if_cancelled(call.replies.deliver(write), share)
 
     async def converse(self, requests: Any, context: Call) -> None:
         first = await context.read()

@@ -17,6 +17,7 @@ from stagemesh.chunk import CLIENT
 from stagemesh.errors import MeshError, exhausted, invalid
 from stagemesh.limits import MIB
 from stagemesh.pacing import Turns
+from stagemesh.process.grpc_calls import Call
 from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Failure, Frame, Hello
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
@@ -32,8 +33,8 @@ _MAX_BACKLOG = 100_000
 # A client can grant credit for what it has not read, so this holds its requests back as well.
 _MAX_UNSENT_BYTES = 4 * MIB
 _QUIET_SECONDS = 0.2
-# Enough to share the messages to the stages, which is what makes them cheap.
-_CALLS_AT_ONCE = 16
+# Of a turn. These calls share their messages to the stages, which is what makes them cheap.
+_SHARE = 1 / 16
 
 
 class ClientLinks:
@@ -43,7 +44,7 @@ class ClientLinks:
         self._service = service
         self._shortcuts = 0
 
-    async def link(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
+    async def link(self, requests: Any, context: Call) -> None:
         first = await context.read()
         if first is grpc.aio.EOF:
             raise invalid("a link starts with a hello")
@@ -53,8 +54,8 @@ class ClientLinks:
         hello = Hello(shortcut=first.hello.shortcut if is_short else None)
         limit = max(each.pipeline.limits.stall_timeout for each in self._service.served)
         with Hold() as unsent:
-            # The same caller as for the plain calls on this connection.
-            client = _Client(self._service, caller_id(context.peer()), unsent)
+            # As for the plain calls on this connection, so that a Cancel overtakes no request.
+            client = _Client(self._service, caller_id(context.peer()), context.turns, unsent)
             self._shortcuts += is_short
             try:
                 serving = client.link.accept(context, hello, lambda: False)
@@ -65,13 +66,13 @@ class ClientLinks:
 
 
 class _Client:
-    def __init__(self, service: MeshService, caller: int, unsent: Hold) -> None:
+    def __init__(self, service: MeshService, caller: int, turns: Turns, unsent: Hold) -> None:
         self.link = Link(CLIENT, self._receive)
         self._service = service
         self._caller = caller
         self._calls: dict[int, tuple[asyncio.Task[None], Credit]] = {}
         self._unsent = unsent
-        self._turns = Turns(_CALLS_AT_ONCE)
+        self._turns = turns
         self._has_sent = self._has_called = False
         self._sent = Signal()
 
@@ -139,7 +140,7 @@ class _Client:
                 self._send(_Answer(self, key, payload))
 
         try:
-            await self._turns.wait()
+            await self._turns.wait(_SHARE)
             if len(data) <= UNCOUNTED_BYTES:
                 await self._answer(ClientCall.FromString(data), write)
             else:
@@ -159,7 +160,7 @@ class _Client:
         timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
         async with contextlib.nullcontext() if timeout is None else asyncio.timeout(timeout):
             await self._service.answer(
-                call.request, call.traceparent, timeout, self._caller, write, self._turns
+                call.request, call.traceparent, timeout, self._caller, write, self._turns, _SHARE
             )
 
     def _send(self, answer: _Answer) -> None:

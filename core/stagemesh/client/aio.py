@@ -38,8 +38,10 @@ class AsyncStream(messages.Responses):
         self._ending = None
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
-            self._resend = lambda: stub.Generate(request, **options)
-            self._call = share(request) or self._resend()
+            self._call = share(request)
+            if self._call is None:
+                self._resend = messages.Resend(stub.Generate, request, options)
+                self._call = stub.Generate(request, **options)
         else:
             self._call = stub.Converse(**options)
             self._ending = Ending(self._call)

@@ -32,8 +32,8 @@ class Stream(messages.Responses):
         super().__init__(request.request_id)
         streamed = messages.add_whole_input(request, inputs)
         if streamed is None:
-            self._resend = lambda: stub.Generate(request, **options)
-            self._call = self._resend()
+            self._resend = messages.Resend(stub.Generate, request, options)
+            self._call = stub.Generate(request, **options)
         else:
             self._sender = _Sender(stub, request, iter(streamed), options)
             self._call = self._sender.call

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -172,6 +173,26 @@ def _input_has_ended() -> MeshError:
     return MeshError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
+class Resend:
+    """Makes a Generate call anew, within the time that the first one had."""
+
+    def __init__(self, method: Any, request: GenerateRequest, options: dict[str, Any]) -> None:
+        self._method, self._request, self._options = method, request, options
+        self._began, self._count = time.monotonic(), 0
+
+    def call(self) -> Any:
+        """None once it has been tried often enough, or if the client has been closed."""
+        self._count += 1
+        if self._count > _MOST_RESENDS:
+            return None
+        if (left := self._options["timeout"]) is not None:
+            left -= time.monotonic() - self._began
+        try:
+            return self._method(self._request, **self._options | {"timeout": left})
+        except (ValueError, grpc.aio.UsageError):
+            return None
+
+
 class Responses:
     """One request's output. `summary` has its usage and timings once it has been read whole."""
 
@@ -184,9 +205,8 @@ class Responses:
         self._cancelled = False
         self._sender: Any = None
         self._first_wanted_turn = 0
-        # Makes the call anew. Only for a whole input, and until the server has said anything.
-        self._resend: Callable[[], Any] | None = None
-        self._resent = 0
+        # Only for a whole input, and until the server has said anything.
+        self._resend: Resend | None = None
 
     def cancel(self) -> None:
         """Stops the request in every stage. Iteration ends after the chunks already received."""
@@ -212,9 +232,10 @@ class Responses:
         return True
 
     def _is_sent_again(self, error: MeshError) -> bool:
-        if self._resend is None or not was_dropped(error) or self._resent == _MOST_RESENDS:
+        call = self._resend.call() if self._resend and was_dropped(error) else None
+        if call is None:
             return False
-        self._call, self._resent = self._resend(), self._resent + 1
+        self._call = call
         if self._cancelled:  # By another thread, meanwhile.
             self._call.cancel()
         return True

@@ -79,7 +79,7 @@ class Connection:
         # It carries a link from another process of the mesh.
         self.is_peer = False
         self.used_at = time.monotonic()
-        self.turns = Turns(at_once=1)
+        self.turns = Turns()
         self.received = 0
         # Since the last look: the bytes of whole messages, and the calls that began.
         self.explained = self.begun = 0

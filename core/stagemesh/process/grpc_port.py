@@ -39,7 +39,7 @@ _ROUND_SECONDS, _SEARCH_SECONDS = 0.2, 2
 _NEWEST = 32
 _LONGEST_MS = 2**31 - 2
 # Several short looks, since on a busy loop one long one may span a single turn.
-_LULL_LOOKS, _LULL_LOOK_SECONDS, _LULL_WAIT_SECONDS = 10, 0.003, 2
+_LULL_LOOKS, _LULL_LOOK_SECONDS, _LULL_WAIT_SECONDS = 4, 0.002, 0.5
 
 
 class GrpcPort:
@@ -190,16 +190,18 @@ class GrpcPort:
         with contextlib.suppress(OSError, RuntimeError):  # Then clients stay, and are refused.
             if not self._listeners:
                 return
+            # First, since those who reach the second server get no GOAWAY.
+            await first_of(self._lull(), timeout=_LULL_WAIT_SECONDS)
             for listener in self._listeners:
                 Borrowed(listener).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             working = sum(each.is_working for each in self.connections.values())
             await self._listen(self.address, max(self._room.for_grpc - working, _NEWEST), True)
             self._unwatch_listeners()
-            await first_of(self._lull(), timeout=_LULL_WAIT_SECONDS)
             self._tasks.append(asyncio.create_task(self._servers[0].stop(_LONGEST_MS // 1000)))
 
     async def _lull(self) -> None:
         """The core hands us one call at a time, and cancels those that it has left as it stops."""
+        await asyncio.sleep(0.03)  # For the core to read what has come.
         quiet = 0
         while quiet < _LULL_LOOKS:
             taken = self.methods.calls_taken

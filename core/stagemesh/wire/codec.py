@@ -222,8 +222,11 @@ def load(
         attached = [*attached, *(view.copy() for view in views)]
     if not politely:
         return decode(parse(payload), attached, as_torch)
+    due = 0.0
     for _ in parsing(message := chunk_pb2.Chunk(), payload):
-        time.sleep(REST_SECONDS)
+        if time.perf_counter() > due:
+            time.sleep(REST_SECONDS)
+            due = time.perf_counter() + REST_SECONDS
     return decode(message, attached, as_torch, PoliteDecoder)
 
 

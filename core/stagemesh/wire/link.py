@@ -113,9 +113,7 @@ class Link:
         if self._dialling is not None:
             self._dialling.cancel()
 
-    async def accept(
-        self, context: grpc.aio.ServicerContext, hello: Hello, wants_cuda: Callable[[], bool]
-    ) -> None:
+    async def accept(self, context: Any, hello: Hello, wants_cuda: Callable[[], bool]) -> None:
         """Runs the link as its callee until it breaks."""
         try:
             if hello.HasField("pool"):

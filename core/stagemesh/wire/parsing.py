@@ -5,9 +5,7 @@ A million values take it up to 150 ms, most of that for new memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
@@ -21,16 +19,12 @@ Parsed = TypeVar("Parsed", bound=Message)
 
 _PIECE_BYTES = 16 * KIB
 _FIELDS_PER_STEP = 512
-# Protobuf's own limit, which it applies to each piece afresh.
+# So that the descent ends. Weighing refuses a client's message that goes deeper in all.
 _DEEPEST = 100
-_GROUP_START, _GROUP_END, _LENGTH_DELIMITED = 3, 4, 2
-
-
-class _Piece(NamedTuple):
-    """A run of whole fields, or the content of one large `field`."""
-
-    data: memoryview
-    field: Any = None
+# Of a tag and a size. Longer ones are padded, and protobuf may refuse that.
+_HEADER_BYTES = 6
+_KEY_TAG, _VALUE_TAG = 0x0A, 0x12
+_LENGTH_DELIMITED, _GROUP_START, _GROUP_END = 2, 3, 4
 
 
 async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Parsed:
@@ -44,7 +38,7 @@ async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Pars
 
 
 def merging(message: Message, data: bytes | memoryview) -> Steps[None]:
-    """Does what `message.MergeFromString(data)` does."""
+    """As `message.MergeFromString(data)`, but for the limit on depth, which `weigh` keeps."""
     if len(data) > LIGHT_BYTES and is_intricate(type(message), data):
         yield from _in_pieces(message, memoryview(data), 0)
     else:
@@ -52,55 +46,9 @@ def merging(message: Message, data: bytes | memoryview) -> Steps[None]:
 
 
 def _in_pieces(message: Any, data: memoryview, depth: int) -> Steps[None]:
+    """Goes into large fields, and gives protobuf runs of the others and whatever is malformed."""
     if depth > _DEEPEST:
         raise DecodeError(f"it has more than {_DEEPEST} levels")
-    for piece in _pieces(data, message.DESCRIPTOR):
-        if piece is None:
-            pass
-        elif (field := piece.field) is None:
-            message.MergeFromString(piece.data)
-        elif field.message_type.GetOptions().map_entry:
-            yield from _entry(message, field, piece.data, depth + 1)
-        else:
-            inner = getattr(message, field.name)
-            inner = inner.add() if field.is_repeated else inner
-            inner.SetInParent()
-            yield from _in_pieces(inner, piece.data, depth + 1)
-        yield
-
-
-def _entry(message: Any, field: Any, data: memoryview, depth: int) -> Steps[None]:
-    """Its key may come after its value, so the key is looked for first."""
-    kind: Any = message_factory.GetMessageClass(field.message_type)
-    entry = kind()
-    for piece in _pieces(data, field.message_type):
-        if piece is not None and piece.field is None:
-            entry.MergeFromString(piece.data)
-        yield
-    (value := getattr(message, field.name)[entry.key]).Clear()
-    for piece in _pieces(data, field.message_type):
-        if piece is not None and piece.field is None:
-            value.MergeFrom(kind.FromString(piece.data).value)
-        elif piece is not None:
-            yield from _in_pieces(value, piece.data, depth + 1)
-        yield
-
-
-@cache
-def _divisible(descriptor: Any) -> dict[int, Any]:
-    """By number, the fields that hold messages."""
-
-    def holds_messages(field: Any) -> bool:
-        inner = field.message_type
-        if inner and inner.GetOptions().map_entry:
-            return holds_messages(inner.fields_by_name["value"])
-        return bool(inner)
-
-    return {field.number: field for field in descriptor.fields if holds_messages(field)}
-
-
-def _pieces(data: memoryview, descriptor: Any) -> Iterator[_Piece | None]:
-    """None is only a place to pause. What is malformed goes into a run, for protobuf to refuse."""
     run = at = groups = count = 0
     size = len(data)
     while (start := at) < size:
@@ -108,12 +56,42 @@ def _pieces(data: memoryview, descriptor: Any) -> Iterator[_Piece | None]:
         groups += (tag & 7 == _GROUP_START) - (tag & 7 == _GROUP_END)
         if at - run > _PIECE_BYTES and not groups and at <= size:
             is_large = tag & 7 == _LENGTH_DELIMITED and at - middle > _PIECE_BYTES
-            if is_large and (field := _divisible(descriptor).get(tag >> 3)):
-                yield _Piece(data[run:start])
-                yield _Piece(data[middle:at], field)
-            else:
-                yield _Piece(data[run:at])
+            if is_large and middle - start <= _HEADER_BYTES:
+                message.MergeFromString(data[run:start])
+                run = start
+                if inner := _inner(message, tag, data[middle:at]):
+                    yield from _in_pieces(*inner, depth + 1)
+                    run = at
+            message.MergeFromString(data[run:at])
             run = at
+            yield
         elif not (count := count + 1) % _FIELDS_PER_STEP:
-            yield None
-    yield _Piece(data[run:])
+            yield
+    message.MergeFromString(data[run:])
+
+
+def _inner(message: Any, tag: int, content: memoryview) -> tuple[Any, memoryview] | None:
+    """The message that a field fills, put in its place, and the bytes for it."""
+    field = message.DESCRIPTOR.fields_by_number.get(tag >> 3)
+    if not (field and field.message_type):
+        return None
+    inner = getattr(message, field.name)
+    if field.message_type.GetOptions().map_entry:
+        return _value_of_entry(inner, field.message_type, content)
+    inner = inner.add() if field.is_repeated else inner
+    inner.SetInParent()
+    return inner, content
+
+
+def _value_of_entry(values: Any, entry: Any, content: memoryview) -> tuple[Any, memoryview] | None:
+    """Only of one as libraries write it: a key, unless that is empty, and then a value."""
+    size, start = len(content), 0
+    tag, middle, end = read_field(content, 0, size)
+    if tag == _KEY_TAG:
+        tag, middle, end = read_field(content, start := end, size)
+    is_plain = tag == _VALUE_TAG and end == size and middle - start <= _HEADER_BYTES
+    if not (is_plain and entry.fields_by_name["value"].message_type):
+        return None
+    kind: Any = message_factory.GetMessageClass(entry)
+    (value := values[kind.FromString(content[:start]).key]).Clear()
+    return value, content[middle:]

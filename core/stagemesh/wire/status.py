@@ -64,7 +64,7 @@ async def abort(context: grpc.aio.ServicerContext, error: MeshError) -> NoReturn
 
 
 def was_dropped(error: MeshError) -> bool:
-    """So ends a call that has crossed a GOAWAY, and that no handler has seen."""
+    """So ends a call that has crossed a GOAWAY. One that a coordinator took gets a status."""
     return error.message == _DROPPED and not error.stage
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from stagemesh.errors import exhausted
+from stagemesh.errors import exhausted, invalid
 from stagemesh.limits import KIB, MAX_FIELDS
 from stagemesh.pacing import Steps
 
@@ -23,8 +23,8 @@ LIGHT_BYTES = 64 * KIB
 _BYTES_PER_FIELD = 32
 _PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
-# Protobuf gives up at half this depth, and parses nothing after it.
-_DEEPEST = 200
+# Protobuf's own limit, which it would apply afresh to each piece of a message.
+_DEEPEST = 100
 # Nothing this small is intricate.
 PLAIN_BYTES = 8 * KIB
 _PLAIN_STEPS = 8
@@ -56,7 +56,7 @@ def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[in
     fields = packed_bytes = at = 0
     # The messages that `at` is inside: what their fields hold, and where they end.
     inside = [(_contents(kind.DESCRIPTOR), len(data))]
-    while 0 < len(inside) <= _DEEPEST:
+    while inside:
         contents, end = inside[-1]
         if at >= end:
             at = inside.pop()[1]
@@ -68,6 +68,10 @@ def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[in
         if tag & 7 == _LENGTH_DELIMITED and (inner := contents.get(tag >> 3)):
             if inner is int:
                 packed_bytes += min(at, end) - middle
+            elif len(inside) > _DEEPEST:
+                raise invalid(
+                    f"the message is malformed or too deeply nested: over {_DEEPEST} levels"
+                )
             else:
                 inside.append((_contents(inner), min(at, end)))
                 at = middle

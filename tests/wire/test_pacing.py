@@ -21,10 +21,10 @@ def loop_turns():
 def test_a_burst_goes_in_its_order_and_a_few_at_a_time(at_once):
     async def main():
         async def job(number):
-            await turns.wait()
+            await turns.wait(1 / at_once)
             passed[number] = len(taken)
 
-        turns, passed, taken = Turns(at_once), {}, loop_turns()
+        turns, passed, taken = Turns(), {}, loop_turns()
         jobs = [asyncio.create_task(job(number)) for number in range(200)]
         await asyncio.sleep(0)
         for each in jobs[100:150]:
@@ -45,7 +45,7 @@ def test_cancellations_take_turns_and_keep_their_reason():
             except asyncio.CancelledError as error:
                 ended.append((len(taken), *error.args))
 
-        turns, ended, taken = Turns(1), [], loop_turns()
+        turns, ended, taken = Turns(), [], loop_turns()
         jobs = [asyncio.create_task(job()) for _ in range(50)]
         await asyncio.sleep(0)
         for each in jobs:

@@ -53,7 +53,7 @@ def random_request(rng):
         data = {name: random_value(rng) for name in "xy"}
         request.inputs.append(codec.encode(Chunk(token_ids=range(40), messages=[said], data=data)))
         Encoder().value(random_value(rng), request.params[rng.choice("ab")].fields["p"])
-    return request.SerializeToString()
+    return request.SerializeToString(deterministic=True)
 
 
 def in_pieces(kind, data):
@@ -104,9 +104,16 @@ def test_what_protobuf_refuses_is_refused():
 
 
 @pytest.mark.usefixtures("small_pieces")
-@pytest.mark.parametrize("tag", [b"\xba" + b"\x80" * 5 + b"\x00", b"\x02"])
-def test_a_large_field_with_a_tag_that_protobuf_refuses(tag):
-    data = tag + field(7, field(2, value([1] * 20)))[1:]
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\xba" + b"\x80" * 5 + b"\x00" + field(7, field(2, value([1] * 20)))[1:],
+        b"\x02" + field(7, field(2, value([1] * 20)))[1:],
+        field(7, field(1, b"k" * 20) + b"\x12\x80"),
+    ],
+    ids=["a padded tag", "number 0", "half a size"],
+)
+def test_a_large_field_that_protobuf_refuses(data):
     for parse in (pb.Chunk.FromString, lambda data: in_pieces(pb.Chunk, data)):
         with pytest.raises(DecodeError):
             parse(data)

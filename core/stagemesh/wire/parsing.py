@@ -55,8 +55,7 @@ def _in_pieces(message: Any, data: memoryview, depth: int) -> Steps[None]:
         tag, middle, at = read_field(data, at, size)
         groups += (tag & 7 == _GROUP_START) - (tag & 7 == _GROUP_END)
         if at - run > _PIECE_BYTES and not groups and at <= size:
-            is_large = tag & 7 == _LENGTH_DELIMITED and at - middle > _PIECE_BYTES
-            if is_large and middle - start <= _HEADER_BYTES:
+            if tag & 7 == _LENGTH_DELIMITED and _is_large(start, middle, at):
                 message.MergeFromString(data[run:start])
                 run = start
                 if inner := _inner(message, tag, data[middle:at]):
@@ -68,6 +67,10 @@ def _in_pieces(message: Any, data: memoryview, depth: int) -> Steps[None]:
         elif not (count := count + 1) % _FIELDS_PER_STEP:
             yield
     message.MergeFromString(data[run:])
+
+
+def _is_large(start: int, middle: int, end: int) -> bool:
+    return end - middle > _PIECE_BYTES and middle - start <= _HEADER_BYTES
 
 
 def _inner(message: Any, tag: int, content: memoryview) -> tuple[Any, memoryview] | None:
@@ -89,7 +92,7 @@ def _value_of_entry(values: Any, entry: Any, content: memoryview) -> tuple[Any, 
     tag, middle, end = read_field(content, 0, size)
     if tag == _KEY_TAG:
         tag, middle, end = read_field(content, start := end, size)
-    is_plain = tag == _VALUE_TAG and end == size and middle - start <= _HEADER_BYTES
+    is_plain = tag == _VALUE_TAG and end == size and _is_large(start, middle, end)
     if not (is_plain and entry.fields_by_name["value"].message_type):
         return None
     kind: Any = message_factory.GetMessageClass(entry)

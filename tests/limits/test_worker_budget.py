@@ -51,6 +51,17 @@ def held(mesh, stage):
     return metric(mesh, "stagemesh_held_bytes", replicas(mesh, stage)[0].http_address) / MIB
 
 
+def test_requests_leave_no_lanes_for_the_garbage_collector(mesh):
+    def lanes():
+        stream = mesh.generate("", outputs=["eager"], params={"eager": {"how": "lanes"}})
+        return int(texts(stream)[0])
+
+    before = lanes()
+    for _ in range(20):
+        assert texts(mesh.generate("abc", outputs=["eager"])) == ["3"]
+    assert lanes() <= before
+
+
 def upload(mesh, mib):
     talk = Talk()
     stream = mesh.generate(talk, outputs=["whole"], timeout=60)

@@ -255,6 +255,8 @@ async def holding(request):
         await asyncio.sleep(0)
         yield Chunk(text="reading")
         await asyncio.wait([reading, asyncio.Future()])  # A cancel does not reach the task.
+    elif how == "lanes":
+        yield Chunk(text=str(sum(type(each).__name__ == "Lane" for each in gc.get_objects())))
     elif how == "count":
         turns, loop = [0], asyncio.get_running_loop()
 

@@ -30,6 +30,16 @@ class Owner(Protocol):
     def announce(self) -> int: ...
 
 
+class _NoOwner:
+    first_wanted_turn = 0
+
+    def announce(self) -> int:
+        return 0
+
+
+_NO_OWNER = _NoOwner()
+
+
 class Feeder(Protocol):
     def grant(self, size: int) -> None: ...
     def stop(self) -> None: ...
@@ -144,14 +154,15 @@ class Lane:
         self._empty()
 
     def release(self) -> None:
-        """Lets go of everything now. Lanes are in cycles, which would wait for the next GC."""
+        """The request is over. Its cycles would wait for the GC, whose pauses hit everyone."""
         self._empty()
-        self._feeder = None
+        self._feeder, self._inbox = None, _NO_OWNER
 
     def drop(self) -> None:
         """It takes no more, and never ends."""
         self._is_dropped, self.ended = True, False
-        self.release()
+        self._empty()
+        self._feeder = None
 
     def _empty(self) -> None:
         if self.queue:

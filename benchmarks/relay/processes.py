@@ -1,16 +1,26 @@
 """A system is a tree of processes, with its client at the root. Linux only."""
 
 import contextlib
+import itertools
 import os
+import secrets
 import socket
 import time
 from pathlib import Path
 
+# Below those that the kernel hands out, which it could give to another before we listen.
+_PORTS = range(12_000, 30_000)
+_next_port = itertools.count(secrets.randbelow(len(_PORTS)))
+
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    """None of which this process has had lately."""
+    ports = []
+    while len(ports) < count:
+        port = _PORTS[next(_next_port) % len(_PORTS)]
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+    return ports
 
 
 def status(pid, field):

@@ -108,6 +108,7 @@ class Link:
             return f"the link failed: {error}"
         finally:
             call.cancel()
+            pool = None  # The error that ends a link can keep this frame until the next GC.
 
     def hang_up(self) -> None:
         if self._dialling is not None:
@@ -119,6 +120,7 @@ class Link:
             if hello.HasField("pool"):
                 borrower = Borrower(hello.pool, self.send, wants_cuda)
                 self._borrower = borrower if borrower.pool else None
+                del borrower  # This frame too may outlive the link.
             local = unix_socket.connect(hello.shortcut) if hello.HasField("shortcut") else None
             welcome = Welcome(pool_accepted=bool(self._borrower), shortcut_accepted=bool(local))
             await context.write(LinkResponse(welcome=welcome))

@@ -13,18 +13,23 @@ from google.protobuf.message import DecodeError, Message
 from stagemesh.budget import Hold
 from stagemesh.limits import KIB
 from stagemesh.pacing import Steps, paced
-from stagemesh.wire.weighing import LIGHT_BYTES, is_intricate, read_field, weigh
+from stagemesh.wire.weighing import (
+    DEEPEST,
+    LENGTH_DELIMITED,
+    LIGHT_BYTES,
+    is_intricate,
+    read_field,
+    weigh,
+)
 
 Parsed = TypeVar("Parsed", bound=Message)
 
 _PIECE_BYTES = 16 * KIB
 _FIELDS_PER_STEP = 512
-# So that the descent ends. Weighing refuses a client's message that goes deeper in all.
-_DEEPEST = 100
 # Of a tag and a size. Longer ones are padded, and protobuf may refuse that.
 _HEADER_BYTES = 6
 _KEY_TAG, _VALUE_TAG = 0x0A, 0x12
-_LENGTH_DELIMITED, _GROUP_START, _GROUP_END = 2, 3, 4
+_GROUP_START, _GROUP_END = 3, 4
 
 
 async def parse_from_client(kind: type[Parsed], data: bytes, hold: Hold) -> Parsed:
@@ -47,15 +52,15 @@ def merging(message: Message, data: bytes | memoryview) -> Steps[None]:
 
 def _in_pieces(message: Any, data: memoryview, depth: int) -> Steps[None]:
     """Goes into large fields, and gives protobuf runs of the others and whatever is malformed."""
-    if depth > _DEEPEST:
-        raise DecodeError(f"it has more than {_DEEPEST} levels")
+    if depth > DEEPEST:
+        raise DecodeError(f"it has more than {DEEPEST} levels")
     run = at = groups = count = 0
     size = len(data)
     while (start := at) < size:
         tag, middle, at = read_field(data, at, size)
         groups += (tag & 7 == _GROUP_START) - (tag & 7 == _GROUP_END)
         if at - run > _PIECE_BYTES and not groups and at <= size:
-            if tag & 7 == _LENGTH_DELIMITED and _is_large(start, middle, at):
+            if tag & 7 == LENGTH_DELIMITED and _is_large(start, middle, at):
                 message.MergeFromString(data[run:start])
                 run = start
                 if inner := _inner(message, tag, data[middle:at]):

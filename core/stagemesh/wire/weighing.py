@@ -24,7 +24,7 @@ _BYTES_PER_FIELD = 32
 _PACKED_BYTES_PER_FIELD = 8
 _FIELDS_PER_STEP = 64
 # Protobuf's own limit, which it would apply afresh to each piece of a message.
-_DEEPEST = 100
+DEEPEST = 100
 # Nothing this small is intricate.
 PLAIN_BYTES = 8 * KIB
 _PLAIN_STEPS = 8
@@ -32,7 +32,7 @@ _TOO_MANY = (
     f"a message or chunk has more than {MAX_FIELDS} fields, of which each item of a list takes "
     "two; send that many numbers as a tensor"
 )
-_VARINT, _LENGTH_DELIMITED = 0, 2
+_VARINT, LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _TEXT = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
@@ -65,12 +65,12 @@ def _running_count(kind: type[Message], data: bytes | memoryview) -> Iterator[in
         if not fields % _FIELDS_PER_STEP:
             yield fields + packed_bytes // _PACKED_BYTES_PER_FIELD
         tag, middle, at = read_field(data, at, end)
-        if tag & 7 == _LENGTH_DELIMITED and (inner := contents.get(tag >> 3)):
+        if tag & 7 == LENGTH_DELIMITED and (inner := contents.get(tag >> 3)):
             if inner is int:
                 packed_bytes += min(at, end) - middle
-            elif len(inside) > _DEEPEST:
+            elif len(inside) > DEEPEST:
                 raise invalid(
-                    f"the message is malformed or too deeply nested: over {_DEEPEST} levels"
+                    f"the message is malformed or too deeply nested: over {DEEPEST} levels"
                 )
             else:
                 inside.append((_contents(inner), min(at, end)))
@@ -91,7 +91,7 @@ def _contents(descriptor: Any) -> dict[int, Any]:
 def read_field(data: bytes | memoryview, at: int, end: int) -> tuple[int, int, int]:
     """Its tag, the start of its content, and its end, which it may claim to be past `end`."""
     tag, at = _varint(data, at, end)
-    if tag & 7 == _LENGTH_DELIMITED:
+    if tag & 7 == LENGTH_DELIMITED:
         size, at = _varint(data, at, end)
         return tag, at, at + size
     if tag & 7 == _VARINT:

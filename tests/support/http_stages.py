@@ -87,11 +87,11 @@ async def recount(request):
             else f"<audio {part.file.decode()}>"
         )
 
-    told = []
+    told, beside = [], []  # They may come by two edges, and either may be the quicker.
     async for chunk in request.inputs:
         told += [[shown(part) for part in parts_of(message)] for message in chunk.messages]
-        told += [shown(part) for part in (chunk.image, chunk.audio, chunk.text) if part]
-    yield Chunk(text=json.dumps(told))
+        beside += [shown(part) for part in (chunk.image, chunk.audio, chunk.text) if part]
+    yield Chunk(text=json.dumps(told + beside))
 
 
 def reading(*kinds):

@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import socket
 import subprocess
 import sys
 import time
@@ -116,8 +115,10 @@ class Talk:
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    # Not at the top: workers import this module too, and do not have the benchmarks.
+    from benchmarks.relay.processes import free_ports
+
+    return f"127.0.0.1:{free_ports(1)[0]}"
 
 
 def cli(*args, **options):

@@ -109,6 +109,9 @@ def test_speech_cancels_an_answer_and_the_client_says_what_was_played(call):
     call.send("response.create")
     while len(sound_of(call.events)) < len(SECOND):
         item_id = call.until("response.output_audio.delta")["item_id"]
+    # The words come from another stage, and their sound may overtake them.
+    while len(call.of(words := "response.output_audio_transcript.delta")) < 3:
+        call.until(words)
     call.append(pcm_of(WEATHER) + SECOND)
     assert call.done()["status_details"] == {"type": "cancelled", "reason": "turn_detected"}
     assert call.done()["status"] == "completed"

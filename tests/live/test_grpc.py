@@ -97,7 +97,10 @@ def test_speech_from_another_thread_stops_the_answer(mesh):
     with mesh.call(timeout=60) as call:
         call.add("one two forever")
         call.respond()
-        spoken = until(call, "audio")[-1]
+        events = until(call, "audio")
+        spoken = events[-1]
+        if not of(events, "text"):  # It comes from another stage, and the sound may overtake it.
+            until(call, "text")
         microphone = threading.Thread(target=lambda: (call.send(QUESTION), call.send(quiet(1))))
         microphone.start()
         ended = until(call, "answer_ended")[-1]

@@ -166,6 +166,7 @@ def test_a_refusal_says_when_to_try_again(hasty):
         headers = caught.value.response.headers
         assert (headers["Retry-After"], headers["retry-after-ms"]) == ("1", "1000")
     assert metric(hasty, "stagemesh_refusals_total", reason="timeout") == refused + 4
+    wait_until_idle(hasty)
     assert has_sound(hasty.generate("hi"))
 
 

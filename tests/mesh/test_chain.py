@@ -15,7 +15,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from meshes import Talk, events, eventually, failure, mesh_fixture, metric, replicas
+from meshes import (
+    Talk,
+    events,
+    eventually,
+    failure,
+    mesh_fixture,
+    metric,
+    replicas,
+    wait_until_idle,
+)
 from stagemesh import AsyncClient, Audio, Chunk, MeshError
 from stagemesh.limits import MAX_NESTING, MIB
 from stagemesh.v1 import chunk_pb2, mesh_pb2, mesh_pb2_grpc, stage_pb2, stage_pb2_grpc
@@ -163,6 +172,7 @@ def test_a_cancel_that_overtakes_its_request(mesh, tmp_path):
     eventually(lambda: mesh.cancel(stream.request_id))
     list(blocker)
     list(mesh.generate("after"))
+    wait_until_idle(mesh)
     assert events(tmp_path / "c") in ([], ["start", "cancelled"])
 
 

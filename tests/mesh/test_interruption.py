@@ -82,7 +82,8 @@ def test_a_stage_can_keep_its_state_and_learns_what_was_heard(mesh):
 
 def test_unread_input_is_dropped_but_for_its_messages(mesh, tmp_path):
     talk, log = Talk(), tmp_path / "log"
-    params = {"mind": {"do": "sleep", "seconds": 1, "log": str(log)}}
+    # The interruption has to arrive before the stage wakes.
+    params = {"mind": {"do": "sleep", "seconds": 3, "log": str(log)}}
     stream = mesh.generate(talk, outputs=["mind"], params=params, timeout=60)
     system = [{"role": "system", "content": "Be brief."}]
     talk.say(turn("dropped", messages=system))

@@ -36,7 +36,7 @@ from meshes import (
     wait_until_idle,
     write_pipeline,
 )
-from stagemesh import Chunk
+from stagemesh import Chunk, MeshError
 from stagemesh.limits import MIB
 
 running, idle_afterwards = mesh_fixture(
@@ -227,6 +227,14 @@ def test_a_stage_whose_engine_dies_is_restarted(tmp_path):
 
 def test_sigterm_drains_within_the_grace_period(tmp_path):
     path = write_pipeline(tmp_path, {"a": {"output": "text"}})
+
+    def refusal():
+        """For a moment after the signal, clients are sent away but still served."""
+        try:
+            list(client.generate("late"))
+        except MeshError as error:
+            return error
+
     with serving(path, "--grace", 3) as (serve, client):
         short, endless = (
             client.generate("", params={"a": {"do": "count", "pause": 0.1, **more}})
@@ -235,7 +243,7 @@ def test_sigterm_drains_within_the_grace_period(tmp_path):
         next(short), next(endless)
         serve.terminate()
         assert len(list(short)) == 9
-        assert "shutting down" in failure(client.generate("late")).message
+        assert "shutting down" in eventually(refusal).message
         assert failure(endless).code is StatusCode.UNAVAILABLE
         assert serve.wait(30) == 0
 

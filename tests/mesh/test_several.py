@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import grpc
 import openai
@@ -157,7 +158,10 @@ def test_describe_lists_the_names(mesh):
 
 
 def test_limits_are_each_pipelines_own_and_ids_are_shared(mesh):
-    talk = Talk()
+    def reports():
+        return metric(mesh, "stagemesh_stage_duration_seconds_count", pipeline="plain")
+
+    talk, before = Talk(), reports()
     held = mesh.generate(talk, model="plain", request_id="held")
     talk.say("a")
     next(held)
@@ -172,6 +176,8 @@ def test_limits_are_each_pipelines_own_and_ids_are_shared(mesh):
     assert mesh.cancel("held")
     assert failure(held).code is StatusCode.CANCELLED
     talk.end()
+    # A cancelled stage reports after the client has its status, and another test counts reports.
+    eventually(lambda: reports() == before + 1)
 
 
 def test_the_series_of_two_pipelines_stay_apart(mesh):
@@ -260,7 +266,7 @@ def test_an_outage_moves_no_request_and_spares_the_other_pipeline(tmp_path):
 
     def statuses():
         bodies = [{"model": model, "messages": [user("a")]} for model in ("up", "shaky", "gpt-4o")]
-        return [post(client, "/v1/chat/completions", body)[0] for body in bodies]
+        return [post(known, "/v1/chat/completions", body)[0] for body in bodies]
 
     with (
         log.open("w") as errors,
@@ -269,6 +275,9 @@ def test_an_outage_moves_no_request_and_spares_the_other_pipeline(tmp_path):
     ):
         eventually(lambda: "shaky/answer failed to load" in log.read_text(), 60)
         eventually(lambda: state("up") == ["ready"], 60)
+        # Asked once, since a Describe that crosses the GOAWAY of the drain below would fail.
+        described = client.describe()
+        known = SimpleNamespace(describe=lambda: described)
         assert statuses() == [200, 503, 503], "what `shaky` can do is not known yet"
         broken.unlink()
         code.write_text(CODE + "\n")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from stagemesh.budget import BUDGET
+from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process.heap import give_back_when_quiet, keep_freed_memory
 from stagemesh.process.server import Server
@@ -66,7 +67,7 @@ async def coordinate(
     async def track_readiness() -> None:
         await asyncio.gather(*map(supervisor.launched, memberships))
         gc.freeze()
-        give_back_when_quiet()
+        give_back_when_quiet(worth=MIB)  # Most of its requests need next to no memory.
         await update_readiness()
         on_ready(server)
         outages = (each.report_outages() for each in memberships)

@@ -23,7 +23,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 _LARGEST_PIECE = 32 * MIB
 # Quiet is this long with less than this share of one core.
 QUIET_SECONDS, _QUIET_SHARE = 5, 0.1
-# Less is not worth the page faults of the next request.
+# Less is not worth the page faults of a model's next request.
 _WORTH_BYTES = 16 * MIB
 
 
@@ -58,16 +58,19 @@ def touch_memory(size: int) -> None:
     pieces.clear()
 
 
-def give_back_when_quiet(keep: int = 0) -> None:
-    """Call it once all is loaded. `keep` bytes of free memory are in place now, and stay so."""
+def give_back_when_quiet(keep: int = 0, worth: int = _WORTH_BYTES) -> None:
+    """Call it once all is loaded. `keep` bytes of free memory are in place now, and stay so.
+
+    It acts once the process has grown by `worth` bytes.
+    """
     touch_memory(keep)
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim") and Path("/proc/self/statm").exists():
-        threading.Thread(target=_watch, args=(libc, keep), name="heap", daemon=True).start()
+        arguments = libc, keep, worth, _sizes(libc)
+        threading.Thread(target=_watch, args=arguments, name="heap", daemon=True).start()
 
 
-def _watch(libc: ctypes.CDLL, keep: int) -> None:
-    least = _sizes(libc)
+def _watch(libc: ctypes.CDLL, keep: int, worth: int, least: list[int]) -> None:
     while True:
         worked = time.process_time()
         time.sleep(QUIET_SECONDS)
@@ -76,7 +79,7 @@ def _watch(libc: ctypes.CDLL, keep: int) -> None:
         try:
             sizes = _sizes(libc)
             least = list(map(min, least, sizes))
-            if any(size > floor + _WORTH_BYTES for size, floor in zip(sizes, least, strict=True)):
+            if any(size > floor + worth for size, floor in zip(sizes, least, strict=True)):
                 gc.collect()  # A quiet process never does, and an exception's cycle can hold much.
                 libc.malloc_trim(ctypes.c_size_t(keep))
                 touch_memory(keep)

@@ -86,8 +86,13 @@ def pids(client):
 
 
 def test_a_trickle_does_not_keep_a_bursts_memory(mesh):
-    burst(mesh)
-    assert min(map(pool_mib, pids(mesh))) >= 100
+    workers = pids(mesh)
+
+    def fills_the_pool():
+        burst(mesh)
+        return min(map(pool_mib, workers)) >= 100
+
+    eventually(fills_the_pool)  # A look that comes half a second late finds the pages gone.
 
     def trickle():
         assert send(mesh, 128 * KIB, 2)[0].data["ranges"] == [[0, 0], [1, 1]]

@@ -131,7 +131,9 @@ def test_junk_on_the_events_pipe_is_ignored(mesh, tmp_path):
     list(tell(mesh.client, "a", "log_to_a_buffer", path=str(tmp_path / "own")))
     os.kill(mesh.pid, signal.SIGTERM)
     wait_for_another(mesh)
-    assert len(replicas(mesh.client)) == 1 and "it was stopped" in mesh.log()
+    # The one that was stopped is listed for a second more, in which the next may be ready.
+    eventually(lambda: len(replicas(mesh.client)) == 1)
+    assert "it was stopped" in mesh.log()
     assert (tmp_path / "own").read_text() == "the last words\n"
 
 

@@ -126,7 +126,11 @@ def test_half_messages_count_in_the_budget(small, dial, opening):
             raw.send(stream, opening + message(bytes(16 * MIB), 100 * MIB))
             # The count is taken five times a second, and loopback is faster than any network.
             time.sleep(0.02)
-        assert any(b"limits.max_held_mb" in each for raw in clients for each in raw.ended.values())
+
+        def statuses():  # Copied, since each client's thread may still be adding to them.
+            return [each for raw in clients for each in raw.ended.copy().values()]
+
+        eventually(lambda: any(b"limits.max_held_mb" in each for each in statuses()))
         assert texts(small.client.generate("fine")) == ["fine"]
 
 
@@ -145,7 +149,7 @@ def test_a_stranger_may_hold_little(small, dial):
 
 
 def test_a_status_behind_an_unread_message_arrives_late_or_is_dropped(tmp_path, dial):
-    limits = {"client_timeout": 2, "stall_timeout": 0.3}
+    limits = {"client_timeout": 2, "stall_timeout": 1}
     with served(tmp_path, limits=limits) as mesh, capped(mesh.pid, 100):
         request = message(with_params(do="count", size=MIB).SerializeToString())
         raw, late = dial(mesh.grpc, TOKEN), dial(mesh.grpc, TOKEN, window=0)

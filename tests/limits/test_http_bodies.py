@@ -4,7 +4,6 @@ import base64
 import contextlib
 import gzip
 import json
-import select
 import socket
 import time
 import zlib
@@ -59,13 +58,12 @@ def test_stalled_uploads_are_not_all_held_and_shut_nobody_out(server):
 
 def test_a_stalled_upload_loses_its_place_to_a_real_upload(server):
     links = [dial(server.address) for _ in range(2)]
-    for link in links:
+    for count, link in enumerate(links, 1):  # In turn, so that the first has stalled the longest.
         link.sendall(head(MIB) + bytes(MIB // 2))
-    eventually(lambda: held(server) == 1)
+        eventually(lambda mib=count / 2: held(server) == mib)
     eventually(lambda: ask(server, chat("a" * MIB))[0] == 200)
-    with links[0], links[1]:
-        (first, *_), _, _ = select.select(links, [], [], 30)
-        status, message = outcome(first)
+    with links[1]:
+        status, message = outcome(links[0])
     assert status == 429 and "another needed its place" in message
 
 

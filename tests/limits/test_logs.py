@@ -102,6 +102,7 @@ def served(running):
 def exchange(address, *pieces):
     """The start of the answer, if there is one."""
     host, _, port = address.partition(":")
+    answer = b""
     with socket.create_connection((host, int(port)), timeout=30) as connection:
         for piece in pieces:
             with contextlib.suppress(ConnectionError):

@@ -175,7 +175,8 @@ def test_a_call_moves_to_a_new_detector_and_ends_with_the_grace(stack, tmp_path)
 
     # It is ready, but while another coordinator serves it should not yet take that one's place.
     wanted = {"answer": 1, "detect": 2}
-    other = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()
+    # Nothing accepts the probes, and with its queue full it would look like no coordinator at all.
+    other = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096)).getsockname()
     assert why_wait(client.address, other, wanted) == "waiting for detect (1 of 2 ready)"
     assert why_wait(client.address, split_address(free_address()), wanted) is None
 

@@ -170,3 +170,15 @@ def test_a_dying_reader_task_does_not_take_the_next_turn(mesh):
     talk.say(turn("next"))
     talk.end()
     assert [chunk.text for chunk in stream if chunk.text] == ["next"]
+
+
+def test_a_stage_that_answered_before_its_input_ended_still_gets_that_end(mesh):
+    talk = Talk()
+    params = {"mind": {"do": "ramble", "size": 1, "pause": 0.01}, "mouth": {"do": "answer_early"}}
+    stream = mesh.generate(talk, outputs=["mouth"], params=params, timeout=60)
+    talk.say(turn("forever"))
+    assert next(stream) == turn("x", source="mouth")
+    stream.interrupt()
+    talk.say(turn("next"))
+    talk.end()
+    assert list(stream) == [turn("next", turn=1, source="mouth")]

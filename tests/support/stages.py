@@ -340,6 +340,14 @@ async def read_ahead(request):
         reader.cancel()
 
 
+async def answer_early(request):
+    """Closes each turn at its first chunk, and only then reads the rest of it."""
+    async for chunk in request.inputs:
+        yield Chunk(text=chunk.text, segment_end=True)
+        while not chunk.segment_end:
+            chunk = await anext(request.inputs)
+
+
 async def gate(request):
     """Passes chunks on, up to one that asks to be held. An interruption frees it."""
     async for chunk in request.inputs:

@@ -107,13 +107,16 @@ class StageTask:
 
     def interrupt(self, turn: int, heard: str) -> None:
         self.heard[turn] = heard
+        # A stage that has closed the turn goes on, and may be reading up to the input's end of it.
+        # With that end dropped, it would take the next turn for the rest of this one.
+        if self._task is None or self.outlet.turn > turn:
+            return
         self.inbox.skip_to(turn + 1)
-        if self._task is not None and self.outlet.turn <= turn:
-            self.outlet.skip_to(turn + 1)
-            if self._running and not self._interrupted and not self._cancelled:
-                self._interrupted = True
-                self.inbox.reserve_for(self._task)
-                self._task.cancel()
+        self.outlet.skip_to(turn + 1)
+        if self._running and not self._interrupted and not self._cancelled:
+            self._interrupted = True
+            self.inbox.reserve_for(self._task)
+            self._task.cancel()
 
     def absorb_interruption(self) -> bool:
         """Whether the CancelledError in flight is an interruption, which is then over."""

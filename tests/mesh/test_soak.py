@@ -6,7 +6,7 @@ from benchmarks.soak.run import HARMLESS, soak
 
 def test_a_short_soak():
     quick = (nuisances.gzip_of_empty_arrays, nuisances.cancelled_upload, nuisances.cancels)
-    result = uvloop.run(soak(4000, 1, harm_every=0.4, freeze_seconds=[1], rest=1, nuisances=quick))
+    result = uvloop.run(soak(4000, 1, harm_every=0.4, freeze_seconds=[1], rest=3, nuisances=quick))
     assert set().union(*result.upgrade.values()) <= HARMLESS, result.upgrade
     assert {"whole", "cancelled", "unavailable"} <= set().union(*result.faults.values())
     assert set().union(*result.faults.values()) <= HARMLESS | {"unavailable"}, result.faults

@@ -53,10 +53,15 @@ class Cable:
             pieces.put(b"")
 
         def read(_):
+            nonlocal due
+            # While data waits, what a busy machine oversleeps is made up, so that the rate holds.
+            catch_up = 0 if pieces.empty() else 0.5
             data = pieces.get()
-            time.sleep(len(data) / self._rate)
+            due = max(due, time.monotonic() - catch_up) + len(data) / self._rate
+            time.sleep(max(0, due - time.monotonic()))
             return data
 
+        due = time.monotonic()
         threading.Thread(target=fill, daemon=True).start()
         return read
 

@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
@@ -273,12 +274,19 @@ async def holding(request):
             yield Chunk(text=str(len(chunk.text)), segment_end=chunk.segment_end)
 
 
+def stay_busy(path):
+    open(path, "w").close()
+    time.sleep(60)
+
+
 def pool(method):
-    with multiprocessing.get_context(method).Pool(1) as workers:
-        workers.apply(os.getpid)
-        workers.apply_async(time.sleep, (60,))  # Leaving the block has to end a busy worker.
+    context = multiprocessing.get_context(method)
+    with tempfile.TemporaryDirectory() as folder, context.Pool(1) as workers:
+        # Leaving the block has to end a busy worker.
+        workers.apply_async(stay_busy, (began := f"{folder}/began",))
         [child] = multiprocessing.active_children()
-        time.sleep(0.1)
+        while not os.path.exists(began):
+            time.sleep(0.01)
     return child.exitcode
 
 

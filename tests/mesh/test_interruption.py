@@ -159,11 +159,11 @@ def test_a_request_without_open_input_cannot_be_interrupted(mesh):
     assert caught.value.code is StatusCode.FAILED_PRECONDITION
 
 
-def test_a_dying_reader_task_does_not_take_the_next_turn(mesh):
-    talk = Talk()
-    stream = mesh.generate(
-        talk, outputs=["mind"], params={"mind": {"do": "read_ahead"}}, timeout=60
-    )
+@pytest.mark.parametrize("source", ["", "input"], ids=["inputs", "inputs_from"])
+@pytest.mark.parametrize("do", ["read_ahead", "swallow_a_cancel"])
+def test_a_reader_that_is_about_to_die_does_not_take_the_next_turn(mesh, do, source):
+    talk, params = Talk(), {"mind": {"do": do, "source": source}}
+    stream = mesh.generate(talk, outputs=["mind"], params=params, timeout=60)
     talk.say(turn("forever"))
     next(stream)
     stream.interrupt()

@@ -1,6 +1,7 @@
 """Stages and transforms, as a user would write them."""
 
 import asyncio
+import contextlib
 import ctypes
 import hashlib
 import logging
@@ -325,7 +326,8 @@ async def read_ahead(request):
     queue = asyncio.Queue()
 
     async def read():
-        async for chunk in request.inputs:
+        source = request.params.get("source")
+        async for chunk in request.inputs_from(source) if source else request.inputs:
             queue.put_nowait(chunk)
         queue.put_nowait(None)
 
@@ -338,6 +340,16 @@ async def read_ahead(request):
     finally:
         await asyncio.sleep(0.2)
         reader.cancel()
+
+
+async def swallow_a_cancel(request):
+    """Takes the interruption of "forever" for the end of a task of its own, and reads on."""
+    source = request.params.get("source")
+    async for chunk in request.inputs_from(source) if source else request.inputs:
+        yield Chunk(text=chunk.text, segment_end=chunk.text != "forever")
+        if chunk.text == "forever":
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(3600)
 
 
 async def answer_early(request):

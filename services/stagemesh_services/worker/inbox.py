@@ -44,9 +44,16 @@ class Inbox:
         return self._clock
 
     def reserve_for(self, reader: asyncio.Task[None] | None) -> None:
-        """While a stage unwinds, a task of its own that is about to die must not take input."""
+        """While a stage unwinds, code of its own that is about to die must not take input."""
         self._reader = reader
         self.announce()
+
+    async def _wait_out_unwinding(self) -> None:
+        while self._reader is not None:
+            if self._reader is asyncio.current_task():  # It has swallowed its interruption.
+                await asyncio.sleep(0)  # Or a retry could spin.
+                raise asyncio.CancelledError
+            await self.news.wait()
 
     def skip_to(self, turn: int) -> None:
         self.first_wanted_turn = max(self.first_wanted_turn, turn)
@@ -92,8 +99,8 @@ class Inbox:
                 await self.after_turn(self.turn)
         lanes = self.lanes.values()
         while True:
-            while self._reader is not None and self._reader is not asyncio.current_task():
-                await self.news.wait()
+            if self._reader is not None:
+                await self._wait_out_unwinding()
             oldest = None
             for lane in lanes:
                 if (
@@ -135,7 +142,11 @@ class Inbox:
 
     async def read(self, source: str) -> AsyncIterator[Chunk]:
         lane = self.lanes.get(source)
-        while lane is not None and not lane.exhausted:
+        while lane is not None:
+            if self._reader is not None:
+                await self._wait_out_unwinding()
+            if lane.exhausted:
+                return
             if not lane.readable:
                 await self._starve()
             elif (chunk := await lane.pop(self._as_torch)) is not None:

@@ -60,6 +60,12 @@ class Chunk:
         return f"Chunk({', '.join(f'{name}={value!r}' for name, value in values if _set(value))})"
 
 
+class MovedMessages(list[Message]):
+    """A chunk's `messages` that came in an earlier `turn`, which was interrupted unread."""
+
+    turn: int
+
+
 def parts_of(message: Message) -> list[Part]:
     """A message's text, pictures and sounds, in their order."""
     if has_media(message.get("parts")):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from stagemesh.chunk import Chunk, Message, parts_of
+from stagemesh.chunk import Chunk, Message, MovedMessages, parts_of
 from stagemesh.errors import invalid
 from stagemesh.limits import KIB, MAX_TOKEN_CHARACTERS, MAX_TURN_MEDIA_BYTES, MIB
 from stagemesh.media import Audio, Image
@@ -106,11 +106,17 @@ class Conversation:
         self._early = early
 
     async def __aiter__(self) -> AsyncIterator[Turn]:
-        given, chunks = _Input(), []
+        given, chunks, is_begun = _Input(), [], False
         async for chunk in self._inputs:
+            if isinstance(chunk.messages, MovedMessages):
+                chunk = replace(chunk, turn=chunk.messages.turn)
             if self._early and chunk.turn in self._history.answers:
                 continue  # The stage did not read its turn to the end.
+            if isinstance(chunk.messages, MovedMessages):
+                self._add(_Input(), chunk)  # As if they had been read before the interruption.
+                continue
             self._add(given, chunk)
+            is_begun = True
             asks = any(f"data.{name}" in self._takes for name in chunk.data)
             given.asks |= asks
             if self._early or asks:
@@ -121,8 +127,8 @@ class Conversation:
                 if turn := self._close(given, chunks):
                     yield turn
                     chunks = []
-                given = _Input()
-        if turn := self._close(given, chunks):
+                given, is_begun = _Input(), False
+        if is_begun and (turn := self._close(given, chunks)):
             yield turn
 
     def _add(self, given: _Input, chunk: Chunk) -> None:

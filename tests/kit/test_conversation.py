@@ -78,6 +78,38 @@ def test_an_interrupted_turns_messages_count_unless_the_next_has_its_own(was_rea
     assert seen == [[("system", "new" if resent else "old"), ("user", "a")]]
 
 
+def saying(role, text, **fields):
+    return Chunk(messages=[{"role": role, "content": text}], **fields)
+
+
+@pytest.mark.parametrize(
+    ("read", "after", "options", "expected"),
+    [
+        ([saying("system", "s")], [Chunk(text="b")], {}, [["s", "a", "b"]]),
+        ([], [Chunk(text="b")], {"early": True}, [["a", "b"]]),
+        ([], [Chunk(text="b"), saying("system", "new")], {}, [["new", "b"]]),
+        ([], [], {}, []),
+    ],
+    ids=["half read", "early", "replaced late in the next turn", "no next turn"],
+)
+@pytest.mark.parametrize("turns_cut", [1, 2])
+def test_unread_messages_join_the_history_and_ask_nothing(
+    read, after, options, expected, turns_cut
+):
+    async def main(seen):
+        talk = Call(recorder(seen, **options), *read)
+        await asyncio.sleep(0.01)
+        talk.send(saying("user", "a", segment_end=True))
+        talk.send(*[Chunk(text="lost", segment_end=True)] * (turns_cut - 1))
+        for number in range(turns_cut):
+            talk.task.interrupt(number, "")
+        talk.send(*after, None)
+        return [chunk async for chunk in talk]
+
+    asyncio.run(main(seen := []))
+    assert [[text for _, text in prompt] for prompt in seen] == expected
+
+
 def test_another_models_reasoning_does_not_count_against_the_context():
     assert turns(*[Chunk(token_ids=[1])] * 150, Chunk(text="a")) == [[("user", "a")]]
 

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from stagemesh.budget import UNIT_BITS
-from stagemesh.chunk import Chunk
+from stagemesh.chunk import Chunk, MovedMessages
 from stagemesh.limits import KIB
 from stagemesh.telemetry.meter import CountHeld
 from stagemesh.v1 import chunk_pb2
@@ -113,12 +113,13 @@ class Lane:
                 self._is_skipping = True
                 asyncio.get_running_loop().call_soon(self._skip_on)
                 return
-            payload = self.queue[0][0]
+            payload, _, cost = self.queue[0]
             message = codec.outline(payload)
             self._remove_first()
             if message.messages:
-                if self._context is None or self._context_turn != self.turn:
-                    self._context, self._context_turn = chunk_pb2.Chunk(), self.turn
+                turn = self.turn if cost else self._context_turn  # They may have moved on before.
+                if self._context is None or self._context_turn != turn:
+                    self._context, self._context_turn = chunk_pb2.Chunk(), turn
                     self._count_context(0)
                 messages = codec.parse(payload).messages
                 self._context.messages.extend(messages)
@@ -207,6 +208,9 @@ class Lane:
                 return None
         self._remove_first()
         chunk.source, chunk.turn, chunk.to = self.source, self.turn, None
+        if not cost:
+            chunk.messages = moved = MovedMessages(chunk.messages)
+            moved.turn = self._context_turn
         if chunk.segment_end:
             self.turn += 1
         return chunk

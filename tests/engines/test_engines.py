@@ -303,7 +303,8 @@ def test_a_request_that_waits_for_the_cache_counts_as_waiting(mesh):
 
 
 def test_a_long_prompts_outputs_may_exceed_the_limit_if_they_are_read(mesh):
-    chunk = Chunk(token_ids=PROMPT * 40, data={"tag": np.zeros(2**18, np.uint8)})
+    # Paced, since vLLM cannot pause for a reader that a busy machine holds up.
+    chunk = Chunk(token_ids=PROMPT * 40, data={"tag": np.zeros(2**18, np.uint8), "pause": 0.04})
     answer = list(ask(mesh, "probed", chunk, max_tokens=1))
     assert ids_of(answer) == greedy(chunk.token_ids, 1)
     assert sum(each.data["tag"].nbytes for each in answer) > 12 * 2**20

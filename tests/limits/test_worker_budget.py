@@ -129,9 +129,9 @@ def test_input_that_was_dropped_never_looks_whole(mesh, tmp_path):
     path = tmp_path / "saw"
     params = {"eager": {"how": "reads_on", "path": str(path)}}
     stream = mesh.generate("x" * MIB, outputs=["eager"], params=params)
-    eventually(lambda: held(mesh, "eager"))
+    eventually(lambda: held(mesh, "eager") and path.exists())
     stream.cancel()
-    assert eventually(lambda: path.exists() and path.read_text()) == "cancelled again"
+    assert eventually(path.read_text) == "cancelled again"
 
 
 def test_nor_does_it_to_a_task_that_outlives_its_stage(mesh, tmp_path):

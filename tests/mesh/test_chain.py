@@ -112,9 +112,13 @@ def test_cancelled_requests_give_their_blocks_back(mesh):
         with mesh.generate("", params=params) as stream:
             next(stream)
     eventually(lambda: not any(replica.active_requests for replica in replicas(mesh)))
-    before = edge_bytes(mesh, "a", "shm")
-    list(mesh.generate("", params={**params, "a": {"do": "ones", "size": 450 * MIB}}))
-    assert edge_bytes(mesh, "a", "shm") - before == 450 * MIB
+
+    def finds_the_pool_empty():
+        before = edge_bytes(mesh, "a", "shm")
+        list(mesh.generate("", params={**params, "a": {"do": "ones", "size": 450 * MIB}}))
+        return edge_bytes(mesh, "a", "shm") - before == 450 * MIB
+
+    eventually(finds_the_pool_empty)  # Word of the last block may still be on its way.
 
 
 @pytest.mark.parametrize("slow", ["client", "stage"])

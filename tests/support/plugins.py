@@ -1,5 +1,7 @@
 """Plugins, and a stage to put after them, written as a user would."""
 
+import time
+
 from stagemesh import Chunk, ModelPlugin, Param
 
 
@@ -46,6 +48,8 @@ class Probe(ModelPlugin):
     def postprocess(self, hidden, multimodal_outputs, batch):
         hidden = hidden.clone()
         for index, request in self.each(batch, "postprocess"):
+            if "pause" in request.data:
+                time.sleep(request.data["pause"])
             hidden[batch.rows[index]] *= request.data.get("scale", 1)
             multimodal_outputs[batch.slots[index]] = {
                 "last_id": batch.last_ids[index],

@@ -236,9 +236,9 @@ async def holding(request):
         for _ in range(request.params["n"]):
             yield Chunk(text="x" * request.params["size"])
     elif how == "reads_on":
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.Event().wait()
         with open(request.params["path"], "w") as file:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
             try:
                 file.write(f"{len([chunk async for chunk in request.inputs])} chunks were all")
             except asyncio.CancelledError:

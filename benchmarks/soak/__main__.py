@@ -11,6 +11,7 @@ import sys
 import time
 
 import uvloop
+from benchmarks.soak.requests import UNSENT
 from benchmarks.soak.run import HARMLESS, soak
 
 ALLOWED_GROWTH = {"MB": 10, "descriptors": 0}
@@ -36,7 +37,7 @@ def main():
 
     good = report("During the upgrade", result.upgrade, HARMLESS)
     title = f"With {result.kills} workers killed and {result.freezes} frozen"
-    good &= report(title, result.faults, HARMLESS | {"unavailable"})
+    good &= report(title, result.faults, HARMLESS | {"unavailable", UNSENT})
     print(f"\nLeft behind: {dict(+result.left) or 'nothing'}")
     good &= not +result.left
     for name, samples in result.usage.items():

@@ -5,10 +5,12 @@ import base64
 import random
 from pathlib import Path
 
+import aiohttp
 import numpy as np
 import soundfile
 import soxr
 from benchmarks.soak.fleet import DEADLINE_SECONDS
+from benchmarks.soak.requests import named
 from benchmarks.soak.stages import expected, script
 
 from stagemesh import Audio
@@ -81,7 +83,12 @@ async def keep_calling(fleet, http, numbers, note):
     appends, call = question(), None
     for number in numbers:
         if call is None:
-            call = Call(await http.ws_connect(f"ws://{fleet.front.http}/v1/realtime"), f"n{number}")
+            try:
+                socket = await http.ws_connect(f"ws://{fleet.front.http}/v1/realtime")
+            except aiohttp.ClientError as error:
+                note("live turn", named(error))
+                continue
+            call = Call(socket, f"n{number}")
             session = {"type": "realtime", "instructions": script(call.name, _WORDS, pause=0.01)}
             await call.socket.send_json({"type": "session.update", "session": session})
         (fate,) = random.Random(number).choices(list(_FATES), list(_FATES.values()))

@@ -14,6 +14,13 @@ from stagemesh import AsyncClient, Chunk, MeshError
 
 # How many in a hundred take each.
 DOORS = {"shared stream": 70, "Generate": 8, "Converse": 4, "HTTP": 9, "HTTP events": 9}
+# In a flood, a connection that stays mute for a moment may be closed before its request is written.
+UNSENT = "closed before it was sent"
+
+
+def named(error):
+    is_unsent = isinstance(error, aiohttp.ClientConnectionResetError)
+    return UNSENT if is_unsent else type(error).__name__
 
 
 class _Refused(Exception):
@@ -58,7 +65,7 @@ class Requests:
         except _Refused as error:
             outcome = str(error)
         except aiohttp.ClientError as error:
-            outcome = type(error).__name__
+            outcome = named(error)
         right = expected(name, words)
         return outcome if got == (right if outcome == "whole" else right[: len(got)]) else "wrong"
 

@@ -24,6 +24,10 @@ def recorder(seen, **options):
     return stage
 
 
+def saying(role, text, **fields):
+    return Chunk(messages=[{"role": role, "content": text}], **fields)
+
+
 def turns(*chunks, **options):
     seen = []
     run_stage(recorder(seen, **options), chunks)
@@ -63,23 +67,16 @@ def test_an_interruption_cuts_an_answer_that_is_running_or_long_finished():
 @pytest.mark.parametrize("was_read", [True, False])
 @pytest.mark.parametrize("resent", [True, False])
 def test_an_interrupted_turns_messages_count_unless_the_next_has_its_own(was_read, resent):
-    def opening(text):
-        return Chunk(messages=[{"role": "system", "content": text}])
-
     async def main(seen):
-        talk = Call(recorder(seen), *[opening("old")] * was_read)
+        talk = Call(recorder(seen), *[saying("system", "old")] * was_read)
         await asyncio.sleep(0.01)
         talk.task.interrupt(0, "")
-        talk.send(*[opening("old")] * (not was_read), Chunk(segment_end=True))
-        talk.send(*[opening("new")] * resent, Chunk(text="a"), None)
+        talk.send(*[saying("system", "old")] * (not was_read), Chunk(segment_end=True))
+        talk.send(*[saying("system", "new")] * resent, Chunk(text="a"), None)
         return [chunk async for chunk in talk]
 
     asyncio.run(main(seen := []))
     assert seen == [[("system", "new" if resent else "old"), ("user", "a")]]
-
-
-def saying(role, text, **fields):
-    return Chunk(messages=[{"role": role, "content": text}], **fields)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[models,otel,talk]' --group dev
+	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[diffusion,models,otel,talk]' --group dev
 	touch $@
 
 # Several gigabytes, so only the tests ask for it.

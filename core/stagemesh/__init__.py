@@ -7,7 +7,7 @@ from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch
 from stagemesh.conversation import Conversation, Turn
 from stagemesh.errors import MeshError, invalid, unknown_name
-from stagemesh.media import Audio, Image
+from stagemesh.media import Audio, Image, Video
 from stagemesh.params import Param
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.plugin import ModelPlugin
@@ -29,6 +29,7 @@ __all__ = [
     "Request",
     "Stepper",
     "Turn",
+    "Video",
     "invalid",
     "launch",
     "parts_of",

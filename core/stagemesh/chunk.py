@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
-from stagemesh.media import Audio, Image
+from stagemesh.media import KINDS, Audio, Image, Medium, Video
 
 # The two ends of every graph. No stage may take these names.
 INPUT = "input"
@@ -23,23 +23,24 @@ CONTENT_FIELDS = (
     "embeds",
     "audio",
     "image",
+    "video",
     "messages",
     "data",
     "finish_reason",
 )
 _contents = attrgetter(*CONTENT_FIELDS)
 
-# A `role`, a string `content`, any other keys, and `parts` where it has pictures or sound.
+# A `role`, a string `content`, any other keys, and `parts` where it has media.
 Message = dict[str, Any]
-Part = str | Image | Audio
-MEDIA = ("image", "audio")
+Part = str | Medium
+MEDIA = tuple(KINDS)
 
 
 @dataclass(slots=True, repr=False)
 class Chunk:
     """A piece of a stream. Any of the content fields may be set together.
 
-    `audio` and `image` also take the bytes of a file. The mesh sets `turn` and `source`.
+    `audio`, `image` and `video` also take the bytes of a file. The mesh sets `turn` and `source`.
     """
 
     text: str = ""
@@ -54,6 +55,7 @@ class Chunk:
     finish_reason: str = ""
     source: str = ""
     to: list[str] | None = None
+    video: Video | None = None
 
     def __repr__(self) -> str:
         values = ((each.name, getattr(self, each.name)) for each in fields(self))
@@ -67,7 +69,7 @@ class MovedMessages(list[Message]):
 
 
 def parts_of(message: Message) -> list[Part]:
-    """A message's text, pictures and sounds, in their order."""
+    """A message's text, pictures, sounds and clips, in their order."""
     if has_media(message.get("parts")):
         return message["parts"]
     return [message["content"]] if message["content"] else []
@@ -75,7 +77,7 @@ def parts_of(message: Message) -> list[Part]:
 
 def has_media(parts: Any) -> bool:
     """Whether these are a message's parts. With no media in it, `parts` is the sender's own key."""
-    return isinstance(parts, list) and any(isinstance(part, Image | Audio) for part in parts)
+    return isinstance(parts, list) and any(isinstance(part, Medium) for part in parts)
 
 
 def is_field(name: Any) -> bool:

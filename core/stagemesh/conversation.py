@@ -10,7 +10,7 @@ from typing import Any
 from stagemesh.chunk import Chunk, Message, MovedMessages, parts_of
 from stagemesh.errors import invalid
 from stagemesh.limits import KIB, MAX_TOKEN_CHARACTERS, MAX_TURN_MEDIA_BYTES, MIB
-from stagemesh.media import Audio, Image
+from stagemesh.media import Audio, Medium, kind_of
 from stagemesh.request import Request
 
 # The chunks that are kept of a turn, beyond one for each token of the context.
@@ -66,7 +66,7 @@ class _History:
 @dataclass
 class _Input:
     texts: list[str] = field(default_factory=list)
-    media: list[Image | Audio] = field(default_factory=list)
+    media: list[Medium] = field(default_factory=list)
     raw: list[Any] = field(default_factory=list)
     number: int = 0
     characters: int = 0
@@ -82,10 +82,10 @@ class Conversation:
     assistant with `"pending": True`, whose place the answer takes.
 
     The history lives with the request, so a stage that an interruption starts again has it still.
-    Besides text and messages, a turn may have what `takes` names: "image", "audio", "token_ids",
-    "embeds", or "data.NAME" for a key of data that asks something. With `early`, a turn is
-    given at its first chunk that holds a prompt, and the stage reads the rest of it. `inputs`
-    takes the place of the request's, for a stage that checks or changes them first.
+    Besides text and messages, a turn may have what `takes` names: "image", "audio", "video",
+    "token_ids", "embeds", or "data.NAME" for a key of data that asks something. With `early`, a
+    turn is given at its first chunk that holds a prompt, and the stage reads the rest of it.
+    `inputs` takes the place of the request's, for a stage that checks or changes them first.
     """
 
     def __init__(
@@ -140,15 +140,16 @@ class Conversation:
                 history.coming, history.coming_turn = [], chunk.turn
             history.coming += chunk.messages
         given.characters += len(chunk.text) + _characters(chunk.messages)
-        media = [each for each in (chunk.image, chunk.audio) if each is not None]
+        media = [each for each in (chunk.image, chunk.video, chunk.audio) if each is not None]
         given.media += media
         for part in (*media, *(part for each in chunk.messages for part in parts_of(each))):
-            if isinstance(part, Image):
-                self._require("image")
-                given.media_bytes += len(part.data) + KIB
-            elif isinstance(part, Audio):
-                self._require("audio")
+            if isinstance(part, str):
+                continue
+            self._require(kind_of(part))
+            if isinstance(part, Audio):
                 given.media_bytes += len(part.file or part.pcm) + KIB // 4
+            else:
+                given.media_bytes += len(part.data) + KIB
         if chunk.embeds is not None:  # Any text or ids beside them describe the same prompt.
             self._require("embeds")
             given.raw.append(chunk.embeds)
@@ -225,18 +226,18 @@ def _is_pending(message: Message) -> bool:
     return is_marked and not parts_of(message)
 
 
-def _with(media: list[Image | Audio], message: Message) -> Message:
+def _with(media: list[Medium], message: Message) -> Message:
     """Media that come as chunks go before the message's own parts."""
     return message | {"parts": [*media, *parts_of(message)]} if media else message
 
 
-def _recordings(media: Iterable[Image | Audio]) -> list[Image | Audio]:
+def _recordings(media: Iterable[Medium]) -> list[Medium]:
     """Pieces of PCM in a row are one recording."""
 
-    def pcm_format(part: Image | Audio) -> Audio | None:
+    def pcm_format(part: Medium) -> Audio | None:
         return replace(part, pcm=b"") if isinstance(part, Audio) and not part.file else None
 
-    joined: list[Image | Audio] = []
+    joined: list[Medium] = []
     for silence, run in groupby(media, pcm_format):
         parts: list[Any] = list(run)
         joined += [replace(silence, pcm=b"".join(p.pcm for p in parts))] if silence else parts

@@ -1,4 +1,4 @@
-"""Sound and pictures as chunks carry them."""
+"""Sound, pictures and clips as chunks carry them."""
 
 from __future__ import annotations
 
@@ -67,3 +67,27 @@ class Image:
 
     def __repr__(self) -> str:
         return f"Image(<{len(self.data)} bytes>, {self.mime_type!r})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Video:
+    """The bytes of a video file, with its sound if it has any."""
+
+    data: bytes
+    mime_type: str = ""
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Video:
+        return cls(Path(path).read_bytes(), mimetypes.guess_type(path)[0] or "")
+
+    def __repr__(self) -> str:
+        return f"Video(<{len(self.data)} bytes>, {self.mime_type!r})"
+
+
+Medium = Image | Audio | Video
+# By the name of the field of a chunk that carries each.
+KINDS: dict[str, type[Medium]] = {"image": Image, "audio": Audio, "video": Video}
+
+
+def kind_of(part: str | Medium) -> str:
+    return next((name for name, kind in KINDS.items() if isinstance(part, kind)), "text")

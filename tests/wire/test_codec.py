@@ -298,7 +298,7 @@ def test_parts_that_cannot_be_sent(sent, said):
     [
         ({"content": "a", "parts": [{"text": "b"}]}, "not the text of its `parts`"),
         ({"content": "a", "parts": [{"image": {"data": b"x"}}]}, "not the text of its `parts`"),
-        ({"parts": [{}]}, "has no text, image or audio"),
+        ({"parts": [{}]}, "has no text, image, audio or video"),
         ({"parts": [{"audio": {"pcm": b"00"}}]}, "needs its sample_rate"),
         ({"parts": [{"image": {"data": b"x"}}], "extra": {"parts": {}}}, "another key named"),
     ],

@@ -26,6 +26,7 @@ class _Output:
     finish_reason: str = ""
     audio_seconds: float = 0
     images: int = 0
+    videos: int = 0
     files: list[str] = field(default_factory=list)
 
 
@@ -55,6 +56,10 @@ class Results:
             output.images += 1
             suffix = mimetypes.guess_extension(chunk.image.mime_type) or ".png"
             self._write(name, suffix, chunk.image.data)
+        if chunk.video is not None:
+            output.videos += 1
+            suffix = mimetypes.guess_extension(chunk.video.mime_type) or ".mp4"
+            self._write(name, suffix, chunk.video.data)
 
     def _add_audio(self, name: str, audio: Audio) -> None:
         if audio.file or not audio.sample_rate:
@@ -87,8 +92,9 @@ class Results:
         notes = []
         for name, output in self._outputs.items():
             notes += [f"wrote {file}" for file in output.files]
-            if not self._folder and (output.audio_seconds or output.images):
-                kind = "a picture" if output.images else f"{output.audio_seconds:.1f} s of audio"
+            if not self._folder and (output.audio_seconds or output.images or output.videos):
+                sound = f"{output.audio_seconds:.1f} s of audio"
+                kind = "a video" if output.videos else "a picture" if output.images else sound
                 notes.append(f"{name} made {kind}; --out DIR saves it")
             # Every answer of a language model ends with its prompt's length.
             if any(data.keys() - {"prompt_tokens"} for data in output.data):

@@ -11,7 +11,7 @@ from stagemesh.chunk import Chunk
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch_loaded
 from stagemesh.client.messages import PRIORITY_NAMES
-from stagemesh.media import Audio, Image
+from stagemesh.media import Audio, Image, Video
 from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
     UsageError,
@@ -55,6 +55,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", help="text to send")
     add("--audio", metavar="FILE", help="a recording to send")
     add("--image", metavar="FILE", action="append", default=[], help="a picture to send")
+    add("--video", metavar="FILE", action="append", default=[], help="a clip to send")
     add("--output", action="append", metavar="NAME", help="a stage or type to get (default: all)")
     add_param_argument(parser)
     add("--entry", default="", metavar="STAGE", help="enter the graph at this stage")
@@ -79,7 +80,7 @@ def add_param_argument(parser: argparse.ArgumentParser) -> None:
 def read_request(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `generate`."""
     if not (inputs := read_inputs(args)):
-        raise UsageError("there is nothing to send; give --text, --audio or --image")
+        raise UsageError("there is nothing to send; give --text, --audio, --image or --video")
     return {"inputs": inputs, "params": read_params(args.param), **read_routing(args)}
 
 
@@ -94,6 +95,7 @@ def read_routing(args: argparse.Namespace) -> dict[str, Any]:
 def read_inputs(args: argparse.Namespace) -> list[Chunk]:
     try:
         inputs = [Chunk(image=Image.from_file(path)) for path in args.image]
+        inputs += [Chunk(video=Video.from_file(path)) for path in args.video]
         if args.audio:
             inputs.append(Chunk(audio=Audio.from_file(args.audio)))
     except OSError as error:

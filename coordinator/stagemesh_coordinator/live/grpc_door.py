@@ -139,6 +139,8 @@ def _item(given: TalkRequest.Item) -> Item:
         raise ApiError(f"{message}, and no other has a 'name'", "item.name")
     if not given.content:
         raise ApiError("'item.content' is empty", "item.content")
+    if any(part.HasField("video") for part in given.content):
+        raise ApiError("a live call takes no video; add its frames as pictures", "item.content")
     try:
         parts = [codec.decode_part(Decoder(), part) for part in given.content]
     except MeshError as error:

@@ -101,6 +101,8 @@ def _takes_all(only: Collection[str], chunk: Chunk) -> bool:
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:
     """Input that no stage takes would vanish without a word."""
     fields = _fields(chunk)
+    if "video" in fields and "video" not in taken:
+        raise invalid(f"this pipeline takes no video; it takes {', '.join(sorted(taken))}", "video")
     if fields and taken.isdisjoint(fields) and not _keys_taken(taken, chunk):
         given = [name for name in fields if name != "data"]
         given += sorted(f"data.{key}" for key in islice(chunk.data, _MOST_NAMED))

@@ -28,7 +28,7 @@ _STATUS = {
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_INPUT = ("", "text", "token_ids", "messages", "audio", "image")
+_INPUT = ("", "text", "token_ids", "messages", "audio", "image", "video")
 
 
 class ApiError(Exception):

@@ -10,7 +10,7 @@ from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin
 
 ENGINES = ("auto", "torch", "vllm")
-OUTPUT_TYPES = ("text", "audio", "image", "data")
+OUTPUT_TYPES = ("text", "audio", "image", "video", "data")
 
 
 @dataclass(frozen=True)

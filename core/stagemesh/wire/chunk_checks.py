@@ -11,7 +11,7 @@ from stagemesh.wire import tensors
 from stagemesh.wire.values import checked_data, values_in
 
 DISAGREES = "a message's `content` is not the text of its `parts`; change both, or give only one"
-PARTS_TWICE = "a message with pictures or sound cannot have another key named `parts`"
+PARTS_TWICE = "a message with media cannot have another key named `parts`"
 
 
 def checks(message: chunk_pb2.Chunk, attached: Sequence[tensors.Bytes] = ()) -> Steps[None]:
@@ -63,7 +63,7 @@ def _part_checks(message: chunk_pb2.Message) -> Steps[None]:
 
 def kind_of(part: chunk_pb2.Part) -> str:
     if (kind := part.WhichOneof("kind")) is None:
-        raise invalid("a message's part has no text, image or audio")
+        raise invalid("a message's part has no text, image, audio or video")
     return kind
 
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from stagemesh.chunk import CONTENT_FIELDS, Chunk, Message, Part, has_media
 from stagemesh.errors import MeshError, invalid
 from stagemesh.limits import MIB
-from stagemesh.media import Audio, Image
+from stagemesh.media import KINDS, Audio, Image, Video
 from stagemesh.pacing import Steps
 from stagemesh.v1 import chunk_pb2
 from stagemesh.wire import splice, tensors, weighing
@@ -39,7 +39,10 @@ def encode(chunk: Chunk, detached: list[Any] | None = None) -> chunk_pb2.Chunk:
             encode_audio(chunk.audio, message.audio)
         if chunk.image is not None:
             field = "image"
-            _encode_image(chunk.image, message.image)
+            _encode_file(Image, chunk.image, message.image)
+        if chunk.video is not None:
+            field = "video"
+            _encode_file(Video, chunk.video, message.video)
         if chunk.messages:
             field = "messages"
             for each in chunk.messages:
@@ -74,13 +77,16 @@ def encode_audio(audio: Audio | bytes, message: chunk_pb2.Audio) -> None:
         message.channels = audio.channels
 
 
-def _encode_image(image: Image | bytes, message: chunk_pb2.Image) -> None:
-    if isinstance(image, bytes):
-        image = Image(image)
-    if not isinstance(image, Image):
-        raise TypeError(f"expected an Image or a file's bytes, got {type(image).__name__}")
-    message.data = image.data
-    message.mime_type = image.mime_type
+def _encode_file(
+    kind: type[Image | Video], file: Any, message: chunk_pb2.Image | chunk_pb2.Video
+) -> None:
+    if isinstance(file, bytes):
+        file = kind(file)
+    if not isinstance(file, kind):
+        expected = "an Image" if kind is Image else "a Video"
+        raise TypeError(f"expected {expected} or a file's bytes, got {type(file).__name__}")
+    message.data = file.data
+    message.mime_type = file.mime_type
 
 
 def _encode_message(value: dict[str, Any], message: chunk_pb2.Message) -> None:
@@ -115,7 +121,9 @@ def _encode_parts(given: Sequence[Any], message: chunk_pb2.Message) -> None:
 
 def encode_part(part: Part, message: chunk_pb2.Part) -> None:
     if isinstance(part, Image):
-        _encode_image(part, message.image)
+        _encode_file(Image, part, message.image)
+    elif isinstance(part, Video):
+        _encode_file(Video, part, message.video)
     elif isinstance(part, Audio):
         encode_audio(part, message.audio)
     else:
@@ -125,12 +133,12 @@ def encode_part(part: Part, message: chunk_pb2.Part) -> None:
 def _part(given: Any) -> Part:
     if isinstance(given, Part):
         return given
-    for name, kind in (("text", str), ("image", Image), ("audio", Audio)):
+    for name, kind in (("text", str), *KINDS.items()):
         is_tagged = isinstance(given, dict) and given.keys() == {"type", name}
         if is_tagged and given["type"] == name and isinstance(given[name], kind):
             return given[name]
     raise TypeError(
-        "a message's part is a string, an Image, an Audio, or one of them as in "
+        "a message's part is a string, an Image, an Audio, a Video, or one of them as in "
         f"{{'type': 'image', 'image': Image(...)}}; got {given!r:.80}"
     )
 
@@ -158,10 +166,6 @@ def decode_audio(audio: chunk_pb2.Audio) -> Audio:
     )
 
 
-def _decode_image(_: Decoder, image: chunk_pb2.Image) -> Image:
-    return Image(image.data, image.mime_type)
-
-
 def _decode_message(decoder: Decoder, message: chunk_pb2.Message) -> Message:
     value = {**decoder.fields(message.extra), "role": message.role, "content": message.content}
     if message.parts:
@@ -179,7 +183,8 @@ def decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
 _NESTED: dict[str, Any] = {
     "embeds": Decoder.tensor,
     "audio": lambda _, audio: decode_audio(audio),
-    "image": _decode_image,
+    "image": lambda _, image: Image(image.data, image.mime_type),
+    "video": lambda _, video: Video(video.data, video.mime_type),
     "messages": lambda decoder, messages: [_decode_message(decoder, each) for each in messages],
     "data": lambda decoder, data: decoder.fields(data),
 }

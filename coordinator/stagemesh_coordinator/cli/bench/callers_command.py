@@ -92,6 +92,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UsageError("--answer-seconds needs a --length, which says how to ask for them")
     if not args.audio and (args.live or args.text is None):
         raise UsageError("callers need --audio" + ("" if args.live else " or --text"))
+    if args.video:
+        raise UsageError("callers send no --video")
     if args.live and (args.entry or args.output or args.priority):
         raise UsageError("a live call takes no --entry, --output or --priority")
     if args.plot and not args.plot.parent.is_dir():

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sending.add_mesh_arguments(parser)
     sending.add_request_arguments(parser)
     add = parser.add_argument
-    add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav and .png")
+    add("--out", type=Path, metavar="DIR", help="write DIR/<stage>.txt, .wav, .png and .mp4")
     add("--json", action="store_true", help="print the result as one JSON object")
 
 

@@ -16,17 +16,18 @@ from stagemesh_services.engines.torch.kv_cache import KVCache, blocks_for
 from stagemesh_services.engines.torch.logits import restrict as plain_restrict
 from stagemesh_services.engines.torch.sampler import NOT_FINITE, Draw
 from stagemesh_services.kit import Checkpoint
-from stagemesh_services.models.qwen3_omni import eyes, predictor
-from stagemesh_services.models.qwen3_omni.kernels import kernels_for
+from stagemesh_services.kit.codec import predictor
+from stagemesh_services.kit.kernels import kernels_for
+from stagemesh_services.models.qwen3_omni import eyes
 from stagemesh_services.models.qwen3_omni.network import load_part
-from stagemesh_services.models.qwen3_omni.predictor import Predictor
 
 pytest.importorskip("triton")
 from stagemesh_services.engines.torch.gpu import kernels, paged_batch
 from stagemesh_services.engines.torch.gpu.fusion import fuse
 from stagemesh_services.engines.torch.gpu.paged_batch import PagedBatch, plan_length
 from stagemesh_services.engines.torch.gpu.sampler import restrict, sample
-from stagemesh_services.models.qwen3_omni import predictor_kernels, vision_kernels
+from stagemesh_services.kit.codec import predictor_kernels
+from stagemesh_services.models.qwen3_omni import vision_kernels
 
 pytestmark = [pytest.mark.gpu, needs_kernels]
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=needs_gpu)]
@@ -274,8 +275,8 @@ def test_the_code_predictors_kernels_give_its_own_codes(tmp_path, monkeypatch):
     module = load_part(checkpoint, "talker").code_predictor
     random = torch.Generator().manual_seed(0)
     inputs = [*torch.randn(2, 5, 32, generator=random), torch.rand(5, 3, generator=random)]
-    wanted = Predictor(module)(*inputs)
-    fused = Predictor(module.to(DEVICE))
+    wanted = predictor.CodePredictor(module, 50, 0.8)(*inputs)
+    fused = predictor.CodePredictor(module.to(DEVICE), 50, 0.8)
     assert (fused._do is predictor_kernels) == (DEVICE == "cuda")
     monkeypatch.setattr(fused, "_do", predictor_kernels)
     assert fused(*(each.to(DEVICE) for each in inputs)).tolist() == wanted.tolist()
@@ -319,6 +320,9 @@ def test_the_vision_kernels_equal_torch_and_read_no_padding(width, dtype):
 
 
 @needs_gpu
-@pytest.mark.parametrize("part", ["decoder", "predictor", "vision"])
+@pytest.mark.parametrize(
+    "part", ["kit.codec.decoder", "kit.codec.predictor", "models.qwen3_omni.vision"]
+)
 def test_each_part_of_qwen3_omni_gets_its_kernels(part):
-    assert kernels_for(part, torch.device(DEVICE)).__name__.endswith(f"{part}_kernels")
+    name = f"stagemesh_services.{part}_kernels"
+    assert kernels_for(name, torch.device(DEVICE)).__name__ == name

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gpu_kit import INTERPRETED
-from stagemesh_services.models.qwen3_omni import predictor_kernels
+from stagemesh_services.kit.codec import predictor_kernels
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")

@@ -15,8 +15,7 @@ from stagemesh_services.engines import cuda_graph
 from stagemesh_services.kit import Checkpoint, run_stage
 from stagemesh_services.kit.vocoder_passes import Codec, WithState
 from stagemesh_services.models.qwen3_omni import snake
-from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
-from stagemesh_services.models.qwen3_omni.decoder import Decoder
+from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav, decoder_of
 from stagemesh_services.models.qwen3_omni.network import load_part
 
 on_gpu = [pytest.mark.gpu, needs_gpu]
@@ -91,7 +90,7 @@ def samples_of(pieces):
 
 def streamed(model, device, every):
     """The sound of all the speeches at once, each in chunks of random sizes."""
-    decoder = Decoder(model)
+    decoder = decoder_of(model)
     codec = Codec(model.config.num_quantizers, decoder.frame_samples, decoder.held_samples)
     passes, random = WithState(decoder, device, codec, 12, 3), np.random.default_rng(1)
 
@@ -164,7 +163,7 @@ def test_the_stage_serves_many_requests_with_its_default_settings(folder, device
 @needs_kernels
 @pytest.mark.parametrize(("steps", "channels", "unreal"), [(50, 96, 7), (3, 2, 5), (4, 1536, 0)])
 def test_the_kernel_equals_the_plain_snake(steps, channels, unreal):
-    from stagemesh_services.models.qwen3_omni.decoder_kernels import fused_snake
+    from stagemesh_services.kit.codec.decoder_kernels import fused_snake
 
     x, table = torch.randn(3, steps, channels).to(DEVICE), torch.randn(3, channels).to(DEVICE)
     positions = torch.tensor([1, 0, 900], device=DEVICE)
@@ -182,7 +181,7 @@ def test_the_kernel_equals_the_plain_snake(steps, channels, unreal):
     [(5, 24, 40, 7, 3), (1, 128, 8, 2, 1), (5000, 2, 128, 2, 9)],
 )
 def test_the_kernel_equals_torchs_convolution(steps, reads, writes, taps, dilation):
-    from stagemesh_services.models.qwen3_omni.decoder_kernels import fused_convolve
+    from stagemesh_services.kit.codec.decoder_kernels import fused_convolve
 
     x = torch.randn(3, steps + (taps - 1) * dilation, reads)
     weight = torch.randn(writes, taps, reads)

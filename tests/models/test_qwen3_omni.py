@@ -19,7 +19,7 @@ from stagemesh.pipeline.load import load_pipeline
 from stagemesh.pipeline.spec import CodeSpec
 from stagemesh_services.engines.torch.scheduler import Scheduler
 from stagemesh_services.kit import Checkpoint, encode_png, pick
-from stagemesh_services.models.qwen3_omni import network, predictor, reference
+from stagemesh_services.models.qwen3_omni import network, reference, talker_plugin
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav
 from stagemesh_services.models.qwen3_omni.senses import Senses
 from stagemesh_services.models.qwen3_omni.talker import Talker
@@ -338,7 +338,7 @@ def test_a_seed_repeats_sampled_speech_in_any_company(stages):
 
 def test_the_predictor_samples_as_top_k_and_top_p_say():
     logits = torch.tensor([0.05, 0.5, 0.1, 0.35]).log().expand(1000, -1)
-    picks = pick(logits, torch.arange(1000) / 1000, predictor.TOP_K, predictor.TOP_P)
+    picks = pick(logits, torch.arange(1000) / 1000, talker_plugin.TOP_K, talker_plugin.TOP_P)
     assert picks[0] == 1
     shares = picks.bincount(minlength=4) / 1000
     assert shares.tolist() == pytest.approx([0, 0.5 / 0.85, 0, 0.35 / 0.85], abs=0.002)

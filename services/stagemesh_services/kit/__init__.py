@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from stagemesh_services.engines.device import prepack_linears as prepack_linears
     from stagemesh_services.kit.chat_model import ChatModel as ChatModel
     from stagemesh_services.kit.checkpoint import Checkpoint as Checkpoint
+    from stagemesh_services.kit.codec.decoder import CodecDecoder as CodecDecoder
+    from stagemesh_services.kit.codec.predictor import CodePredictor as CodePredictor
     from stagemesh_services.kit.encoder import Encoder as Encoder
     from stagemesh_services.kit.frames import FramePlugin as FramePlugin
     from stagemesh_services.kit.frames import pick as pick
     from stagemesh_services.kit.hub import hub_files as hub_files
+    from stagemesh_services.kit.kernels import kernels_for as kernels_for
     from stagemesh_services.kit.language_model import CausalModel as CausalModel
     from stagemesh_services.kit.language_model import LanguageModel as LanguageModel
     from stagemesh_services.kit.media_cache import MediaCache as MediaCache
@@ -46,6 +49,9 @@ _MODULES = {
     "Prompt": "kit.prompt",
     "Vocoder": "kit.vocoder",
     "Past": "kit.past",
+    "CodecDecoder": "kit.codec.decoder",
+    "CodePredictor": "kit.codec.predictor",
+    "kernels_for": "kit.kernels",
     "graphed": "engines.cuda_graph",
     "prepack_linears": "engines.device",
     "Checkpoint": "kit.checkpoint",

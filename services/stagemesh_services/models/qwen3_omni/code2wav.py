@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
+from torch.nn.functional import embedding
+
 from stagemesh import Chunk, Param, Request
-from stagemesh_services.kit import Checkpoint, Vocoder
-from stagemesh_services.models.qwen3_omni.decoder import Decoder
+from stagemesh_services.kit import Checkpoint, CodecDecoder, Vocoder
 from stagemesh_services.models.qwen3_omni.network import MODEL_TYPE, SAMPLE_RATE, load_part
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
+
+
+def decoder_of(model: Any) -> CodecDecoder:
+    table, offsets = model.code_embedding.weight, model.code_offset.flatten()
+    return CodecDecoder(model, lambda codes, _: embedding(codes + offsets, table).mean(1))
 
 
 class Code2Wav:
@@ -23,7 +29,7 @@ class Code2Wav:
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         auto = "float32" if device == "cpu" else None  # Few CPUs have fast 16-bit convolutions.
         checkpoint = Checkpoint(model, device, args, model_type=MODEL_TYPE, auto_dtype=auto)
-        decoder = Decoder(load_part(checkpoint, "code2wav"))
+        decoder = decoder_of(load_part(checkpoint, "code2wav"))
         config = checkpoint.config.code2wav_config
         self._vocoder = Vocoder(
             decoder,

@@ -12,9 +12,8 @@ from transformers import AutoImageProcessor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from stagemesh import Image, invalid
-from stagemesh_services.kit import Checkpoint, Encoder, decode_image
+from stagemesh_services.kit import Checkpoint, Encoder, decode_image, kernels_for
 from stagemesh_services.models.qwen3_omni.attention import attend, avoid_cudnn_attention, key_mask
-from stagemesh_services.models.qwen3_omni.kernels import kernels_for
 from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared
 
 # In patches: 640x480 has 1,200, 800x600 has 1,900, 1024x768 has 3,072 and 1280x720 has 3,520.
@@ -34,7 +33,7 @@ class Eyes:
         self._mean, self._deviation = (
             torch.tensor(each, dtype=torch.float32, device=checkpoint.device) for each in normal
         )
-        kernels = kernels_for("vision", self._mean.device)
+        kernels = kernels_for(f"{__package__}.vision_kernels", self._mean.device)
         self._attend = kernels.attend if kernels else _attend
         pixels = torch.zeros(1, self._patch**2, 3, dtype=torch.uint8)
         self._encoder = Encoder(

@@ -10,11 +10,12 @@ import torch
 
 from stagemesh import Chunk
 from stagemesh.plugin import Batch, PluginRequest, Sharing
-from stagemesh_services.kit import FramePlugin
-from stagemesh_services.models.qwen3_omni.predictor import Predictor
+from stagemesh_services.kit import CodePredictor, FramePlugin
 
 # The end of the vocabulary, of which the talker may say only the end code.
 _CONTROL_CODES = 1024
+# Of the predictor. transformers fixes these too.
+TOP_K, TOP_P = 50, 0.8
 
 
 @dataclass
@@ -34,7 +35,8 @@ class TalkerPlugin(FramePlugin):
         config = talker.config
         super().__init__(model, config.num_code_groups, config.thinker_hidden_size)
         self._project, self._end_code = talker.text_projection, config.codec_eos_token_id
-        self._predictor, self._dtype = Predictor(talker.code_predictor), model.dtype
+        self._predictor = CodePredictor(talker.code_predictor, TOP_K, TOP_P)
+        self._dtype = model.dtype
         codes = torch.arange(config.text_config.vocab_size, device=model.device)
         self._unsayable = (codes >= len(codes) - _CONTROL_CODES) & (codes != self._end_code)
         tables = [model.get_input_embeddings(), *talker.code_predictor.model.codec_embedding]

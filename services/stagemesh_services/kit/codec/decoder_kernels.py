@@ -1,4 +1,4 @@
-"""code2wav's activation and convolutions as Triton kernels.
+"""The decoder's activation and convolutions as Triton kernels.
 
 In torch the activation is five passes over the samples, and cuDNN is slow at these convolutions.
 """

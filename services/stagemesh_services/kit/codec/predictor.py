@@ -1,4 +1,4 @@
-"""The talker's code predictor: from a frame's first code to all of them, for many requests.
+"""A talker's code predictor: from a frame's first code to all of them, for many requests.
 
 It runs the weights of transformers' module in few kernels and with no trip to the host,
 because a frame takes 75 passes through a layer, each too small to keep a GPU busy.
@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import embedding, linear, rms_norm, scaled_dot_product_attention, silu
 
-from stagemesh_services.kit import pick
-from stagemesh_services.models.qwen3_omni.kernels import kernels_for
+from stagemesh_services.kit.frames import pick
+from stagemesh_services.kit.kernels import kernels_for
 
-# transformers fixes these too.
-TOP_K, TOP_P = 50, 0.8
 # Not cuDNN's, which compiles a plan for every shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -30,18 +28,29 @@ class Operations(NamedTuple):
     pick: Callable[..., torch.Tensor]
 
 
-class Predictor:
-    def __init__(self, module: Any) -> None:
+class CodePredictor:
+    """`project` brings the talker's states and the codes' embeddings to the predictor's width."""
+
+    def __init__(
+        self,
+        module: Any,
+        top_k: int,
+        top_p: float = 1.0,
+        temperature: float = 1.0,
+        project: Callable[[torch.Tensor], torch.Tensor] = lambda rows: rows,
+    ) -> None:
         config, model = module.config, module.model
         if config.attention_bias or config.hidden_act != "silu":
             raise NotImplementedError("a code predictor must use silu, and no attention_bias")
         positions = torch.arange(config.num_code_groups, device=module.device)
         cos, sin = model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
         self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in model.layers]
-        self._heads = [_joined(model.norm, head) for head in module.lm_head]
-        self._embeddings, self._epsilon = model.codec_embedding, config.rms_norm_eps
+        self._heads = [_joined(model.norm, head) / temperature for head in module.lm_head]
+        self._embeddings = [project(each.weight) for each in model.codec_embedding]
+        self._project, self._epsilon, self._top = project, config.rms_norm_eps, (top_k, top_p)
         self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
-        self._do = kernels_for("predictor", module.device) or Operations(_product, _attend, pick)
+        kernels = kernels_for(f"{__package__}.predictor_kernels", module.device)
+        self._do = kernels or Operations(_product, _attend, pick)
 
     def __call__(
         self, hidden: torch.Tensor, first: torch.Tensor, draws: torch.Tensor
@@ -51,7 +60,7 @@ class Predictor:
         `first` is the first code's embedding, and `hidden` the state that it was sampled from.
         """
         caches = hidden.new_empty(len(self._layers), 2, len(hidden), *self._cache_shape)
-        states, start = torch.stack([hidden, first], dim=1), 0
+        states, start = self._project(torch.stack([hidden, first], dim=1)), 0
         codes = []
         with sdpa_kernel(_KERNELS):
             for group, head in enumerate(self._heads):
@@ -59,8 +68,8 @@ class Predictor:
                     layer(states, self._do, cache, start)
                 start += states.shape[1]
                 logits = self._do.product(states[:, -1], head, self._epsilon)
-                codes.append(self._do.pick(logits, draws[:, group], TOP_K, TOP_P))
-                states = self._embeddings[group](codes[-1])[:, None]
+                codes.append(self._do.pick(logits, draws[:, group], *self._top))
+                states = embedding(codes[-1], self._embeddings[group])[:, None]
         return torch.stack(codes, dim=1)
 
 

@@ -1,4 +1,4 @@
-"""code2wav's activation, x + sin(a x)^2 / b, with the bias before it and the silent start."""
+"""The decoder's activation, x + sin(a x)^2 / b, with the bias before it and the silent start."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stagemesh_services.models.qwen3_omni.kernels import kernels_for
+from stagemesh_services.kit.kernels import kernels_for
 
 
 class Snake:
@@ -18,7 +18,7 @@ class Snake:
     def __init__(self, module: Any, bias: torch.Tensor, unreal: int = 0) -> None:
         gain = 1 / (module.beta.float().exp() + module.no_div_by_zero)
         self._table = torch.stack([bias.float(), module.alpha.float().exp(), gain])
-        kernels = kernels_for("decoder", bias.device)
+        kernels = kernels_for(f"{__package__}.decoder_kernels", bias.device)
         self._unreal, self._apply = unreal, kernels.fused_snake if kernels else plain_snake
 
     def __call__(self, x: torch.Tensor, positions: torch.Tensor, out: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Finds out whether this family's Triton kernels can run."""
+"""Finds out whether a module's Triton kernels can run."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ logger = logging.getLogger(__name__)
 
 
 @cache
-def kernels_for(part: str, device: torch.device) -> Any:
-    """The module with that part's kernels, or None."""
+def kernels_for(module: str, device: torch.device) -> Any:
+    """The module of that name if its `try_out(device)` works on this GPU, or else None."""
     if device.type != "cuda":
         return None
     try:
-        module = import_module(f"{__package__}.{part}_kernels")
-        module.try_out(device)
+        kernels = import_module(module)
+        kernels.try_out(device)
     except Exception as error:  # Triton needs a C compiler, and a GPU that it knows.
         reason = str(error).strip().rpartition("\n")[2]
-        logger.warning("Qwen3-Omni's %s runs without Triton kernels: %s", part, reason)
+        logger.warning("running without the Triton kernels of %s: %s", module, reason)
         return None
-    return module
+    return kernels

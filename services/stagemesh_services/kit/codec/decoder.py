@@ -1,10 +1,11 @@
-"""transformers' code2wav on its own weights, for a flat list of frames and their `Past`.
+"""A decoder in the layout of transformers' code2wav, for a flat list of frames and their `Past`.
 
 Tensors are `[frames, steps, channels]`, where `steps` is how many a frame has at that depth.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -12,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stagemesh_services.kit import Past
-from stagemesh_services.models.qwen3_omni.kernels import kernels_for
-from stagemesh_services.models.qwen3_omni.snake import Snake
+from stagemesh_services.kit.codec.snake import Snake
+from stagemesh_services.kit.kernels import kernels_for
+from stagemesh_services.kit.past import Past
 
 # Not cuDNN's, which builds a plan for each shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -22,16 +23,22 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 _FEWEST_CHANNELS = 8
 
 
-class Decoder:
+class CodecDecoder:
     """Gives `frame_samples` for each frame. A stream's first `held_samples` mean nothing.
 
-    transformers trims the first output of each block's transposed convolution. Here every frame
-    keeps its size, so those steps remain as unreal ones, which later convolutions see as zeros.
+    `embed` makes the transformer's rows from the codes, and `widen` may follow the transformer.
+
+    A block's transposed convolution may trim its first output. Here every frame keeps its size, so
+    those steps remain as unreal ones, which later convolutions see as zeros.
     """
 
-    def __init__(self, model: Any) -> None:
-        config = model.config
-        self._embeddings, self._offsets = model.code_embedding.weight, model.code_offset.flatten()
+    def __init__(
+        self,
+        model: Any,
+        embed: Callable[[torch.Tensor, Past], torch.Tensor],
+        widen: Callable[[torch.Tensor], torch.Tensor] = lambda rows: rows,
+    ) -> None:
+        config, self._embed, self._widen = model.config, embed, widen
         self._transformer = _Transformer(model.pre_transformer)
         self._upsamplers = [_Upsampler(*pair) for pair in model.upsample]
         first, *blocks, last_snake, last = model.decoder
@@ -42,7 +49,7 @@ class Decoder:
         for block, rate in zip(blocks, config.upsample_rates, strict=True):
             snake, transposed, *modules = block.block
             spread = _Convolution(_by_blocks(transposed.conv.weight, rate), Snake(snake, bias))
-            bias, unreal = transposed.conv.bias.float(), (unreal + 1) * rate
+            bias, unreal = transposed.conv.bias.float(), unreal * rate + transposed.left_pad
             units = []
             for module in modules:
                 units.append(_Unit(module, bias, unreal))
@@ -55,8 +62,7 @@ class Decoder:
         self.held_samples = unreal
 
     def __call__(self, codes: torch.Tensor, past: Past) -> torch.Tensor:
-        x = F.embedding(codes + self._offsets, self._embeddings).mean(1)
-        x = self._transformer(x, past)[:, None]
+        x = self._widen(self._transformer(self._embed(codes, past), past))[:, None]
         for upsampler in self._upsamplers:
             x = upsampler(x, past)
         x = self._first(x, past)
@@ -161,7 +167,7 @@ class _Convolution:
         # As a picture of one row, since conv1d would copy its input to put the channels first.
         self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
         self._snake, self._dilation, self._bias = snake, dilation, bias
-        self._kernels = kernels_for("decoder", weight.device)
+        self._kernels = kernels_for(f"{__package__}.decoder_kernels", weight.device)
         self._reach = (weight.shape[2] - 1) * dilation
 
     def __call__(self, x: torch.Tensor, past: Past) -> torch.Tensor:

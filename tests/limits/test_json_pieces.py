@@ -11,8 +11,7 @@ from functools import partial
 
 import pytest
 
-from stagemesh_coordinator.http import messages
-from stagemesh_coordinator.tasks import bulk, json_limits, json_text
+from stagemesh_coordinator.tasks import bulk, data_urls, json_limits, json_text
 from stagemesh_coordinator.tasks.errors import ApiError
 
 LEAVES = (0, -1.5e3, True, None, "", "a", '"', "\\", '\\"],{', "é😀", "x" * 40, [], {})
@@ -101,8 +100,8 @@ def test_base64_in_pieces(monkeypatch):
             letters.insert(rng.randrange(len(letters) + 1), rng.choice(["\n", "=", "AA==", "_"]))
         results = []
         for piece in (1000, 5):
-            monkeypatch.setattr(messages, "_PIECE", piece)
-            results.append(result_of(messages.from_base64, "".join(letters), "it"))
+            monkeypatch.setattr(data_urls, "_PIECE", piece)
+            results.append(result_of(data_urls.from_base64, "".join(letters), "it"))
         # Only the whole forgives more padding than is needed.
         assert results[1] == results[0] or "===" in "".join(letters).replace("\n", "")
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import re
 from typing import Any
 
 from stagemesh.chunk import Part
-from stagemesh.limits import KIB
 from stagemesh.media import Audio, Image
+from stagemesh_coordinator.tasks.data_urls import DATA_URL, from_base64, from_data_url
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.memory import Memory
@@ -16,13 +14,10 @@ from stagemesh_coordinator.tasks.message import Message
 from stagemesh_coordinator.tasks.sound import RATE
 
 MAX_PARTS = 4096
-_PIECE = 64 * KIB
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _SOUNDS = ("input_audio", "audio_url")
 _PICTURES = ("image_url", "input_image")
-# A browser's has the codecs after the type, with commas between them.
-_DATA_URL = re.compile(r"\Adata:([^;,]{0,200})(?:;.{0,200}?)??;base64,", re.IGNORECASE)
 
 
 def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:
@@ -81,7 +76,7 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         return fields.take("refusal" if kind == "refusal" else "text", str)
     if kind == "input_audio":
         media = fields.child(kind)
-        head = _DATA_URL.match(text := media.take("data", str))
+        head = DATA_URL.match(text := media.take("data", str))
         data = from_base64(text, media.path("data"), head.end() if head else 0)
         # Every other format says in its bytes what it is.
         is_raw = media.take("format", str, "") == "pcm16"
@@ -91,27 +86,5 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         raise unsupported(fields.path("file_id"), f"send a base64 data URL as {name}")
     if isinstance(fields.rest.get(name), dict):
         fields, name = fields.child(name), "url"
-    if not (head := _DATA_URL.match(url := fields.take(name, str))):
-        raise unsupported(fields.path(name), "the server fetches nothing; send a base64 data URL")
-    data = from_base64(url, fields.path(name), head.end())
-    return Audio(file=data) if kind in _SOUNDS else Image(data, head[1])
-
-
-def from_base64(text: str, path: str, start: int = 0) -> bytes:
-    """Also in lines, in the alphabet for URLs, or without its padding."""
-    pieces, letters = [], b""
-    try:
-        for at in range(start, len(text), _PIECE):
-            # The last letters wait, since only they may be padding.
-            if (whole := (len(letters) - 4) // 4 * 4) > 0:
-                if b"=" in letters[:whole]:
-                    raise ValueError
-                pieces.append(base64.b64decode(letters[:whole], b"-_", validate=True))
-                letters = letters[whole:]
-            letters += text[at : at + _PIECE].encode("ascii").translate(None, b" \t\r\n")
-        pieces.append(base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True))
-    except ValueError:
-        raise ApiError(f"'{path}' is not base64", path) from None
-    if not (data := b"".join(pieces)):
-        raise ApiError(f"'{path}' is empty", path)
-    return data
+    data, mime_type = from_data_url(fields.take(name, str), fields.path(name))
+    return Audio(file=data) if kind in _SOUNDS else Image(data, mime_type)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from stagemesh.media import Audio
-from stagemesh_coordinator.http.messages import from_base64
 from stagemesh_coordinator.http.openai.realtime.unknown import refuse_unknown
+from stagemesh_coordinator.tasks.data_urls import from_base64
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.sound import INSTALL, RATE, Sound

@@ -16,6 +16,8 @@ MAX_FIELDS = 2 * MAX_VALUES
 # The pace that a client has to keep up, once it has begun to send something.
 MIN_BYTES_PER_SECOND = 1 * KIB
 MAX_PARAMS_BYTES = 1 * MIB
+# Beside that, for the params that a stage declares as bytes. It is OpenAI's limit for a voice.
+MAX_PARAM_FILES_BYTES = 10 * MIB
 MAX_OUTPUTS = 1024
 MAX_REQUEST_ID_LENGTH = 128
 MAX_HEARD_BYTES = 1 * MIB

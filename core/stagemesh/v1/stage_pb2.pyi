@@ -52,20 +52,22 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("stage", "fingerprint", "replica", "params", "tasks", "message_parts")
+    __slots__ = ("stage", "fingerprint", "replica", "params", "tasks", "message_parts", "takes_files")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_PARTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_FILES_FIELD_NUMBER: _ClassVar[int]
     stage: str
     fingerprint: str
     replica: _mesh_pb2.ReplicaDescription
     params: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.ParamDescription]
     tasks: _containers.RepeatedScalarFieldContainer[str]
     message_parts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ..., tasks: _Optional[_Iterable[str]] = ..., message_parts: _Optional[_Iterable[str]] = ...) -> None: ...
+    takes_files: bool
+    def __init__(self, stage: _Optional[str] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[_Union[_mesh_pb2.ReplicaDescription, _Mapping]] = ..., params: _Optional[_Iterable[_Union[_mesh_pb2.ParamDescription, _Mapping]]] = ..., tasks: _Optional[_Iterable[str]] = ..., message_parts: _Optional[_Iterable[str]] = ..., takes_files: _Optional[bool] = ...) -> None: ...
 
 class LinkRequest(_message.Message):
     __slots__ = ("frames", "hello", "wants_receipt", "receipts")

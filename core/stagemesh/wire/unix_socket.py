@@ -17,7 +17,8 @@ from typing import Any
 from stagemesh.limits import MIB
 from stagemesh.v1.stage_pb2 import ShortcutOffer
 
-_MAX_MESSAGE_BYTES = 4 * MIB
+# A request's params, with their files, go in one message.
+_MAX_MESSAGE_BYTES = 16 * MIB
 
 
 def is_enabled() -> bool:

@@ -97,7 +97,7 @@ class Worker:
             link.send(frame)
 
     def _status(self) -> StatusResponse:
-        status = StatusResponse(stage=self._name, fingerprint=self._fingerprint)
+        status = StatusResponse(stage=self._name, fingerprint=self._fingerprint, takes_files=True)
         tasks = [request.main for request in self._all()]
         status.replica.pid = os.getpid()
         status.replica.state = self._state

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagemesh.chunk import Chunk
 from stagemesh.client.blocking import Client
 from stagemesh.client.launch import launch_loaded
 from stagemesh.client.messages import PRIORITY_NAMES
+from stagemesh.limits import MAX_PARAM_FILES_BYTES, MIB
 from stagemesh.media import Audio, Image, Video
 from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
@@ -19,6 +21,12 @@ from stagemesh_coordinator.cli.options import (
     address,
     client_options,
 )
+
+
+class _File(NamedTuple):
+    """A `--param-file`. It is in one list with `--param`, so that the last of either wins."""
+
+    assignment: str
 
 
 def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +83,14 @@ def add_param_argument(parser: argparse.ArgumentParser) -> None:
         metavar="STAGE.NAME=VALUE",
         help="a parameter, as in think.temperature=0",
     )
+    parser.add_argument(
+        "--param-file",
+        action="append",
+        dest="param",
+        type=_File,
+        metavar="STAGE.NAME=FILE",
+        help="a parameter of type bytes, as in talker.ref_audio=me.wav",
+    )
 
 
 def read_request(args: argparse.Namespace) -> dict[str, Any]:
@@ -105,16 +121,39 @@ def read_inputs(args: argparse.Namespace) -> list[Chunk]:
     return inputs
 
 
-def read_params(assignments: list[str], flag: str = "--param") -> dict[str, dict[str, Any]]:
+def read_params(assignments: list[str | _File], flag: str = "--param") -> dict[str, dict[str, Any]]:
     params: dict[str, dict[str, Any]] = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        stage, _, name = key.partition(".")
-        if not (equals and stage and name):
-            raise UsageError(f"{flag} is STAGE.NAME=VALUE, got '{assignment}'")
-        try:
-            value = json.loads(text)
-        except ValueError:
-            value = text
+    for each in assignments:
+        if isinstance(each, _File):
+            stage, name, path = _split(each.assignment, "--param-file is STAGE.NAME=FILE")
+            value: Any = _read_file(path)
+        else:
+            stage, name, text = _split(each, f"{flag} is STAGE.NAME=VALUE")
+            try:
+                value = json.loads(text)
+            except ValueError:
+                value = text
         params.setdefault(stage, {})[name] = value
     return params
+
+
+def _split(assignment: str, rule: str) -> tuple[str, str, str]:
+    key, equals, text = assignment.partition("=")
+    stage, _, name = key.partition(".")
+    if not (equals and stage and name):
+        raise UsageError(f"{rule}, got '{assignment}'")
+    return stage, name, text
+
+
+def _read_file(path: str) -> bytes:
+    try:
+        # A shell leaves a ~ after the = alone.
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_PARAM_FILES_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_PARAM_FILES_BYTES:
+        raise UsageError(
+            f"{path} is over a parameter's limit of {MAX_PARAM_FILES_BYTES // MIB} MiB"
+        )
+    return data

@@ -17,6 +17,8 @@ def main() -> None:
     parent = Parent()
     request = parent.settings["request"]
     request["inputs"] = [codec.load(bytes.fromhex(c)) for c in request["inputs"]]
+    for stage, name, data in request.pop("files"):
+        request["params"][stage][name] = bytes.fromhex(data)
     try:
         parent.tell(stages=verify(parent.pipeline, **request))
     except MeshError as error:

@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     request = {
         "inputs": [codec.encode(chunk).SerializeToString().hex() for chunk in inputs],
         "params": params,
+        "files": _take_files(params),
         "sources": plan.sources,
         "outputs": [name for name in plan.sources if name in plan.outputs],
         "entry": args.entry,
@@ -48,6 +49,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(*(_describe(name, stage) for name, stage in stages.items()), verdict, sep="\n\n")
     return 0 if verdict == "match" else 1
+
+
+def _take_files(params: dict[str, dict[str, Any]]) -> list[tuple[str, str, str]]:
+    """JSON, which the child is told in, has no bytes."""
+    return [
+        (stage, name, values.pop(name).hex())
+        for stage, values in params.items()
+        for name in list(values)
+        if isinstance(values[name], bytes)
+    ]
 
 
 def _in_child(pipeline: Pipeline, request: dict[str, Any]) -> dict[str, Any]:

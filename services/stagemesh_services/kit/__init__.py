@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from stagemesh_services.media.images import encode_png as encode_png
     from stagemesh_services.media.sentences import Splitter as Splitter
     from stagemesh_services.media.sentences import forced_cut as forced_cut
+    from stagemesh_services.media.video import Clip as Clip
     from stagemesh_services.worker.in_process import run_stage as run_stage
 
 _MODULES = {
@@ -64,6 +65,7 @@ _MODULES = {
     "quietest_point": "media.audio",
     "decode_image": "media.images",
     "encode_png": "media.images",
+    "Clip": "media.video",
     "Splitter": "media.sentences",
     "forced_cut": "media.sentences",
     "run_stage": "worker.in_process",

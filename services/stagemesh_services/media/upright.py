@@ -1,0 +1,56 @@
+"""A decoded frame of a video, as a player shows it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from PIL import ImageOps
+from PIL.Image import Transpose
+
+from stagemesh_services.media.footage import check_pixels
+
+# FFmpeg's numbers for PQ and HLG, which look washed out if taken as they are, and for BT.709.
+_HIGH_RANGE, _USUAL = (16, 18), 1
+
+
+class Screen:
+    """Shows each frame at the `size` of the clip's first."""
+
+    def __init__(self, stream: Any, first: Any) -> None:
+        self._stretch = float(stream.sample_aspect_ratio or 1)
+        self._turns = _turns(first)
+        width, height = self._square(first)
+        self.size = (height, width) if Transpose.TRANSPOSE in self._turns else (width, height)
+
+    def show(self, frame: Any, converter: Any) -> PIL.Image.Image:
+        """`converter` is PyAV's reformatter, which keeps its tables from frame to frame."""
+        is_high = frame.color_trc in _HIGH_RANGE
+        colours = {"dst_color_trc": _USUAL, "dst_color_primaries": _USUAL} if is_high else {}
+        rgb = converter.reformat(frame, *self._square(frame), "rgb24", threads=1, **colours)
+        picture = PIL.Image.fromarray(rgb.to_ndarray())
+        for turn in self._turns:
+            picture = picture.transpose(turn)
+        # A browser changes the size as the window or the connection does.
+        return picture if picture.size == self.size else ImageOps.pad(picture, self.size)
+
+    def _square(self, frame: Any) -> tuple[int, int]:
+        """Its size in square pixels."""
+        size = max(1, round(frame.width * self._stretch)), frame.height
+        check_pixels(*size)
+        return size
+
+
+def _turns(frame: Any) -> list[Transpose]:
+    """What the display matrix asks for, to the nearest quarter turn. It may also mirror."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return []
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    is_sideways = abs(b) > abs(a)
+    wanted = {
+        Transpose.TRANSPOSE: is_sideways,
+        Transpose.FLIP_LEFT_RIGHT: (c if is_sideways else a) < 0,
+        Transpose.FLIP_TOP_BOTTOM: (b if is_sideways else d) < 0,
+    }
+    return [turn for turn, is_wanted in wanted.items() if is_wanted]

@@ -2,7 +2,8 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE}
-# base: the coordinator and plain Python stages, with the audio extra and no torch. Or models, or vllm.
+# base: the coordinator and plain Python stages, with the audio extra and no torch.
+# Or models, diffusion or vllm.
 ARG EXTRA=base
 # The user cannot write bytecode here, and would compile every module at every start.
 ENV PATH=/opt/stagemesh/bin:$PATH UV_COMPILE_BYTECODE=1

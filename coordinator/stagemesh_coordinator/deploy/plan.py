@@ -24,6 +24,7 @@ from stagemesh.wire.security import is_loopback
 COORDINATOR_PORT, STAGE_PORT, HTTP_PORT = 50051, 50052, 8000
 PIPELINE_FILE = "/etc/stagemesh/pipeline.yaml"
 CACHE = "/cache"
+VOICES = "/voices"
 USER = 10001
 LOAD_SECONDS = 1800
 # What a process may take after its grace, among it the 10 s in which a stage may close.
@@ -42,6 +43,8 @@ class Options:
     mounts: list[tuple[str, str, bool]]
     # The seconds for which requests and live calls go on after SIGTERM.
     grace: int
+    # The host's folder, or the volume claim, in which the coordinators keep cloned voices.
+    voices: str | None = None
 
     def image(self, stage: str) -> str | None:
         return self.images.get(stage) or self.images.get("")
@@ -111,6 +114,8 @@ def extra(pipeline: Pipeline, stage: Stage) -> str:
     """Which of our images a stage needs."""
     if stage.engine == "vllm":
         return "vllm"
+    if special := builtins.builtin("extras").get(stage.uses):
+        return special
     builtin = builtins.builtin("stages")
     targets = (builtin.get(each.uses, "") for each in code_of(pipeline, stage.name))
     heavy = any(target.startswith("stagemesh_services.models") for target in targets)

@@ -1,10 +1,12 @@
-"""A checkpoint in place of a pipeline: its config.json says which one serves it."""
+"""A checkpoint in place of a pipeline: its config.json or model_index.json says which serves it."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,18 +17,31 @@ from stagemesh.pipeline.errors import Origin, PipelineError
 from stagemesh.pipeline.fields import Fields
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# transformers' and diffusers'.
+CONFIG, MODEL_INDEX = "config.json", "model_index.json"
 
 
 def pipeline_for(config_file: Path, checkpoint: str) -> Path:
     kinds = _kinds(config_file)
     if pipeline := registered_pipeline(kinds):
         return pipeline
+    if config_file.name == CONFIG and (index := _index_beside(config_file, checkpoint)):
+        return pipeline_for(index, checkpoint)
     known = [*builtins.builtin("checkpoints"), *builtins.registered("checkpoints")]
     raise PipelineError(
         f"no pipeline serves this checkpoint ({', '.join(kinds) or 'it has no model_type'});"
         f" supported model types and architectures: {', '.join(known)}",
         Origin(checkpoint),
     )
+
+
+def _index_beside(config_file: Path, checkpoint: str) -> Path | None:
+    """Some diffusers checkpoints also have a config.json, by which the Hub counts downloads."""
+    index = config_file.with_name(MODEL_INDEX)
+    if not index.is_file() and not os.path.isdir(os.path.expanduser(checkpoint)):
+        with suppress(PipelineError):
+            return hub_config(checkpoint, [MODEL_INDEX])
+    return index if index.is_file() else None
 
 
 def registered_pipeline(kinds: list[str]) -> Path | None:
@@ -44,7 +59,7 @@ def registered_pipeline(kinds: list[str]) -> Path | None:
 def kinds_of(checkpoint: str) -> list[str]:
     """The architectures and the model type of a folder or a Hub id."""
     if os.path.isdir(checkpoint):
-        return _kinds(Path(checkpoint, "config.json"))
+        return _kinds(folder_config(Path(checkpoint)))
     if not HUB_ID.fullmatch(checkpoint):
         raise PipelineError("not a checkpoint's folder or a Hub id", Origin(checkpoint))
     return _kinds(hub_config(checkpoint))
@@ -72,16 +87,24 @@ def _is_standalone(document: Document, name: str) -> bool:
     return Fields(document, ("stages", name), f"stage '{name}'", keys).flag("standalone", False)
 
 
-def hub_config(hub_id: str) -> Path:
+def folder_config(folder: Path) -> Path:
+    for name in (CONFIG, MODEL_INDEX):
+        if os.path.isfile(folder / name):
+            return folder / name
+    message = f"a folder with no {CONFIG} or {MODEL_INDEX}; give a pipeline file or a checkpoint"
+    raise PipelineError(message, Origin(str(folder)))
+
+
+def hub_config(hub_id: str, names: Sequence[str] = (CONFIG, MODEL_INDEX)) -> Path:
     try:
-        from stagemesh.pipeline.hub import Snapshot
+        from stagemesh.pipeline.hub import first_file
     except ImportError:
         raise PipelineError(
             "no such file, and reading it as a Hub id needs: pip install 'stagemesh[models]'",
             Origin(hub_id),
         ) from None
     try:
-        return Snapshot(hub_id, None, ["config.json"]).folder / "config.json"
+        return first_file(hub_id, names)
     except MeshError as error:
         raise PipelineError(
             f"no such file, and the Hub gave no config.json for it: {error.message}", Origin(hub_id)
@@ -97,7 +120,9 @@ def _kinds(config_file: Path) -> list[str]:
         raise PipelineError(f"cannot read the checkpoint's config: {error}", origin) from None
     if not isinstance(config, dict):
         raise PipelineError("a checkpoint's config must be a JSON object", origin)
-    architectures = config.get("architectures")
+    architectures = config.get(
+        "_class_name" if config_file.name == MODEL_INDEX else "architectures"
+    )
     kinds = architectures if isinstance(architectures, list) else [architectures]
     model_type = config.get("model_type")
     variants = [f"{model_type} without {key}" for key in config if config[key] is False]

@@ -13,13 +13,18 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, model_info
+from grpc import StatusCode
+from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from stagemesh.errors import MeshError, invalid
 
 _TIMEOUT_SECONDS = 10
 _GLANCE_SECONDS = 2
+
+
+class _AbsentError(MeshError):
+    """The Hub answered, and the commit has no such file."""
 
 
 class Snapshot:
@@ -51,7 +56,8 @@ class Snapshot:
                 raise
             return
         if absent := [name for name in required if name not in self.names]:
-            raise invalid(f"{repo} has no {absent[0]} at the revision {branch}")
+            cause = f"{repo} has no {absent[0]} at the revision {branch}"
+            raise _AbsentError(StatusCode.INVALID_ARGUMENT, cause)
         self.fetch(required)
         if branch != self.commit:
             _write(ref, self.commit)
@@ -76,7 +82,7 @@ class Snapshot:
             return self._ask(self.commit, _TIMEOUT_SECONDS)
         with suppress(MeshError):
             return self._ask(self.commit, _GLANCE_SECONDS)
-        return [path.name for path in self.folder.iterdir()]
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")]
 
     def fetch(self, names: Iterable[str]) -> None:
         """Fetches those of `names` that the commit has."""
@@ -90,6 +96,8 @@ class Snapshot:
                 list(pool.map(partial(hf_hub_download, self._repo, revision=self.commit), wanted))
 
     def _looks_whole(self) -> bool:
+        if not self._lacking(["model_index.json"]):  # diffusers has a folder for each part.
+            return any(self.folder.glob("*/*.safetensors"))
         usual = not self._lacking(["generation_config.json", "tokenizer_config.json"])
         return any(self.folder.glob("*.safetensors")) and (usual or constants.HF_HUB_OFFLINE)
 
@@ -120,6 +128,18 @@ class Snapshot:
                 f"{self._repo} is not cached, or only in part, and the Hub did not give it: "
                 f"{type(cause).__name__}: {' '.join(str(cause).split())}"
             ) from error
+
+
+def first_file(repo: str, names: Sequence[str]) -> Path:
+    """The first of them that is cached, or else the first that the repository has."""
+    cached = [name for name in names if isinstance(try_to_load_from_cache(repo, name), str)]
+    errors = []
+    for name in cached or names:
+        try:
+            return Snapshot(repo, None, [name]).folder / name
+        except _AbsentError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _write(path: Path, text: str) -> None:

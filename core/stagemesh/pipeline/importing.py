@@ -146,7 +146,7 @@ def _import_failure(uses: str, error: BaseException) -> str:
     missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else ""
     package = missing.partition(".")[0]
     if uses in builtins.builtin("stages") and package and not package.startswith("stagemesh"):
-        extra = "vllm" if package == "vllm" else "models"
+        extra = "vllm" if package == "vllm" else builtins.builtin("extras").get(uses, "models")
         return f"'{uses}' needs the package {package}: pip install 'stagemesh[{extra}]'"
     frames = [
         frame

@@ -135,10 +135,7 @@ def _locate(reference: Reference) -> tuple[Path, str | None]:
     if isinstance(reference, str) and (named := builtins.pipeline_file(text)):
         return named, None
     if os.path.isdir(path):
-        if not os.path.isfile(path / "config.json"):
-            message = "a folder with no config.json; give a pipeline file or a checkpoint"
-            raise PipelineError(message, Origin(text))
-        return checkpoint.pipeline_for(path / "config.json", text), str(path.resolve())
+        return checkpoint.pipeline_for(checkpoint.folder_config(path), text), str(path.resolve())
     is_path = not isinstance(reference, str) or text.lower().endswith(_FILE_SUFFIXES)
     if not is_path and checkpoint.HUB_ID.fullmatch(text) and not os.path.isdir(path.parent):
         return checkpoint.pipeline_for(checkpoint.hub_config(text), text), text

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stagemesh_services.kit.encoder import Encoder as Encoder
     from stagemesh_services.kit.frames import FramePlugin as FramePlugin
     from stagemesh_services.kit.frames import pick as pick
+    from stagemesh_services.kit.hub import Snapshot as Snapshot
     from stagemesh_services.kit.hub import hub_files as hub_files
     from stagemesh_services.kit.kernels import kernels_for as kernels_for
     from stagemesh_services.kit.language_model import CausalModel as CausalModel
@@ -57,6 +58,7 @@ _MODULES = {
     "prepack_linears": "engines.device",
     "Checkpoint": "kit.checkpoint",
     "hub_files": "kit.hub",
+    "Snapshot": "kit.hub",
     "text_chunks": "kit.text",
     "TextRules": "kit.text_rules",
     "render": "kit.template",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stagemesh.pipeline.hub import Snapshot
+from stagemesh.pipeline.hub import Snapshot as Snapshot
 
 
 def hub_files(repo: str, *names: str, revision: str | None = None) -> list[Path]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from stagemesh.limits import MIB
+from stagemesh.pipeline import builtins
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fields import as_number
 from stagemesh.pipeline.placement import gpu_memory
@@ -81,6 +82,7 @@ def _need(tenant: Tenant, gpus: Sequence[int], card: Card | None) -> _Need:
     weights, cache, besides = (n / card.total for n in (size / parts, cache, _BESIDES[engine]))
     if tenant.stage.uses == "whisper":
         besides += max(_WHISPER_SLOTS, besides)
+    besides += float(builtins.builtin("activations").get(tenant.stage.uses, 0)) * _GIB / card.total
     return _Need(tenant, engine, stated, weights, is_exact and len(gpus) == 1, cache, besides)
 
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import json
 import math
+import re
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stagemesh.pipeline import builtins
+from stagemesh.pipeline.checkpoint import CONFIG, MODEL_INDEX
 from stagemesh.pipeline.load import model_location
 from stagemesh.pipeline.spec import Pipeline, Stage
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# What transformers and diffusers call their weights, and the variants that a stage falls back on.
+_STEMS, _VARIANTS = ("model", "diffusion_pytorch_model"), ("", ".bf16", ".fp16")
+_WEIGHTLESS = re.compile("Tokenizer|Processor|Extractor|Scheduler")
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 # With any of these, vLLM holds something other than what the files do.
 _RESHAPING = ("quantization", "cpu_offload_gb", "hf_overrides")
@@ -31,8 +37,12 @@ def weights_of(pipeline: Pipeline, stage: Stage) -> Weights | None:
     if not prefixes or not reads_files or any(map(stage.args.get, _RESHAPING)):
         return None
     try:
-        folder = _folder(pipeline, stage)
-        tensors = [each for path in _files(folder) for each in _header(path).items()]
+        tensors = [
+            (part + name, tensor)
+            for part, folder in _parts(_folder(pipeline, stage), prefixes).items()
+            for path in _files(folder)
+            for name, tensor in _header(path).items()
+        ]
         own = [tensor for name, tensor in tensors if name.startswith(tuple(prefixes))]
         floats = [each for each in own if each["dtype"] in ("F16", "BF16", "F32")]
         packed = sum(map(_stored, own)) - sum(map(_stored, floats))
@@ -51,18 +61,34 @@ def _folder(pipeline: Pipeline, stage: Stage) -> Path | None:
     from huggingface_hub import try_to_load_from_cache  # A base install has none.
 
     revision = stage.revision or stage.args.get("revision")
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    found = (
+        try_to_load_from_cache(model, each, revision=revision) for each in (CONFIG, MODEL_INDEX)
+    )
+    return next((Path(each).parent for each in found if isinstance(each, str)), None)
 
 
-def _files(folder: Path | None) -> list[Path]:
+def _parts(folder: Path | None, prefixes: Sequence[str]) -> dict[str, Path]:
+    """The folders with the stage's weights, by what goes before the names of their tensors."""
+    if folder is None or not (folder / MODEL_INDEX).is_file():
+        return {"": folder} if folder else {}
+    return {
+        f"{name}/": folder / name
+        for name, entry in json.loads((folder / MODEL_INDEX).read_bytes()).items()
+        if name[0] != "_" and isinstance(entry, list) and entry and isinstance(entry[-1], str)
+        if not _WEIGHTLESS.search(entry[-1])
+        if any(prefix.partition("/")[0] in ("", name) for prefix in prefixes)
+    }
+
+
+def _files(folder: Path) -> list[Path]:
     """Never a bare listing, which would take half of a download for the whole."""
-    if folder is None:
-        return []
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
-    return [folder / name for name in set(names)]
+    for variant, stem in product(_VARIANTS, _STEMS):
+        if (single := folder / f"{stem}{variant}.safetensors").is_file():
+            return [single]
+        if (index := folder / f"{stem}.safetensors.index{variant}.json").is_file():
+            names = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / name for name in set(names)]
+    raise FileNotFoundError(folder)
 
 
 def _header(path: Path) -> dict[str, Any]:

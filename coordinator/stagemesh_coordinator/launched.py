@@ -28,7 +28,10 @@ def main() -> None:
         parent.tell(address=server.address)
 
     try:
-        uvloop.run(coordinate(pipelines, _ANY_PORT, _ANY_PORT, _GRACE, security, on_ready))
+        voices = parent.settings["voices"]
+        uvloop.run(
+            coordinate(pipelines, _ANY_PORT, _ANY_PORT, _GRACE, security, on_ready, voices=voices)
+        )
     except MeshError as error:
         parent.tell(error=error.message, stage=error.stage)
         sys.exit(1)

@@ -8,6 +8,7 @@ import gc
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from stagemesh.budget import BUDGET
 from stagemesh.limits import MIB
@@ -24,6 +25,7 @@ from stagemesh_coordinator.live.grpc_door import LiveService
 from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.mesh.shared_stream import ClientLinks
+from stagemesh_coordinator.mesh.voice_folder import FolderVoices
 from stagemesh_coordinator.replicas.discovery import add_discovery
 from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.supervisor import Supervisor
@@ -39,6 +41,7 @@ async def coordinate(
     on_ready: Callable[[Server], None],
     reload: bool = False,
     starts_workers: bool = True,
+    voices: str | None = None,
 ) -> None:
     """Serves until a signal. With `starts_workers`, stages that have no `address` run here."""
     stopping = stop_signal()
@@ -49,7 +52,7 @@ async def coordinate(
         for each in pipelines
     ]
     supervisor = Supervisor(memberships, grace, reload, starts_workers)
-    service = MeshService(memberships)
+    service = MeshService(memberships, FolderVoices(Path(voices)) if voices else None)
     gateway = Gateway(service)
     sessions = Sessions(gateway)
     metrics.prepare_to_serve(metrics.COORDINATOR)

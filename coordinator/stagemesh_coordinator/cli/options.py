@@ -59,6 +59,24 @@ def add_server_arguments(parser: argparse.ArgumentParser, listen: str, http: str
     add("--insecure", action="store_true", help="let anyone in who can reach the port")
 
 
+def add_voices_argument(parser: argparse.ArgumentParser) -> None:
+    text = "a folder that keeps the cloned voices, as NAME.wav and NAME.txt (default: memory)"
+    parser.add_argument("--voices", metavar="DIR", help=text)
+
+
+def voices_folder(args: argparse.Namespace) -> str | None:
+    """It has to be there: a wrong path or a missing mount would look like having no voices."""
+    if args.voices is None:
+        return None
+    try:
+        os.listdir(folder := os.path.expanduser(args.voices))
+    except OSError as error:
+        raise UsageError(
+            f"--voices cannot use the folder '{args.voices}': {error.strerror}"
+        ) from None
+    return os.path.abspath(folder)
+
+
 def server_security(args: argparse.Namespace) -> Security:
     token = read_token(args.token_file, TOKEN_VARIABLE)
     mesh_token = read_token(args.mesh_token_file, MESH_TOKEN_VARIABLE)

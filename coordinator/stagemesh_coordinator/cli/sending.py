@@ -18,8 +18,10 @@ from stagemesh.v1.mesh_pb2 import DescribeResponse
 from stagemesh_coordinator.cli.options import (
     UsageError,
     add_client_arguments,
+    add_voices_argument,
     address,
     client_options,
+    voices_folder,
 )
 
 
@@ -32,6 +34,7 @@ class _File(NamedTuple):
 def add_mesh_arguments(parser: argparse.ArgumentParser) -> None:
     text = "a running mesh, instead of PIPELINE"
     parser.add_argument("--address", type=address, metavar="HOST:PORT", help=text)
+    add_voices_argument(parser)
     add_client_arguments(parser)
 
 
@@ -40,9 +43,11 @@ def open_mesh(args: argparse.Namespace) -> AbstractContextManager[Client]:
     if bool(args.pipeline) == bool(args.address):
         raise UsageError("give either a PIPELINE or an --address")
     if args.pipeline:
-        return launch_loaded(args.load())
+        return launch_loaded(args.load(), voices=voices_folder(args))
     if args.cpu:
         raise UsageError("--cpu changes a PIPELINE, not a running mesh")
+    if args.voices:
+        raise UsageError("--voices goes with a PIPELINE; a running mesh has its own voices")
     if args.set:
         raise UsageError("--set changes a PIPELINE; a running mesh takes --param")
     return Client(args.address, **client_options(args))

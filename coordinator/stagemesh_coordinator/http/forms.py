@@ -12,6 +12,7 @@ from aiohttp.helpers import parse_mimetype
 from stagemesh.limits import KIB
 from stagemesh_coordinator.tasks.errors import ApiError
 
+_FILES = ("file", "audio_sample")
 _MAX_FIELDS = 64
 _MAX_HEAD_BYTES = 16 * KIB
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
@@ -20,7 +21,7 @@ _AFTER_BOUNDARY = re.compile(rb"(--)[ \t]*\r?(?:\n|\Z)|[ \t]*\r?(?=\n)")
 
 
 def parse_form(body: bytearray, content_type: str) -> dict[str, Any]:
-    """Text fields, and `file` as bytes. A field that is repeated, or named `a[]`, is a list."""
+    """Text fields, and files as bytes. A field that is repeated, or named `a[]`, is a list."""
     form: dict[str, Any] = {}
     boundary = parse_mimetype(content_type).parameters.get("boundary", "")
     for number, (name, data) in enumerate(_parts(body, boundary)):
@@ -55,9 +56,9 @@ def _name(head: bytes) -> str:
 
 def _add_field(form: dict[str, Any], given: str, data: memoryview) -> None:
     name = re.sub(r"\[[0-9]*\]$", "", given)
-    if name == "file":
+    if name in _FILES:
         if name in form:
-            raise ApiError("the form has more than one 'file'", name)
+            raise ApiError(f"the form has more than one '{name}'", name)
         form[name] = bytes(data)
     elif name == given and name not in form:
         form[name] = str(data, errors="replace")

@@ -43,7 +43,7 @@ class LiveService:
                 start.model, not start.transcribe_only, traceparent
             ) as session:
                 door = _Door(session, context)
-                door.update(start.settings)
+                await door.update(start.settings)
                 started = TalkResponse.Started(model=session.model)
                 session.emit(events.Note(TalkResponse(tag=_tag(first), started=started)))
                 if error := await session.serve(door.read(), door.write):
@@ -72,7 +72,7 @@ class _Door:
             tag = ""
             try:
                 tag = _tag(request)
-                self._act(request)
+                await self._act(request)
                 if tag:
                     session.emit(events.Note(TalkResponse(tag=tag, accepted={})))
             except ApiError as error:
@@ -84,18 +84,19 @@ class _Door:
             await context.write(TalkResponse())
         await session.finish()
 
-    def update(self, change: CallSettings) -> None:
+    async def update(self, change: CallSettings) -> None:
         chosen = merged(self._chosen, change)
-        self._session.update(settings_of(chosen, self._defaults))
+        await self._session.check_voice(settings := settings_of(chosen, self._defaults))
+        self._session.update(settings)
         self._chosen = chosen
 
-    def _act(self, request: TalkRequest) -> None:
+    async def _act(self, request: TalkRequest) -> None:
         session = self._session
         match request.WhichOneof("action"):
             case "audio":
                 session.append(codec.decode_audio(request.audio))
             case "update":
-                self.update(request.update)
+                await self.update(request.update)
             case "commit":
                 session.commit()
             case "clear":

@@ -23,7 +23,9 @@ from stagemesh_coordinator.live.settings import Detection, Reply, Settings
 from stagemesh_coordinator.live.stages import Outcome, Said
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.served import ServedPipeline
+from stagemesh_coordinator.mesh.voice_choice import cloning_params
 from stagemesh_coordinator.replicas.membership import Affinity
+from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, counting_stage
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.exchange import Exchange
@@ -31,7 +33,13 @@ from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Caller, Gateway
 from stagemesh_coordinator.tasks.generation import generation_params
 from stagemesh_coordinator.tasks.message import Message, kind_of
-from stagemesh_coordinator.tasks.options import TRANSCRIPTION_HINTS, Params, declarer, stage_params
+from stagemesh_coordinator.tasks.options import (
+    TRANSCRIPTION_HINTS,
+    Params,
+    declarer,
+    stage_params,
+    with_files,
+)
 from stagemesh_coordinator.tasks.roles import Roles, cannot
 from stagemesh_coordinator.tasks.sound import mono
 from stagemesh_coordinator.tasks.voices import own_voice
@@ -73,6 +81,17 @@ class MeshStages:
             self._transcriber_params(settings.transcriber_fields)
         elif settings.reply is None and not self._takes("audio"):
             raise cannot(f"the pipeline '{self._served.name}' cannot", "transcribe")
+
+    async def check_voice(self, reply: Reply) -> None:
+        declared, store = self._served.declared, self._gateway.service.voices
+        if cloners := [name for name in self._served.pipeline.stages if declared[name].clones]:
+            exchange, params = self._exchange(reply)
+            params = await gently(lambda: with_files(params, declared), params)
+            try:
+                for stage in (each for each in cloners if each in exchange.role.params):
+                    await cloning_params(params.get(stage, {}), declared[stage], store)
+            except MeshError as error:
+                raise ApiError.of(error) from None
 
     def check_item(self, item: Item) -> None:
         for at, part in enumerate(item.parts):

@@ -10,6 +10,7 @@ from stagemesh_coordinator.live.items import Item
 from stagemesh_coordinator.live.messages import as_messages
 from stagemesh_coordinator.live.settings import Reply
 from stagemesh_coordinator.live.stages import Outcome, Said
+from stagemesh_coordinator.mesh.voice_choice import VOICE_PARAMS
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.message import Message
 
@@ -70,7 +71,7 @@ class Prompting:
 
     def blame(self, error: ApiError) -> None:
         """The answer failed, perhaps because of something that no answer has read before."""
-        if self._has_asked and not self._has_output and error.status in _OF_THE_PROMPT:
+        if self._has_asked and not self._has_output and _may_be_of_the_prompt(error):
             items = [each for each in self._all if each.kind != "system"]
             question = takewhile(lambda each: each.kind in ("user", "result"), reversed(items))
             for item in (*question, *(each for each in items if each.has_media)):
@@ -87,7 +88,7 @@ class Prompting:
     def _culprits(self, error: ApiError) -> list[Item]:
         retention = self._context.settings.retention
         is_too_long = error.status == 400 and _TOO_LONG in error.message
-        if error.status not in _OF_THE_PROMPT or (is_too_long and retention is None):
+        if not _may_be_of_the_prompt(error) or (is_too_long and retention is None):
             return []
         items = self._items
         suspects = [each for each in items if each.suspect]
@@ -95,6 +96,11 @@ class Prompting:
         if suspects and items[-1] not in suspects:
             return suspects
         return _oldest(items, retention or 0) if is_too_long else []
+
+
+def _may_be_of_the_prompt(error: ApiError) -> bool:
+    """A voice that is missing or refused is no reason to drop what the caller said."""
+    return error.status in _OF_THE_PROMPT and error.param not in VOICE_PARAMS
 
 
 def _oldest(items: list[Item], kept_share: float) -> list[Item]:

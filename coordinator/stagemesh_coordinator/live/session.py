@@ -109,6 +109,11 @@ class Session:
     async def answered(self) -> None:
         await self._dialogue.answered()
 
+    async def check_voice(self, settings: Settings) -> None:
+        """A door awaits this before `update`, so that a wrong name fails there and not later."""
+        if settings.reply and settings.reply.spoken:
+            await self._context.stages.check_voice(settings.reply)
+
     def update(self, settings: Settings) -> None:
         context, old = self._context, self.settings
         context.stages.check(settings)

@@ -54,7 +54,7 @@ class Reply:
 
     instructions: str = ""
     spoken: bool = True
-    # One of the pipeline's, or one of OpenAI's names.
+    # One of the pipeline's, a registered one, or one of OpenAI's names.
     voice: str | None = None
     speed: float = 1.0
     # Fields as a chat completion takes them, such as `tools`, `max_tokens`, and `params` by stage.

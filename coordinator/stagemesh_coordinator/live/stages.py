@@ -56,6 +56,9 @@ class Stages(Protocol):
 
     def check(self, settings: Settings) -> None: ...
 
+    async def check_voice(self, reply: Reply) -> None:
+        """What `check` cannot tell without waiting: whether a registered voice is there."""
+
     def check_item(self, item: Item) -> None: ...
 
     async def detect(

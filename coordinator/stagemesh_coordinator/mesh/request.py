@@ -28,6 +28,7 @@ from stagemesh.wire.weighing import weigh
 from stagemesh_coordinator.admission.audience import Ticket
 from stagemesh_coordinator.admission.keeper import Keeper
 from stagemesh_coordinator.mesh.intake import Intake
+from stagemesh_coordinator.mesh.param_sizes import check_route_takes
 from stagemesh_coordinator.mesh.routes import RoutePlan, write_route
 from stagemesh_coordinator.mesh.tracing import Tracer
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
@@ -52,12 +53,14 @@ class MeshRequest:
         membership: Membership,
         tracer: Tracer | None,
         affinity: Affinity,
+        params_bytes: int,
     ) -> None:
         self.id = opening.request_id
         self.priority = PRIORITIES.get(opening.priority, NORMAL)
         self.replies = Replies(self.id, self._return_credit)
         self.route: dict[str, Replica] = {}
         self.is_over = False
+        self._params_bytes = params_bytes
         self._opening = opening
         self._traceparent = opening.traceparent
         self.intake = Intake(plan.input_edges, membership.pipeline.limits.max_request_mb)
@@ -80,6 +83,10 @@ class MeshRequest:
 
     def start(self, keeper: Keeper, is_turn: bool) -> None:
         self._is_turn = is_turn
+        if self._params_bytes > UNCOUNTED_BYTES:
+            self._count_held()
+            if self.is_over:
+                return
         if self._plan.speaker is None:
             return self.open()
         ticket = Ticket(self._opening.caller, self.priority, is_turn, self._is_held)
@@ -95,11 +102,13 @@ class MeshRequest:
         """Tells the first stages the route. They tell the next."""
         pick, plan = self._membership.pick, self._plan
         try:
-            self.route = route = {
+            route = {
                 name: pick(name, self._affinity.get(name), self._is_turn) for name in plan.sources
             }
+            check_route_takes(route, self._params_bytes)
         except MeshError as error:
             return self.finish(error)
+        self.route = route
         self._affinity.update(route)
         self._admitted_at = time.monotonic()
         self._outputs = {name: Inbound(route[name].link, self._key) for name in plan.outputs}
@@ -176,10 +185,10 @@ class MeshRequest:
         self._count_held()
 
     def _count_held(self) -> None:
-        """What waits here for a stage or for the client."""
+        """The params, and what waits here for a stage or for the client."""
         self._uncounted = 0
         unread = sum(self._unpaid.values()) + sum([each.held for each in self._outputs.values()])
-        self._hold.resize_or_evict(self.intake.held + unread)
+        self._hold.resize_or_evict(self.intake.held + unread + self._params_bytes)
 
     def _evict(self, error: MeshError) -> None:
         self.finish(error)

@@ -9,11 +9,14 @@ from typing import Any
 
 from stagemesh.budget import read_nothing
 from stagemesh.errors import exhausted, invalid, unknown_name
+from stagemesh.limits import MAX_OUTPUTS
 from stagemesh.pipeline.spec import Limits
 from stagemesh.urgency import LOW
 from stagemesh.v1.mesh_pb2 import PRIORITY_LOW, DescribeResponse, Priority
 from stagemesh.v1.stage_pb2 import Open
 from stagemesh_coordinator.admission.keeper import Keeper
+from stagemesh_coordinator.mesh.declared import Declared
+from stagemesh_coordinator.mesh.param_sizes import checked_size
 from stagemesh_coordinator.mesh.request import MeshRequest, Opening
 from stagemesh_coordinator.mesh.routes import RoutePlan, make_plan
 from stagemesh_coordinator.mesh.tracing import Tracer
@@ -34,6 +37,7 @@ class ServedPipeline:
         # The requests in flight, each with the task that serves it.
         self.handlers: dict[MeshRequest, asyncio.Task[Any] | None] = {}
         self.keeper = Keeper(membership)
+        self.declared = Declared(membership)
         # How many of the requests have low priority.
         self._low = 0
         self._tracer = Tracer.from_environment(pipeline.name)
@@ -42,6 +46,8 @@ class ServedPipeline:
 
     def plan(self, request: Opening) -> RoutePlan:
         """Refuses a request that names a stage or an output which this pipeline lacks."""
+        if len(request.outputs) > MAX_OUTPUTS:
+            raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
         stages = self.pipeline.stages
         for name in request.params:
             if name not in stages:
@@ -51,6 +57,7 @@ class ServedPipeline:
     def admit(self, request: Opening, key: int, opening: Open, affinity: Affinity) -> MeshRequest:
         """Gives it a place, which it keeps until `release`."""
         plan, is_low = self.plan(request), request.priority == PRIORITY_LOW
+        size = checked_size(request.params, self.declared)
         is_full = len(self.handlers) >= self.pipeline.limits.max_requests
         if is_full and (is_low or not self.keeper.displace(opening.caller)):
             self.membership.recorder.refusal("max_requests")
@@ -59,7 +66,8 @@ class ServedPipeline:
             self.membership.recorder.refusal("low_priority")
             message = f"{self._low} requests of low priority are in flight"
             raise exhausted(f"{message}, which may have 7/8 of limits.max_requests")
-        call = MeshRequest(key, opening, plan, self.membership, self._tracer, affinity)
+        opening.params.MergeFrom(request.params)
+        call = MeshRequest(key, opening, plan, self.membership, self._tracer, affinity, size)
         self.handlers[call] = asyncio.current_task()
         self._low += is_low
         return call

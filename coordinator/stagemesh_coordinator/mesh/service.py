@@ -17,8 +17,8 @@ import grpc
 from grpc import StatusCode
 from prometheus_client import generate_latest
 
-from stagemesh.errors import MeshError, exhausted, invalid
-from stagemesh.limits import MAX_OUTPUTS, MAX_PARAMS_BYTES, MAX_REQUEST_ID_LENGTH
+from stagemesh.errors import MeshError, invalid
+from stagemesh.limits import MAX_OUTPUTS, MAX_REQUEST_ID_LENGTH
 from stagemesh.pacing import Steps, Turns, paced
 from stagemesh.process.grpc_calls import Call
 from stagemesh.v1 import mesh_pb2
@@ -31,6 +31,8 @@ from stagemesh_coordinator.mesh.request import MeshRequest, Opening
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.streamed_input import StreamedInput
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
+from stagemesh_coordinator.mesh.voice_choice import put_voices
+from stagemesh_coordinator.mesh.voice_store import MemoryVoices, VoiceStore
 from stagemesh_coordinator.recording import Exposed, Recorder
 from stagemesh_coordinator.replicas.membership import Affinity, Membership
 
@@ -41,7 +43,8 @@ _UNROUTED = Recorder("")
 
 
 class MeshService:
-    def __init__(self, memberships: Sequence[Membership]) -> None:
+    def __init__(self, memberships: Sequence[Membership], voices: VoiceStore | None = None) -> None:
+        self.voices = voices or MemoryVoices()
         self.http_address = ""
         self.served = [ServedPipeline(each) for each in memberships]
         # Of all the pipelines, since Cancel names only an id.
@@ -66,6 +69,7 @@ class MeshService:
         share: float = 1,
     ) -> None:
         await self._check_params(request)
+        await self.put_voices(request)
         with self.admitted(request, traceparent, timeout, caller) as call:
             call.put_whole_input(request.inputs)
             await turns.waiting_if_cancelled(call.replies.deliver(write), share)
@@ -75,6 +79,7 @@ class MeshService:
         if first is grpc.aio.EOF:
             raise invalid("the stream ended before its first message")
         await self._check_params(first)
+        await self.put_voices(first)
         with self.admitted(first, *_call_details(context)) as call:
             call.feed(StreamedInput(call, context).feed(first))
             await context.turns.waiting_if_cancelled(call.replies.deliver(context.write))
@@ -86,6 +91,18 @@ class MeshService:
                 await paced(_all_param_checks(request))
         except MeshError as error:
             choose(self.served, request).membership.recorder.status(error)
+            raise
+
+    async def put_voices(self, request: Opening) -> None:
+        """Call it right before `admitted`, which counts the recordings that it adds."""
+        try:
+            served = choose(self.served, request)
+        except MeshError:
+            return  # `admitted` refuses it.
+        try:
+            await put_voices(request, served, self.voices)
+        except MeshError as error:
+            served.membership.recorder.status(error)
             raise
 
     async def cancel(
@@ -190,12 +207,10 @@ class MeshService:
         if request_id in self._calls:
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
-        _check_size_of_params(request)
         affinity = {} if affinity is None else affinity
         opening = Open(
             request_id=request_id, traceparent=traceparent, priority=request.priority, caller=caller
         )
-        opening.params.MergeFrom(request.params)
         call = served.admit(request, next(self._keys), opening, affinity)
         self._calls[request_id] = call
         return call
@@ -203,14 +218,6 @@ class MeshService:
 
 def _shutting_down() -> MeshError:
     return MeshError(StatusCode.UNAVAILABLE, "the coordinator is shutting down")
-
-
-def _check_size_of_params(request: Opening) -> None:
-    size = 0
-    for params in request.params.values():
-        size += params.ByteSize()
-        if size > MAX_PARAMS_BYTES:
-            raise exhausted(f"params are over the limit of {MAX_PARAMS_BYTES} bytes", "params")
 
 
 def _all_param_checks(request: Opening) -> Steps[None]:

@@ -20,6 +20,7 @@ from stagemesh.wire import codec, splice
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import Encoder
 from stagemesh_coordinator.mesh.choosing import listed, named, undecided
+from stagemesh_coordinator.mesh.declared import Declared
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.mesh.service import MeshService
 from stagemesh_coordinator.replicas.membership import Affinity
@@ -29,7 +30,7 @@ from stagemesh_coordinator.tasks.claims import client_of, priority_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.memory import Memory
-from stagemesh_coordinator.tasks.options import Params
+from stagemesh_coordinator.tasks.options import Params, with_files
 from stagemesh_coordinator.tasks.roles import Roles, cannot
 
 # Gets whatever output is ready. The stages are held back until it returns.
@@ -144,9 +145,11 @@ class Caller:
                 own.shrink(joined)
 
         try:
-            given = (inputs, params)
-            messages, size = await gently(lambda: _encoded(request, *given), given)
-            admission = self.gateway.service.admitted(
+            service, given = self.gateway.service, (inputs, params)
+            declared = named(service.served, model)[0].declared
+            messages, size = await gently(lambda: _encoded(request, *given, declared), given)
+            await service.put_voices(request)
+            admission = service.admitted(
                 request, self.traceparent, None, self.client, self.affinity, account.began
             )
             with Hold() as own, admission as call:
@@ -164,11 +167,11 @@ class Caller:
 
 
 def _encoded(
-    request: GenerateRequest, inputs: Sequence[Chunk], params: Params
+    request: GenerateRequest, inputs: Sequence[Chunk], params: Params, declared: Declared
 ) -> tuple[list[chunk_pb2.Chunk], int]:
     """Puts the params into the request. Gives the input, and the memory that the params take."""
     try:
-        for stage, values in params.items():
+        for stage, values in with_files(params, declared).items():
             Encoder(ordered=True).fields(values, request.params[stage].fields)
         return [codec.encode(chunk) for chunk in inputs], size_of(params)
     except (TypeError, ValueError) as error:

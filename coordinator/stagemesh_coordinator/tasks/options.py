@@ -7,6 +7,9 @@ from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
+from stagemesh.limits import MAX_PARAM_FILES_BYTES, MIB
+from stagemesh_coordinator.mesh.declared import Declared
+from stagemesh_coordinator.tasks.data_urls import from_data_url
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.roles import TaskRole
@@ -40,8 +43,9 @@ def stage_params(fields: BodyFields, role: TaskRole, neutral: Mapping[str, Any])
         raise ApiError(f"the body has more than {_MAX_FIELDS} fields")
     for name, value in fields.rest.items():
         is_neutral = name in neutral and as_kind(value, type(neutral[name])) == neutral[name]
-        if stage := declarer(role, name):
-            kind = role.params[stage][name]
+        # A stage that clones need not declare `voice`: the mesh turns the name into a recording.
+        if stage := declarer(role, name) or (cloner(role) if name == "voice" else None):
+            kind = role.params[stage].get(name, "str")
             # A stage may mean something else by the name, such as a speed of "fast".
             if not (is_neutral and kind == "str" and type(value) is not str):
                 value = as_kind(value, _KINDS.get(kind, type(value)))
@@ -61,6 +65,25 @@ def refuse_typo(name: str, known: Iterable[str], path: str) -> None:
 
 def declarer(role: TaskRole, name: str) -> str | None:
     return next((stage for stage, declared in role.params.items() if name in declared), None)
+
+
+def cloner(role: TaskRole) -> str | None:
+    """The stage that has the role's voice, if it takes a recording for that."""
+    stage = declarer(role, "voice") or declarer(role, "ref_audio")
+    return stage if stage and role.params[stage].get("ref_audio") == "bytes" else None
+
+
+def with_files(params: Params, declared: Declared) -> Params:
+    """JSON has no bytes, so a parameter of that type comes as a data URL."""
+    read = dict(params)
+    for stage, values in params.items():
+        for name in declared[stage].files:
+            if isinstance(url := values.get(name), str):
+                if len(data := from_data_url(url, name)[0]) > MAX_PARAM_FILES_BYTES:
+                    message = f"'{name}' is over the limit of {MAX_PARAM_FILES_BYTES // MIB} MiB"
+                    raise ApiError(message, name, 413)
+                read[stage] = read[stage] | {name: data}
+    return read
 
 
 def _declared(role: TaskRole) -> str:

@@ -56,11 +56,13 @@ def check_can_serve() -> None:
 
 
 @contextlib.contextmanager
-def launch_loaded(first: Pipeline, *others: Pipeline) -> Iterator[Client]:
+def launch_loaded(
+    first: Pipeline, *others: Pipeline, voices: str | None = None
+) -> Iterator[Client]:
     check_can_serve()
     # For its errors: a GPU that does not exist is found before anything starts.
     place_served([first, *others])
-    settings = {"others": list(map(packed, others))}
+    settings = {"others": list(map(packed, others)), "voices": voices}
     child = Child("stagemesh_coordinator.launched", first.name, first, settings, import_path())
     try:
         event = json.loads(child.events.readline() or "{}")

@@ -7,7 +7,7 @@ import argparse
 from stagemesh_coordinator.cli.commands import serve
 from stagemesh_coordinator.cli.options import UsageError
 
-add_arguments = serve.add_listening
+add_arguments = serve.add_coordinators_arguments
 
 
 def run(args: argparse.Namespace) -> int:

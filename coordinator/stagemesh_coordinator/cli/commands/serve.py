@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import argparse
 import logging
-from functools import partial
 
 from stagemesh.client.launch import check_can_serve
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.telemetry.logs import start_logging
-from stagemesh_coordinator.cli.options import DEFAULT_ADDRESS, add_server_arguments, server_security
+from stagemesh_coordinator.cli.options import (
+    DEFAULT_ADDRESS,
+    add_server_arguments,
+    add_voices_argument,
+    server_security,
+    voices_folder,
+)
 
 log = logging.getLogger(__name__)
 
-add_listening = partial(add_server_arguments, listen=DEFAULT_ADDRESS, http="127.0.0.1:8000")
+
+def add_coordinators_arguments(parser: argparse.ArgumentParser) -> None:
+    add_server_arguments(parser, DEFAULT_ADDRESS, "127.0.0.1:8000")
+    add_voices_argument(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_listening(parser)
+    add_coordinators_arguments(parser)
     parser.add_argument("--reload", action="store_true", help="restart a stage whose code changes")
 
 
@@ -61,6 +69,7 @@ def serve(
                 on_ready,
                 reload,
                 starts_workers,
+                voices_folder(args),
             )
         )
     except ListenError as error:

@@ -1,35 +1,30 @@
-"""/v1/audio/speech, and the list of its voices."""
+"""/v1/audio/speech."""
 
 from __future__ import annotations
 
 import base64
-import re
 
 from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.http.openai.speech_fields import speech_params
 from stagemesh_coordinator.http.stream import EVENTS, Stream
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words
-from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
-from stagemesh_coordinator.tasks.options import stage_params
-from stagemesh_coordinator.tasks.sound import RATE, Sound
-from stagemesh_coordinator.tasks.voices import own_voice, voice_names
+from stagemesh_coordinator.tasks.sound import Sound
 
-# The last two are other servers', but to ignore them would give a sound that nobody asked for.
-_NEUTRAL = {"speed": 1, "instructions": "", "sample_rate": RATE, "ref_audio": None}
+_CUT = (
+    "the speech was cut short at a limit, because the text is too long for it or the voice did not "
+    "come to an end; send less text, or try again with another seed"
+)
 _USAGE = {
     "input_tokens": "prompt_tokens",
     "output_tokens": "completion_tokens",
     "total_tokens": "total_tokens",
 }
-# OpenAI's Agents SDK sends this unless told otherwise. It asks for what every voice does anyway.
-_JUST_READ = re.compile(
-    r"You will receive partial sentences\. Do not complete the sentence,? just read out the text\."
-)
 
 
 async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
@@ -40,11 +35,9 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         raise ApiError("'input' is empty", "input")
     sound = Sound(fields.take("response_format", str, "mp3"), "response_format", streamed=True)
     as_events = fields.choice("stream_format", ("audio", "sse"), "audio") == "sse"
-    fields.rest.update(own_voice(fields, caller.roles, role))
-    instructions = fields.take("instructions", str, "")
-    if instructions.strip() and not _JUST_READ.fullmatch(instructions):
-        fields.rest["instructions"] = instructions
-    params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
+    names: dict[str, str] = {}
+    with in_clients_words(names, "input"):
+        params = await gently(lambda: speech_params(fields, caller.roles, role, names), fields.rest)
 
     async def write(data: bytes) -> None:
         if not as_events:
@@ -56,14 +49,13 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     async def receive(chunks: list[Chunk]) -> None:
         # A sound file has no way to say that it is not whole.
         if any(chunk.finish_reason == "length" for chunk in chunks):
-            why = f"stage '{role.output}': the speech was cut short at a limit; send less text"
-            raise ApiError(why, "input", code="length")
+            raise ApiError(f"stage '{role.output}': {_CUT}", "input", code="length")
         await write(await sound.add([chunk.audio for chunk in chunks if chunk.audio]))
 
     content_type = EVENTS if as_events else sound.content_type
     async with Stream(request, content_type, caller.headers) as stream:
         inputs, holds = [Chunk(text=text)], not sound.streamed
-        with in_clients_words({}, "input"):
+        with in_clients_words(names, "input"):
             summary = await caller.run(inputs, role.entry, [role.output], params, receive, holds)
         if sound.is_empty:
             raise ApiError(f"stage '{role.output}': 'input' has nothing to say aloud", "input")
@@ -75,11 +67,4 @@ async def speech(gateway: Gateway, request: web.Request) -> web.StreamResponse:
     return stream.response
 
 
-async def voices(gateway: Gateway, request: web.Request) -> web.Response:
-    """OpenAI has no such route. This is the shape that Open WebUI reads."""
-    roles = gateway.caller(request, BodyFields(dict(request.query)), "voices", "speak").roles
-    names = voice_names(roles, roles.require("speak"))
-    return web.json_response({"voices": [{"id": name, "name": name} for name in names]})
-
-
-ROUTES = [("POST", "/v1/audio/speech", speech), ("GET", "/v1/audio/voices", voices)]
+ROUTES = [("POST", "/v1/audio/speech", speech)]

@@ -71,7 +71,8 @@ class Reader:
         given = event.take("session", dict)
         setup = await gently(lambda: self._setup.changed(given, self._is_other_model), given)
         with setup.naming("session"):
-            self._session.update(setup.settings())
+            await self._session.check_voice(settings := setup.settings())
+            self._session.update(settings)
         self._setup = setup
         self._session.emit(Note(setup, setup.size))
 

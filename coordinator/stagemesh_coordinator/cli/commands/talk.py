@@ -107,6 +107,8 @@ class _Talk:
             elif event.kind == "answer_ended":
                 speaker.end_answer()
                 screen.end_line()
+                if event.status == "incomplete":
+                    screen.note("(the answer or its speech was cut short at a limit)")
             elif event.kind == "speech_started":
                 for item_id, ms in speaker.stop().items():
                     self._call.truncate(item_id, ms)

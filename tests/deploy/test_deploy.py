@@ -52,6 +52,16 @@ def test_compose_reads_the_root_files():
         )
 
 
+def test_the_coordinator_is_given_the_folder_of_voices(tmp_path):
+    (tmp_path / "mine").mkdir()
+    services, _, _ = project(tmp_path, "voice", f"--voices={tmp_path / 'mine'}")
+    bind = {"type": "bind", "source": "./mine", "target": "/voices", "read_only": False}
+    assert [name for name, each in services.items() if bind in each.get("volumes", ())] == [
+        "coordinator"
+    ]
+    assert "--voices=/voices" in services["coordinator"]["command"]
+
+
 def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
     flags = ('--set=stages.think.devices=["2,3", "4,5", "4,5"]', "--set=stages.listen.devices=1")
     flags += (

@@ -47,7 +47,7 @@ def project(pipeline: Pipeline, options: plan.Options, out: Path) -> dict[str, s
     stages = plan.placed_stages(pipeline)
     hosts = plan.host_names(stages)
     inside = plan.in_containers(pipeline, hosts)
-    services = {"tokens": _tokens(context), "coordinator": _coordinator(options)}
+    services = {"tokens": _tokens(context), "coordinator": _coordinator(options, out)}
     with_gpus = {}
     on_gpus: dict[str, Sharer] = {}
     for stage in stages:
@@ -142,9 +142,12 @@ def _process(stage: Stage | None, environment: dict[str, str | None], grace: int
     }
 
 
-def _coordinator(options: plan.Options) -> Service:
+def _coordinator(options: plan.Options, out: Path) -> Service:
     ports = [_port("GRPC", plan.COORDINATOR_PORT), _port("HTTP", plan.HTTP_PORT)]
     process = _process(None, options.environment, options.grace)
+    if options.voices:
+        process["command"].append(f"--voices={plan.VOICES}")
+        process["volumes"].append(_bind(Path(options.voices), plan.VOICES, False, out=out))
     return {**_our_image("base"), **process, "ports": ports}
 
 

@@ -34,6 +34,9 @@ class Pods:
         container = spec["containers"][0]
         # One event loop, and gRPC's threads beside it.
         container["resources"] = {"requests": {"cpu": "1", "memory": "512Mi"}}
+        if claim := self._options.voices:
+            container["args"].append(f"--voices={plan.VOICES}")
+            mount(spec, "voices", plan.VOICES, persistentVolumeClaim={"claimName": claim})
         wanted = [f"{stage.name}={stage.replicas}" for stage in plan.placed_stages(self._pipeline)]
         may_serve = {"exec": {"command": ["python3", "-m", takeover.__name__, service, *wanted]}}
         # Restarting a coordinator would not hurry the stages that it waits for.

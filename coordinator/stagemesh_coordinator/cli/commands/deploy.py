@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long requests and live calls get when their container stops"
         " (default: 30 under compose, 600 on Kubernetes)",
     )
+    text = "a host's folder or a volume claim, in which the coordinators keep cloned voices"
+    parser.add_argument("--voices", metavar="SOURCE", help=text)
     add = parser.add_argument_group("compose").add_argument
     add("--out", metavar="DIR", help="the project's folder (default: .)")
     add = parser.add_argument_group("kubernetes").add_argument
@@ -63,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         dict(map(_variable, args.env)),
         [_mount(text, args.target) for text in args.mount],
         args.grace or _GRACE_SECONDS[args.target],
+        args.voices and _source(args.voices, args.target, "--voices"),
     )
     if len({path for _, path, _ in options.mounts}) < len(options.mounts):
         raise UsageError("two --mount flags name the same path in the container")
@@ -124,9 +127,13 @@ def _variable(text: str) -> tuple[str, str | None]:
 def _mount(text: str, target: str) -> tuple[str, str, bool]:
     if not (found := re.fullmatch(r"(.+):(/[^:]+?)/*(:ro)?", text)):
         raise UsageError(f"--mount takes SOURCE:/PATH or SOURCE:/PATH:ro, not {text!r}")
-    source = os.path.expanduser(found[1])
+    return _source(found[1], target, "--mount"), found[2], bool(found[3])
+
+
+def _source(text: str, target: str, flag: str) -> str:
+    source = os.path.expanduser(text)
     if target == "compose" and not os.path.exists(source):
-        raise UsageError(f"--mount: there is no file or folder {source}")
+        raise UsageError(f"{flag}: there is no file or folder {source}")
     if target == "kubernetes" and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", source):
-        raise UsageError(f"--mount takes the name of a PersistentVolumeClaim, not {source!r}")
-    return source, found[2], bool(found[3])
+        raise UsageError(f"{flag} takes the name of a PersistentVolumeClaim, not {source!r}")
+    return source

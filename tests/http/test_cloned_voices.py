@@ -125,6 +125,20 @@ def test_a_recording_comes_with_its_request(api):
     assert is_clone(given, ANNA) and given["max_tokens"] == 7
 
 
+def test_a_live_call_may_bring_its_recording(mesh):
+    def params(recording):
+        return {"talker": {"ref_audio": recording, "ref_text": "Hello."}}
+
+    with connected(mesh, "test") as call:
+        error = call.refusal("session.update", session={"params": params("voices/me.wav")})
+        assert "data URL" in error["message"]
+        call.update(params=params(data_url(ANNA)))
+        call.respond("Hi")
+        assert is_clone(heard(sound_of(call.events)), ANNA, "Hello.")
+    with mesh.call(model="test", params=params(BEN), turn_detection=False) as call:
+        assert is_clone(spoken(answer(call)), BEN, "Hello.")
+
+
 def test_a_preset_is_chosen_in_any_case(api, mesh):
     given = speak(api, "Vivian", "presets", instructions="Whisper.", task_type="CustomVoice")
     assert (given["voice"], given["instructions"]) == ("vivian", "Whisper.")

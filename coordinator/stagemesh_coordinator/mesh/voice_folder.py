@@ -81,7 +81,9 @@ class FolderVoices:
 
     def _file_names(self) -> list[str]:
         with os.scandir(self._folder) as entries:
-            return sorted(e.name for e in entries if not e.name.startswith(".") and e.is_file())
+            names = [each.name for each in entries if each.is_file()]
+        # No client could spell a name that is not UTF-8, and no answer could hold it.
+        return sorted(name for name in names if name.isprintable() and not name.startswith("."))
 
     def _get(self, key: str) -> Voice | None:
         if not (recordings := self._list()[key].recordings):

@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_VLLM := .venv/.installed-vllm
 CLIENTS := .venv/clients
+QWEN_TTS := .venv/qwen-tts
+QWEN_TTS_NEEDS := tests/support/qwen_tts_reference/requirements
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
 # uv compiles nothing, and without a cache every worker would compile torch again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(INSTALLED)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
-test: $(WITH_VLLM) $(CLIENTS)/.installed lint
+test: $(WITH_VLLM) $(CLIENTS)/.installed $(QWEN_TTS)/.installed lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Needs no vLLM and no weights. tests/conftest.py says which tests are slow.
@@ -72,6 +74,8 @@ constraints: $(BIN)/uv
 		--python-version 3.11 --no-header --no-annotate --output-file constraints.txt
 	$(BIN)/uv pip compile tests/clients/requirements.in --quiet \
 		--python-version 3.11 --no-header --no-annotate --output-file tests/clients/requirements.txt
+	$(BIN)/uv pip compile $(QWEN_TTS_NEEDS).in --quiet \
+		--python-version 3.11 --no-header --no-annotate --output-file $(QWEN_TTS_NEEDS).txt
 
 $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -90,4 +94,11 @@ $(WITH_VLLM): $(INSTALLED)
 $(CLIENTS)/.installed: $(BIN)/uv tests/clients/requirements.txt
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CLIENTS)
 	$(BIN)/uv pip install --python $(CLIENTS)/bin/python -r tests/clients/requirements.txt
+	touch $@
+
+# Qwen3-TTS's reference. It borrows our torch, and goes without its demo's web server.
+$(QWEN_TTS)/.installed: $(WITH_VLLM) $(QWEN_TTS_NEEDS).txt
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(QWEN_TTS)
+	$(BIN)/uv pip install --python $(QWEN_TTS)/bin/python --no-deps qwen-tts==0.1.1 -r $(QWEN_TTS_NEEDS).txt
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(QWEN_TTS)/lib/python*/site-packages)/borrowed.pth
 	touch $@

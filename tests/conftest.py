@@ -42,7 +42,7 @@ SLOW_IDS = (
     "kit/test_csm_example.py::test_it_streams",
     r"docs/test_tutorial.py::.*\[voice\]",
     # They run a whole tiny checkpoint beside its reference.
-    "models/test_(qwen3_omni|qwen3_omni_encoders|code2wav|dynin_codecs|whisper_steps).py",
+    "models/test_(qwen3_omni|qwen3_omni_encoders|qwen3_tts|code2wav|dynin_codecs|whisper_steps).py",
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",
@@ -54,6 +54,8 @@ SLOW_IDS = (
     # Each starts several meshes.
     "mesh/test_(several|standalone).py",
     "cli/test_quoted.py",
+    "http/test_cloned_voices.py",
+    "mesh/test_voice_stores.py",
     "pipeline/test_drivers.py",
     "pipeline/test_shares.py::test_(the_table|check_and|a_plan_that)",
     "http/test_realtime",

@@ -103,6 +103,64 @@ def test_streams_that_share_passes_and_slots_keep_their_own_sound(
     assert asyncio.run(run()) == [wanted(codes) for codes in every]
 
 
+@pytest.mark.parametrize("decode", [with_state, with_context])
+def test_a_context_shapes_a_turn_without_sounding(device, decode, monkeypatch):
+    monkeypatch.setattr(vocoder_passes, "_MOST_SLOTS", 5)
+    monkeypatch.setattr(vocoder_passes, "_KEPT_CONTEXTS", 3)
+    made = stage(decode, device, context_frames=3)
+    contexts = [speech(frames, seed) for seed, frames in enumerate([0, 1, 2, 2, 7, 600])]
+    every = [(contexts[seed * seed // 7 % 6], speech(1 + seed, 99 + seed)) for seed in range(40)]
+
+    async def one(context, codes):
+        first = Chunk(data={"context_codes": context})
+        chunks = [
+            each async for each in Call(made, first, *framed(codes), END, *framed(codes), None)
+        ]
+        return sound(chunks)
+
+    async def run():
+        return await asyncio.gather(*(one(*each) for each in every))
+
+    # The second turn has no context.
+    whole = [wanted(np.concatenate([a, b]))[2 * len(a) :] + wanted(b) for a, b in every]
+    assert asyncio.run(run()) == whole
+
+
+def test_a_context_is_decoded_once_for_all_who_bring_it():
+    frames = []
+
+    def counting(codes, past):
+        frames.append(len(codes))
+        return with_state(codes, past)
+
+    async def run():
+        made = stage(counting)
+        frames.clear()
+        for seed in range(3):
+            chunks = [Chunk(data={"context_codes": speech(50)}), *framed(speech(2, seed)), None]
+            assert sizes([each async for each in Call(made, *chunks)])
+
+    asyncio.run(run())
+    assert sum(frames) == 50 + 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "frames", "message"),
+    [
+        (["codes", "context_codes"], 1, "once, before"),
+        (["context_codes"] * 2, 1, "once, before"),
+        (["context_codes"], 4097, "at most 4096"),
+    ],
+)
+def test_a_late_or_huge_context_is_refused(keys, frames, message):
+    async def run():
+        chunks = [Chunk(data={key: speech(frames)}) for key in keys]
+        return [each async for each in Call(stage(), *chunks, None)]
+
+    with pytest.raises(MeshError, match=message):
+        asyncio.run(run())
+
+
 @pytest.mark.parametrize(
     ("frames", "args", "most"),
     [

@@ -58,6 +58,6 @@ def test_a_checkpoint_replaces_only_the_graphs_own_model(tmp_path, a, side, expe
 
 def test_the_built_ins_that_take_speech_have_a_detector(capsys):
     having = {name for name in builtin_pipelines() if "detect" in load_pipeline(name).stages}
-    assert having == {"voice", "transcribe", "qwen3-omni", "qwen3-omni-text", "dynin"}
+    assert having == {"voice", "voice-gpu", "transcribe", "qwen3-omni", "qwen3-omni-text", "dynin"}
     assert main(["check", "voice"]) == 0
     assert "uses detector, standalone, devices cpu" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -66,6 +67,7 @@ class Checkpoint:
         self._dummy = args.get("load_format") == "dummy"
         self.folder = Path(model).expanduser()
         self._hub: Snapshot | None = None
+        self._within = ""  # The way from the repository's top to `folder`.
         if not self.folder.is_dir():
             if model.startswith(("/", ".", "~")) or model.count("/") > 1:
                 raise invalid(f"there is no folder {model}")
@@ -76,6 +78,15 @@ class Checkpoint:
         self.commit = self._hub.commit if self._hub else None
         if model_type and (found := self._model_type()) != model_type:
             raise invalid(f"{model} has the model type '{found}', not '{model_type}'")
+
+    def part(self, name: str) -> Checkpoint:
+        """The checkpoint in a folder of this one, at the same commit."""
+        part = copy.copy(self)
+        for cached in ("config", "tokenizer", "processor", "generation_config"):
+            vars(part).pop(cached, None)
+        part.name, part.folder = f"{self.name}/{name}", self.folder / name
+        part._within += f"{name}/"
+        return part
 
     @cached_property
     def config(self) -> Any:
@@ -183,10 +194,17 @@ class Checkpoint:
         lacks a file that is needed, and is then filled up like one of ours.
         """
         if hub := self._hub:
-            hub.fetch(names)
+            hub.fetch(self._within + name for name in names)
             if hub.listing.is_file():
-                hub.fetch(filter(_SMALL_FILE.fullmatch, hub.names))
+                hub.fetch(self._within + n for n in self._names() if _SMALL_FILE.fullmatch(n))
         return all((self.folder / name).is_file() for name in names)
+
+    def _names(self) -> list[str]:
+        """Of its files, whether they have been fetched or not."""
+        if not self._hub:
+            return [path.name for path in self.folder.iterdir()]
+        within = self._within
+        return [name.removeprefix(within) for name in self._hub.names if name.startswith(within)]
 
     def _weights(self) -> list[Path]:
         """Fetches the files that transformers would read, and none of the copies beside them."""
@@ -195,8 +213,9 @@ class Checkpoint:
         elif self._need(_INDEX):
             names = sorted(set(self.json(_INDEX)["weight_map"].values()))
         else:
-            every = self._hub.names if self._hub else [f.name for f in self.folder.iterdir()]
-            names = sorted(name for name in every if re.fullmatch(r"[^/]+\.safetensors", name))
+            names = sorted(
+                name for name in self._names() if re.fullmatch(r"[^/]+\.safetensors", name)
+            )
         if not names:
             raise invalid(f"{self.name} has no .safetensors file; pickled weights are never loaded")
         if not self._need(*names):

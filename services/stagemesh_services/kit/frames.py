@@ -31,12 +31,14 @@ class FramePlugin(FrameMaker):
 
     Give it to a `LanguageModel` as `plugin`. A frame leaves with its first code's token, and the
     token that ends the answer has none. With `extra_width`, each frame is read with a row from
-    `extra`.
+    `extra`, of `extra_dtype` or else of the model's.
     """
 
-    def __init__(self, model: Any, groups: int, extra_width: int = 0) -> None:
+    def __init__(
+        self, model: Any, groups: int, extra_width: int = 0, extra_dtype: torch.dtype | None = None
+    ) -> None:
         super().__init__(model, {})
-        self._groups, self._extra_width = groups, extra_width
+        self._groups, self._extra_width, self._extra_dtype = groups, extra_width, extra_dtype
         self._speeches: dict[int, _Speech] = {}
 
     def complete(
@@ -65,7 +67,8 @@ class FramePlugin(FrameMaker):
         model, groups = self.model, self._groups
         hidden = torch.zeros(1, model.get_input_embeddings().weight.shape[1], dtype=model.dtype)
         frame = torch.zeros(1, groups, dtype=torch.long)
-        extra = [torch.zeros(1, self._extra_width, dtype=model.dtype)] * bool(self._extra_width)
+        row = torch.zeros(1, self._extra_width, dtype=self._extra_dtype or model.dtype)
+        extra = [row] * bool(self._extra_width)
 
         def buckets(*row: torch.Tensor) -> list[list[torch.Tensor]]:
             return [[torch.cat([each] * size) for each in row] for size in _GRAPH_BATCHES]

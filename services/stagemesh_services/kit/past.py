@@ -107,6 +107,10 @@ class Memory:
         self._tables = [new_table(each.rows, each.depth, self.slots, frames) for each in trial]
         self._decode = decode
 
+    def state(self, slot: int) -> list[torch.Tensor]:
+        """Views of all that the slot remembers."""
+        return [each.rows.narrow(0, slot * each.depth, each.depth) for each in self._tables]
+
     def __call__(self, codes: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         tables = iter(self._tables)
 

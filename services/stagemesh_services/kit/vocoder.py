@@ -26,6 +26,7 @@ _GATHERING_SHARE = 0.5
 _MOST_FIRST_FRAMES = 4
 # How many of the chunks after a turn's first say what the next turn should start with.
 _EARLY_CHUNKS = 3
+_MOST_CONTEXT_FRAMES = 4096
 
 
 class Vocoder:
@@ -33,7 +34,8 @@ class Vocoder:
 
     `decode` takes codes `[batch, groups, frames]` and gives samples `[batch, samples]` in [-1, 1].
     It must be causal, since padding follows the frames. N frames settle `N * frame_samples -
-    held_samples` samples. The text that comes with the frames leaves with their sound.
+    held_samples` samples. The text that comes with the frames leaves with their sound. Frames in
+    `data["context_codes"]`, before a turn's own, are decoded first and make no sound.
 
     With `has_state`, no frame is decoded twice. `decode` then takes codes `[frames, groups]` of any
     streams and their `Past`, and gives `[frames, frame_samples]`. A stream's first `held_samples`
@@ -73,20 +75,23 @@ class Vocoder:
         self._first_chunk = FirstChunk(self._seconds(_MOST_FIRST_FRAMES))
         self._largest: int = args["chunk_frames"]
         shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
-        first, context = self._first or _MOST_FIRST_FRAMES, args["context_frames"]
+        first = self._first or _MOST_FIRST_FRAMES
         self._passes = (
-            WithState(*shared) if has_state else WithContext(*shared, first=first, context=context)
+            WithState(*shared)
+            if has_state
+            else WithContext(*shared, first=first, context=args["context_frames"])
         )
+        self._no_frames = np.zeros((0, groups), np.int64)
 
     async def warmup(self) -> None:
         """The first pass starts a thread, and sets up its state on the device."""
-        async with self._passes.stream() as decode:
+        async with self._passes.stream(self._no_frames) as decode:
             await decode(np.zeros((1, self._codec.groups), np.int64))
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         urgency = current_meter().urgency
         while True:
-            turn = _Turn(request.inputs, self._checked)
+            turn = _Turn(request.inputs, self._checked, self._no_frames)
             await turn.gather(1)
             if turn.frames:
                 async with aclosing(self._sound(turn, urgency)) as chunks:
@@ -102,8 +107,8 @@ class Vocoder:
     async def _sound(self, turn: _Turn, urgency: Urgency) -> AsyncGenerator[Chunk, None]:
         size = min(self._first or self._first_size(turn, urgency), self._largest)
         head_start, least_slack, sent = self._seconds(size), math.inf, 0
-        await turn.gather(size)
-        async with self._passes.stream() as decode:
+        async with self._passes.stream(turn.context) as decode:
+            await turn.gather(size)
             while turn.frames:
                 audio = Audio(pcm=await decode(turn.take(size)), sample_rate=self._rate)
                 if sent:
@@ -146,8 +151,11 @@ class Vocoder:
 class _Turn:
     """Reads one turn of a talker's chunks, and holds the frames and text that have not left yet."""
 
-    def __init__(self, inputs: AsyncIterator[Chunk], checked: Callable[[Any], Codes]) -> None:
+    def __init__(
+        self, inputs: AsyncIterator[Chunk], checked: Callable[[Any], Codes], context: Codes
+    ) -> None:
         self.number = self.frames = 0
+        self.context, self._has_begun = context, False
         # The chunk that ended the turn, unless the input just ended.
         self.closing: Chunk | None = None
         self._inputs, self._checked = inputs, checked
@@ -161,7 +169,10 @@ class _Turn:
             if (chunk := await anext(self._inputs, None)) is None:
                 self._is_over = True
                 return
+            if "context_codes" in chunk.data:
+                self._take_context(chunk.data["context_codes"])
             if "codes" in chunk.data:
+                self._has_begun = True
                 self._codes.append(codes := self._checked(chunk.data["codes"]))
                 self.frames += len(codes)
             elif has_content(chunk) and not _is_talkers(chunk):
@@ -191,10 +202,19 @@ class _Turn:
         text, self._text = self._text, ""
         return text
 
+    def _take_context(self, codes: Any) -> None:
+        if self._has_begun:
+            raise invalid("`context_codes` must come once, before the turn's `codes`")
+        self.context, self._has_begun = self._checked(codes), True
+        if len(self.context) > _MOST_CONTEXT_FRAMES:
+            raise invalid(f"`context_codes` may have at most {_MOST_CONTEXT_FRAMES} frames")
+
     def _lacks(self, size: int) -> bool:
         return self.frames < size and not self._is_over
 
 
 def _is_talkers(chunk: Chunk) -> bool:
     """Its first step or its last may have no frame, and a plugin's data may come alone."""
-    return bool(chunk.token_ids or chunk.finish_reason or (chunk.data and chunk.source != INPUT))
+    is_a_stages = chunk.source != INPUT and (chunk.data or chunk.segment_end)
+    has_own = chunk.token_ids or chunk.finish_reason or "context_codes" in chunk.data
+    return bool(has_own or is_a_stages)

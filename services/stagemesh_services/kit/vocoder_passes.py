@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from stagemesh_services.kit.past import PLACE_COLUMNS, Decode, Memory, Past
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256)
 _MOST_SLOTS = 1024
 _SHARE_OF_FREE_MEMORY = 0.25
+_KEPT_CONTEXTS = 64
 _CPU_CHUNKS = 8
 _GPU_CHUNKS_WITH_CONTEXT = 16
 
@@ -42,6 +44,9 @@ class _Piece(NamedTuple):
     codes: Codes
     slot: int
     position: int
+    # The state to start from, and a list that gets the state after the piece.
+    before: Sequence[torch.Tensor] = ()
+    after: list[torch.Tensor] | None = None
 
 
 class WithState:
@@ -62,6 +67,9 @@ class WithState:
 
         frame = torch.zeros(1, groups, dtype=torch.long, device=device)
         memory = Memory(to_pcm, frame, frames, lambda size: _slots_that_fit(size, device))
+        self._memory, self._most_frames = memory, frames
+        # The state after each recent context, by its codes. A cloned voice brings the same one.
+        self._contexts: OrderedDict[bytes, list[torch.Tensor]] = OrderedDict()
         # Zeros describe a pass with no frames, so capturing changes no slot.
         examples = [
             (torch.zeros(size, groups + PLACE_COLUMNS, dtype=torch.long),)
@@ -77,31 +85,47 @@ class WithState:
         )
 
     @asynccontextmanager
-    async def stream(self) -> AsyncIterator[Stream]:
+    async def stream(self, context: Codes) -> AsyncIterator[Stream]:
         meter = current_meter()
         meter.enter_queue()
         try:
             await self._vacancies.acquire()
         finally:
             meter.leave_queue()
-        slot, position = self._free.pop(), 0
+        slot, position = self._free.pop(), len(context)
 
         async def decode(codes: Codes) -> bytes:
-            nonlocal position
-            pcm = await self._batcher(_Piece(codes, slot, position))
-            position += len(codes)
+            nonlocal position, state
+            pcm = await self._batcher(_Piece(codes, slot, position, state))
+            position, state = position + len(codes), ()
             return pcm
 
         try:
+            state = await self._state_after(context, slot) if position else ()
             yield decode
         finally:
             # A pass that still writes to the slot ends before the next stream's first begins.
             self._free.append(slot)
             self._vacancies.release()
 
+    async def _state_after(self, context: Codes, slot: int) -> Sequence[torch.Tensor]:
+        key, most = context.tobytes(), self._most_frames
+        if (state := self._contexts.get(key)) is None:
+            state = []
+            for at in range(0, len(context), most):
+                await self._batcher(_Piece(context[at : at + most], slot, at, after=state))
+        self._contexts[key] = state
+        self._contexts.move_to_end(key)
+        if len(self._contexts) > _KEPT_CONTEXTS:
+            self._contexts.popitem(last=False)
+        return state
+
     @torch.inference_mode()
     def _decode(self, pieces: list[_Piece]) -> list[bytes]:
-        codes, slots, starts = zip(*pieces, strict=True)
+        for piece in pieces:
+            if piece.before:
+                torch._foreach_copy_(self._memory.state(piece.slot), list(piece.before))
+        codes, slots, starts, _, _ = zip(*pieces, strict=True)
         sizes = np.array([len(each) for each in codes])
         ends = sizes.cumsum()
         slot, start, size, end = np.repeat([slots, starts, sizes, ends], sizes, axis=1)
@@ -110,6 +134,9 @@ class WithState:
         places = slot, start + before, before, after, np.full_like(end, len(end))
         rows = np.column_stack([np.concatenate(codes), *places])
         pcm = self._run_pass(torch.from_numpy(rows))[: len(rows)].cpu().numpy().reshape(-1)
+        for piece in pieces:
+            if piece.after is not None:
+                piece.after[:] = [each.clone() for each in self._memory.state(piece.slot)]
         width, held = self._codec.frame_samples, self._codec.held_samples
         return [
             pcm[(last - count) * width + max(0, held - first * width) : last * width].tobytes()
@@ -146,8 +173,8 @@ class WithContext:
         self._batcher = Batcher(self._decode, chunks)
 
     @asynccontextmanager
-    async def stream(self) -> AsyncIterator[Stream]:
-        earlier: Codes = np.zeros((0, self._codec.groups), np.int64)
+    async def stream(self, context: Codes) -> AsyncIterator[Stream]:
+        earlier = context[-self._context :]
 
         async def decode(codes: Codes) -> bytes:
             nonlocal earlier

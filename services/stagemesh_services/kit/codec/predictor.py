@@ -39,17 +39,17 @@ class CodePredictor:
         temperature: float = 1.0,
         project: Callable[[torch.Tensor], torch.Tensor] = lambda rows: rows,
     ) -> None:
-        config, model = module.config, module.model
+        config, model, device = module.model.config, module.model, module.model.device
         if config.attention_bias or config.hidden_act != "silu":
             raise NotImplementedError("a code predictor must use silu, and no attention_bias")
-        positions = torch.arange(config.num_code_groups, device=module.device)
-        cos, sin = model.rotary_emb(torch.zeros(0, device=module.device), positions[None])
+        positions = torch.arange(config.num_code_groups, device=device)
+        cos, sin = model.rotary_emb(torch.zeros(0, device=device), positions[None])
         self._layers = [_Layer(layer, config, cos[0], sin[0]) for layer in model.layers]
         self._heads = [_joined(model.norm, head) / temperature for head in module.lm_head]
         self._embeddings = [project(each.weight) for each in model.codec_embedding]
         self._project, self._epsilon, self._top = project, config.rms_norm_eps, (top_k, top_p)
         self._cache_shape = (config.num_code_groups, config.num_key_value_heads, config.head_dim)
-        kernels = kernels_for(f"{__package__}.predictor_kernels", module.device)
+        kernels = kernels_for(f"{__package__}.predictor_kernels", device)
         self._do = kernels or Operations(_product, _attend, pick)
 
     def __call__(

@@ -19,6 +19,7 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
 )
 
 from stagemesh.errors import invalid
@@ -102,7 +103,9 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         self._need(*_TOKENIZER_FILES)
         # Mistral's own class, which comes with vLLM, reads no chat template.
-        options = {"trust_remote_code": False, "mistral_format": False}
+        options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+        if (kind := self._type_if_any()) and kind not in CONFIG_MAPPING:
+            options["config"] = PreTrainedConfig()  # or it warns that this is not of that type
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, **options)
         except ValueError as error:
@@ -184,8 +187,11 @@ class Checkpoint:
         return kind
 
     def _has_parts(self) -> bool:
-        kind = self._need("config.json") and self.json("config.json").get("model_type")
+        kind = self._type_if_any()
         return kind in CONFIG_MAPPING and bool(CONFIG_MAPPING[kind].sub_configs)
+
+    def _type_if_any(self) -> str | None:
+        return self.json("config.json").get("model_type") if self._need("config.json") else None
 
     def _need(self, *names: str) -> bool:
         """Fetches those of `names` that there are, and says whether that is all of them.

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _CPU, _STEP = "process_cpu_seconds_total", "stagemesh_engine_step_seconds"
-_BATCH = "stagemesh_engine_batch_size"
+_BATCH, _FIRST = "stagemesh_engine_batch_size", "stagemesh_stage_first_chunk_seconds"
 _SMI = "nvidia-smi --query-gpu=utilization.gpu --format=csv,noheader,nounits -lms 200"
 
 # Each process's stages and its page of metrics, by its address.
@@ -48,6 +48,8 @@ def _totals(pages: Pages) -> Counter[tuple[str, str]]:
                     totals[name, "+".join(stages)] += value
                 elif family.name in (_STEP, _BATCH):
                     totals[name, f"{labels['stage']}.{labels['engine']}"] += value
+                elif family.name == _FIRST:
+                    totals[name, labels["stage"]] += value
     return totals
 
 
@@ -100,6 +102,11 @@ class Profiler:
         cpu["client"] = self._cpu
         return {
             "steps": steps,
+            "first_chunk_ms": {
+                stage: round(1e3 * spent[f"{_FIRST}_sum", stage] / count, 1)
+                for (name, stage), count in spent.items()
+                if name == f"{_FIRST}_count"
+            },
             "cpu_percent": {name: round(100 * used / seconds) for name, used in cpu.items()},
             "gpu_percent": round(mean(self._gpu)) if self._gpu else None,
         }
@@ -112,4 +119,9 @@ def as_lines(profile: dict[str, Any]) -> list[str]:
     )
     use = [f"{name} {used}" for name, used in profile["cpu_percent"].items()]
     gpu = "" if profile["gpu_percent"] is None else f"; GPU {profile['gpu_percent']}%"
-    return ["steps/s, ms, batch: " + "; ".join(steps), "CPU %: " + ", ".join(use) + gpu]
+    firsts = (f"{stage} {ms:g}" for stage, ms in profile["first_chunk_ms"].items())
+    return [
+        "steps/s, ms, batch: " + "; ".join(steps),
+        "mean ms from first input to first chunk: " + ", ".join(firsts),
+        "CPU %: " + ", ".join(use) + gpu,
+    ]

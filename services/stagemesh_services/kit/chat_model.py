@@ -199,7 +199,7 @@ class ChatModel:
         args = {**wishes.template_args, **own_args}
         if not wishes.uses_template:
             if any("parts" in each for each in messages) and marks:
-                raise invalid("pictures and sounds need the chat template", "use_template")
+                raise invalid("pictures, sounds and clips need the chat template", "use_template")
             return plain_ids(tokenizer, messages, context)
         if wishes.allowed and "tools" not in args:
             if dialect.knows_tools:

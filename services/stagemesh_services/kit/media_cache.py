@@ -1,4 +1,4 @@
-"""What an encoder has made of the sounds and pictures that it has seen, for all requests."""
+"""What an encoder has made of the media that it has seen, for all requests."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, ClassVar, Generic, TypeVar
 
-from stagemesh import Audio, Image, Param, Request
+from stagemesh import Audio, Param, Request
 from stagemesh.limits import MIB
+from stagemesh.media import Medium, kind_of
 
 Encoded = TypeVar("Encoded")
 
@@ -40,10 +41,10 @@ class MediaCache(Generic[Encoded]):
         self._kept: OrderedDict[Hashable, Encoded] = OrderedDict()
         self._running: dict[Hashable, _Work] = {}
 
-    async def digests(self, request: Request, media: Sequence[Audio | Image]) -> list[bytes]:
+    async def digests(self, request: Request, media: Sequence[Medium]) -> list[bytes]:
         """Of their content. Those that the request's last call had are not read again."""
         # Each entry holds its medium, so that no other can come to have that id.
-        known: dict[int, tuple[Audio | Image, bytes]] = request.kept(self, dict)
+        known: dict[int, tuple[Medium, bytes]] = request.kept(self, dict)
         wanted = {id(medium): medium for medium in media}
         for gone in known.keys() - wanted.keys():
             del known[gone]
@@ -51,26 +52,31 @@ class MediaCache(Generic[Encoded]):
             known |= await asyncio.to_thread(lambda: {at: (m, _digest(m)) for at, m in new.items()})
         return [known[id(medium)][1] for medium in media]
 
-    async def get(self, key: Hashable, encode: Callable[[], Awaitable[Encoded]]) -> Encoded:
-        """What `encode` gives, or gave. `key` is a digest, with any setting that changes that."""
+    async def get(
+        self, key: Hashable, encode: Callable[[], Awaitable[Encoded]], lingers: bool = True
+    ) -> Encoded:
+        """What `encode` gives, or gave. `key` is a digest, with any setting that changes that.
+
+        Work as long as a video's should not `linger`: it then stops once nobody waits for it.
+        """
         while key not in self._kept:
             if is_own := key not in self._running:
                 self._running[key] = _Work(asyncio.ensure_future(encode()))
                 self._running[key].task.add_done_callback(partial(self._finish, key))
-            task = await self._wait(self._running[key])
+            task = await self._wait(self._running[key], lingers)
             # Another request's failure may be its own fault, such as a context with no room left.
             if is_own or _has_succeeded(task):
                 return task.result()
         self._kept.move_to_end(key)
         return self._kept[key]
 
-    async def _wait(self, work: _Work) -> asyncio.Future[Any]:
+    async def _wait(self, work: _Work, lingers: bool) -> asyncio.Future[Any]:
         work.waiters += 1
         try:
             await asyncio.wait([work.task])  # which leaves it running if this is cancelled
         finally:
             work.waiters -= 1
-            if not work.waiters and len(self._running) > _MOST_UNWANTED:
+            if not work.waiters and (not lingers or len(self._running) > _MOST_UNWANTED):
                 work.task.cancel()
         return work.task
 
@@ -88,12 +94,12 @@ def _has_succeeded(task: asyncio.Future[Any]) -> bool:
     return not task.cancelled() and task.exception() is None
 
 
-def _digest(medium: Audio | Image) -> bytes:
-    if isinstance(medium, Image):
-        form, contents = "image", [medium.data]
-    else:
+def _digest(medium: Medium) -> bytes:
+    if isinstance(medium, Audio):
         form = f"audio {medium.sample_rate} {medium.channels} {len(medium.file)}"
         contents = [medium.file, medium.pcm]
+    else:
+        form, contents = kind_of(medium), [medium.data]
     digest = sha256(f"{form}:".encode())
     for content in contents:
         digest.update(content)

@@ -11,8 +11,9 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
-from stagemesh import Audio, Image, invalid, parts_of
+from stagemesh import invalid, parts_of
 from stagemesh.chunk import Message
+from stagemesh.media import Medium
 from stagemesh_services.kit.reshape import fitted, tools_as_text
 from stagemesh_services.kit.tools import with_template_calls
 
@@ -33,7 +34,7 @@ def render(
 ) -> list[Any]:
     """The ids of the conversation and the opening of its answer. It blocks: use a thread.
 
-    `marks` maps each id that the template writes for a picture or a sound to `Image` or `Audio`.
+    `marks` maps each id that the template writes for a medium to `Image`, `Audio` or `Video`.
     The result has the part itself in that id's place. Without any template, it is the plain text.
     Messages that the template would refuse or drop are first joined or moved until it takes them.
     """
@@ -60,9 +61,7 @@ def render(
     ids = words.encode(text, context_length)
     if marks is None:
         return ids
-    media = [
-        part for each in messages for part in parts_of(each) if isinstance(part, Image | Audio)
-    ]
+    media = [part for each in messages for part in parts_of(each) if isinstance(part, Medium)]
     if [marks[token] for token in ids if token in marks] != list(map(type, media)):
         cause = "the model's chat template has no place for the media of these messages"
         raise invalid(cause, "messages")

@@ -16,24 +16,36 @@ _ELEMENTS = {
 _CUT, _JOINED = "it ends in the middle of a frame", "another file follows it"
 
 
-def _mp4(data: bytes) -> str | None:
-    at, names = 0, list[bytes]()
-    while (box := _BOX.match(data, at)) and len(names) < _MOST_ELEMENTS:
-        size, name = int.from_bytes(box[1]), box[2]
-        if name == b"moov" and name in names:
-            return _JOINED
-        size = int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
-        if size > len(data) - at and name in (b"mdat", b"moov", b"moof"):
-            return f"it is {at + size - len(data)} bytes shorter than it states"
-        names.append(name)
+def _boxes(data: bytes) -> list[tuple[bytes, int, int]]:
+    """An MP4's outermost: the name of each, and where its contents start and stop."""
+    at, boxes = 0, list[tuple[bytes, int, int]]()
+    while (box := _BOX.match(data, at)) and len(boxes) < _MOST_ELEMENTS:
+        size, start = int.from_bytes(box[1]), at + 8
+        if size == 1:
+            size, start = int.from_bytes(data[start : start + 8]), start + 8
         at = at + size if size >= 8 else len(data)
-    # A phone may add bytes of its own. Among fragments, they would hide those that follow.
-    if b"moof" in names and (names[-1] == b"moof" or data[at:].strip(b"\0")):
-        return f"the fragment at byte {at} is not whole"
-    return None
+        boxes.append((box[2], start, at))
+        if at > len(data):
+            break
+    return boxes
 
 
-def _matroska(data: bytes) -> str | None:
+def _mp4(data: bytes, carried: int) -> str | None:
+    boxes = _boxes(data) or [(b"", 0, 0)]
+    names, (last, _, end) = [name for name, *_ in boxes], boxes[-1]
+    if names.count(b"moov") > 1:
+        return _JOINED
+    # A phone may add bytes of its own, which need not be a box.
+    if end > len(data) and last in (b"mdat", b"moov", b"moof"):
+        return f"it is {end - len(data)} bytes shorter than it states"
+    if b"moof" not in names:
+        return None
+    held = sum(stop - start for name, start, stop in boxes if name == b"mdat")
+    is_whole = last != b"moof" and carried >= held and not data[end:].strip(b"\0")
+    return None if is_whole else "one of its fragments is not whole"
+
+
+def _matroska(data: bytes, carried: int) -> str | None:
     """A recorder states no size for the whole or for a cluster, but does for each frame."""
     at, end = 0, len(data)
     for _ in range(_MOST_ELEMENTS):
@@ -62,14 +74,14 @@ def _matroska(data: bytes) -> str | None:
     return f"it has more than {_MOST_ELEMENTS:,} parts"
 
 
-def _avi(data: bytes) -> str | None:
+def _avi(data: bytes, carried: int) -> str | None:
     size = int.from_bytes(data[4:8], "little")
     if 0 < size < 0xFFFFFFFF and size + 8 > len(data):  # A pipe's has no size.
         return f"it is {size + 8 - len(data)} bytes shorter than it states"
     return _JOINED if data.startswith(b"AVI ", size + 16) else None
 
 
-def _transport_stream(data: bytes) -> str | None:
+def _transport_stream(data: bytes, carried: int) -> str | None:
     # A camcorder puts four bytes before each packet.
     is_whole = any(
         len(data) % size == 0 and not data[size - 188 :: size].strip(b"G") for size in (188, 192)
@@ -77,9 +89,10 @@ def _transport_stream(data: bytes) -> str | None:
     return None if is_whole else "one of its packets is not whole"
 
 
-def _gif(data: bytes) -> str | None:
+def _gif(data: bytes, carried: int) -> str | None:
     return None if data.rstrip(b"\0\r\n").endswith(b"\0;") else _CUT
 
 
 # By FFmpeg's name for its reader. These take all from the one file, where a playlist's opens more.
+# Each is given the file, and how many bytes of frames and sound the reader found in it.
 FLAWS = {"mov": _mp4, "matroska": _matroska, "avi": _avi, "mpegts": _transport_stream, "gif": _gif}

@@ -52,8 +52,11 @@ def check_pixels(width: int, height: int) -> None:
 @contextmanager
 def opened(data: bytes) -> Iterator[tuple[Any, Any]]:
     """The file, and the stream that a player would show."""
-    import av
-
+    try:
+        import av
+    except ImportError:
+        cause = "cannot decode the video: the server needs `pip install 'stagemesh[audio]'`"
+        raise invalid(cause, "video") from None
     limits = {
         "protocol_whitelist": "none",
         "format_whitelist": ",".join(FLAWS),
@@ -89,6 +92,8 @@ def _main_stream(file: Any) -> Any:
     stream = next((s for s in moving if s.disposition & s.disposition.default), moving[0])
     if not stream.codec_context:
         raise invalid("cannot decode the video: its codec is unknown", "video")
+    if not stream.codec_context.width:  # A decoder that refuses the size forgets it.
+        raise damaged(f"its frames have no size, or one over the limit of {MAX_PIXELS:,} pixels")
     check_pixels(stream.codec_context.width, stream.codec_context.height)
     return stream
 
@@ -102,10 +107,10 @@ def survey(data: bytes) -> Footage:
         stated = (file.duration or 0) / 1e6 * is_stated
         origin = (file.start_time or 0) / 1e6
         _check_length(stated - max(origin, 0), stream.frames * (kind == "mov"))
-        if flaw := FLAWS[kind](data):
-            raise damaged(flaw)
         is_stamped = kind != "avi"
-        frames, end, has_sound = _packets(file, stream, is_stamped)
+        frames, end, carried, has_sound = _packets(file, stream, is_stamped)
+        if flaw := FLAWS[kind](data, carried):
+            raise damaged(flaw)
         if end < stated - _SLACK_SECONDS or _is_beyond(stream, len(data)):
             raise damaged(f"it holds {end:.1f} of the {stated:.1f} seconds that it states")
         rates = [float(each) for each in (stream.average_rate, stream.guessed_rate) if each]
@@ -125,12 +130,12 @@ def survey(data: bytes) -> Footage:
     return Footage(stamps, keys, is_stamped, times, rates, has_sound)
 
 
-def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float, bool]:
-    """Each frame's stamp, length and flags; when the last of any stream ends; if there is sound."""
+def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float, int, bool]:
+    """Each frame's stamp, length and flags. Of all streams: the end, the bytes, and any sound."""
     frames: list[tuple[int, int, bool, bool]] = []
     units = {each.index: float(each.time_base or 0) for each in file.streams}
     sounds, end, has_sound = {each.index for each in file.streams.audio}, 0.0, False
-    unit, latest = units[stream.index], None
+    unit, latest, carried = units[stream.index], None, 0
     for count, packet in enumerate(file.demux()):
         if count > _MOST_PACKETS:
             raise invalid(f"the video has more than {_MOST_PACKETS:,} packets", "video")
@@ -139,6 +144,7 @@ def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float
         index, length = packet.stream_index, packet.duration or 0
         stamp = packet.pts if is_stamped else packet.dts
         end = max(end, ((stamp or 0) + length) * units.get(index, 0))
+        carried += packet.size
         has_sound |= index in sounds
         if index != stream.index:
             continue
@@ -150,7 +156,7 @@ def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float
             latest = stamp
         frames.append((stamp, length, packet.is_keyframe, not packet.is_discard))
         _check_length((stamp - max(frames[0][0], 0)) * unit, len(frames))
-    return frames, end, has_sound
+    return frames, end, carried, has_sound
 
 
 def _is_beyond(stream: Any, size: int) -> bool:

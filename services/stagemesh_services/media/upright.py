@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import PIL.Image
 from PIL import ImageOps
 from PIL.Image import Transpose
 
-from stagemesh_services.media.footage import check_pixels
+from stagemesh_services.media.footage import check_pixels, damaged
 
 # FFmpeg's numbers for PQ and HLG, which look washed out if taken as they are, and for BT.709.
 _HIGH_RANGE, _USUAL = (16, 18), 1
@@ -18,14 +19,20 @@ _HIGH_RANGE, _USUAL = (16, 18), 1
 class Screen:
     """Shows each frame at the `size` of the clip's first."""
 
-    def __init__(self, stream: Any, first: Any) -> None:
-        self._stretch = float(stream.sample_aspect_ratio or 1)
+    def __init__(self, stream: Any, frames: Iterator[Any]) -> None:
+        self._stretch, codec = float(stream.sample_aspect_ratio or 1), stream.codec_context
+        # Only the file has a browser's, and VP8's decoder puts its own in their place.
+        self._colours = (codec.colorspace, codec.color_range) if codec.name == "vp8" else None
+        if (first := next(frames, None)) is None:
+            raise damaged("none of its frames can be read")
         self._turns = _turns(first)
         width, height = self._square(first)
         self.size = (height, width) if Transpose.TRANSPOSE in self._turns else (width, height)
 
     def show(self, frame: Any, converter: Any) -> PIL.Image.Image:
         """`converter` is PyAV's reformatter, which keeps its tables from frame to frame."""
+        if self._colours:
+            frame.colorspace, frame.color_range = self._colours
         is_high = frame.color_trc in _HIGH_RANGE
         colours = {"dst_color_trc": _USUAL, "dst_color_primaries": _USUAL} if is_high else {}
         rgb = converter.reformat(frame, *self._square(frame), "rgb24", threads=1, **colours)

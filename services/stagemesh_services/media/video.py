@@ -52,9 +52,7 @@ class Clip:
         self.seconds = self.count / self.rate
         with opened(self._data) as (file, stream):
             frames = self._decoded(file, stream, lambda: 0, threading.Event())
-            if (first := next(frames, None)) is None:
-                raise damaged("none of its frames can be read")
-            self._screen = Screen(stream, first)
+            self._screen = Screen(stream, frames)
         self.size = self._screen.size
 
     def frames(self, numbers: Sequence[int]) -> Iterator[PIL.Image.Image]:

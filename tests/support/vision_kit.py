@@ -1,5 +1,7 @@
 """A tiny SmolVLM checkpoint in the released layout, and the whole model as the reference."""
 
+import json
+
 import numpy as np
 import PIL.Image
 import torch
@@ -7,10 +9,11 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoProcessor,
     Idefics3Config,
-    Idefics3ForConditionalGeneration,
     Idefics3ImageProcessor,
     Idefics3Processor,
+    SmolVLMConfig,
 )
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 import tiny
 
@@ -21,7 +24,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def checkpoint(folder):
+def checkpoint(folder, is_second=False):
     tokenizer = tiny.byte_tokenizer(None)
     places = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_tokens(["<global-img>", *places], special_tokens=True)
@@ -30,8 +33,10 @@ def checkpoint(folder):
     )
     processor = Idefics3Processor(pictures, tokenizer, 4, CHAT_TEMPLATE)
     processor.save_pretrained(folder)
+    if is_second:
+        _as_second(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    config = Idefics3Config(
+    config = (SmolVLMConfig if is_second else Idefics3Config)(
         text_config=tiny.causal_model(vocab_size=len(tokenizer), head_dim=32).config.to_dict(),
         vision_config={**sizes, "num_hidden_layers": 1, "image_size": 32, "patch_size": 8},
         scale_factor=2,
@@ -41,12 +46,24 @@ def checkpoint(folder):
         tie_word_embeddings=False,
     )
     torch.manual_seed(0)
-    model = Idefics3ForConditionalGeneration(config)
+    model = AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
         if weight.dim() > 1:  # large enough that the pictures decide the tokens
             torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)
     return str(folder)
+
+
+def _as_second(folder):
+    """SmolVLM2's files, as released. Like theirs, the template writes nothing for a video."""
+    names = {"processor_class": "SmolVLMProcessor"}
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    sampling = {"fps": 1, "max_frames": 5, "video_size": {"longest_edge": 32}}
+    pictures = {"image_processor_type": "SmolVLMImageProcessor", "video_sampling": sampling}
+    (folder / "processor_config.json").write_text(json.dumps(names | {"image_seq_len": 4}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(names | sizes | pictures))
+    unseen = DEFAULT_CHAT_TEMPLATE.replace("{{ '<video>' }}", "")
+    (folder / "chat_template.jinja").write_text(unseen)
 
 
 def noise(width=50, height=40, seed=0):

@@ -1,1 +1,1 @@
-"""SmolVLM as two stages: an encoder for pictures and the prompt, and its language model."""
+"""SmolVLM and SmolVLM2 as two stages: an encoder for media and the prompt, and a language model."""

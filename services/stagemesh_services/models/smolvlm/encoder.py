@@ -1,26 +1,39 @@
-"""The encoder stage: each turn's pictures and words become one sequence of embeddings."""
+"""The encoder stage: each turn's media and words become one sequence of embeddings."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+from itertools import count, cycle
 from typing import Any, ClassVar
 
+import PIL.Image
 import torch
-from transformers import Idefics3Model
+from transformers import Idefics3Model, SmolVLMModel
 
-from stagemesh import Chunk, Conversation, Image, Param, Request, invalid
-from stagemesh_services.kit import Checkpoint, MediaCache
+from stagemesh import Chunk, Conversation, Image, Param, Request, Video, invalid, parts_of
+from stagemesh_services.kit import Checkpoint, Clip, MediaCache
 from stagemesh_services.kit import Encoder as TileEncoder
-from stagemesh_services.models.smolvlm.config import open_checkpoint
+from stagemesh_services.models.smolvlm.clips import (
+    MOST_FRAMES,
+    Chosen,
+    choose,
+    read_sampling,
+    with_frames,
+)
+from stagemesh_services.models.smolvlm.config import is_second, open_checkpoint, open_processor
 from stagemesh_services.models.smolvlm.prompt import (
+    FRAME,
     Expanded,
     Message,
     check_length,
     expand,
+    numbered,
     pieces_of,
+    tiled,
 )
 from stagemesh_services.models.smolvlm.reference import REFERENCE
 
@@ -50,10 +63,14 @@ class _WithoutDecoder(Idefics3Model):
     _keys_to_ignore_on_load_unexpected: ClassVar = [r"text_model\.layers\.", r"lm_head\."]
 
 
+class _SecondWithoutDecoder(SmolVLMModel):
+    _keys_to_ignore_on_load_unexpected = _WithoutDecoder._keys_to_ignore_on_load_unexpected
+
+
 class Encoder:
     """Makes each turn's embeddings. The language stage has the answers, which only end a turn."""
 
-    message_parts = ("image",)
+    message_parts: tuple[str, ...] = ("image",)
     internal = ("data.earlier",)
     args: ClassVar = {
         **Checkpoint.args,
@@ -64,15 +81,28 @@ class Encoder:
         "split_images": Param(
             bool, None, "Adds tiles of each picture: sharper, slower. Default: the checkpoint's."
         ),
+        "video_frames": Param(
+            int,
+            None,
+            "The most frames taken from a clip. Default: the checkpoint's.",
+            minimum=1,
+            maximum=MOST_FRAMES,
+        ),
     }
     reference = REFERENCE
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         checkpoint = open_checkpoint(model, device, args)
-        config, self._processor = checkpoint.config, checkpoint.processor
+        config, self._processor = checkpoint.config, open_processor(checkpoint)
         self._context = config.text_config.max_position_embeddings
         config.text_config.num_hidden_layers = 0  # of the language model, only the embeddings
-        self._model = checkpoint.load(_WithoutDecoder, config=config).to(device)
+        network = _SecondWithoutDecoder if is_second(checkpoint) else _WithoutDecoder
+        self._model = checkpoint.load(network, config=config).to(device)
+        if is_second(checkpoint):
+            self.message_parts += ("video",)
+            self._sampling = read_sampling(checkpoint)
+            blank = PIL.Image.new("RGB", (8, 8))
+            self._frame_ids, _ = tiled(self._processor, blank, do_image_splitting=False)
         self._decoding = ThreadPoolExecutor(_DECODING_THREADS, "decoding")
         size, most = (
             self._processor.image_processor.max_image_size["longest_edge"],
@@ -119,25 +149,61 @@ class Encoder:
 
     async def _embed(self, request: Request, messages: list[Message], first: bool) -> torch.Tensor:
         split = request.params["split_images"]
+        media = [part for each in messages for part in parts_of(each) if not isinstance(part, str)]
+        digests = dict(zip(map(id, media), await self._media.digests(request, media), strict=True))
+        clips = await self._clips(request, [each for each in media if isinstance(each, Video)])
+        messages = [with_frames(each, clips) for each in messages]
         pieces = await asyncio.to_thread(pieces_of, self._processor, messages, first, self._context)
         images = [piece for piece in pieces if isinstance(piece, Image)]
-        digests = iter(await self._media.digests(request, images))
+        frames = {id(each.frame): (each, cycle(each.numbers)) for each in clips}
         ids: list[int] = []
-        pictures: list[tuple[bytes, _Picture]] = []
+        works: list[Callable[[], Awaitable[torch.Tensor]]] = []
         in_thread = partial(asyncio.get_running_loop().run_in_executor, self._decoding)
+        numbers = count(1)
         for piece in pieces:
             if isinstance(piece, int):
                 ids.append(piece)
-                continue
-            decode = partial(in_thread, expand, self._processor, len(pictures) + 1, piece, split)
-            digest, picture = next(digests), _Picture(decode, self._tiles)
-            pictures.append((digest, picture))
-            # One at a time, so that only one is ever in memory at its full size.
-            ids += (await self._media.get((digest, split, "ids"), picture.ids)).tolist()
-            check_length(len(ids), self._context, True)
+            elif id(piece) in frames:
+                ids += self._frame_ids
+                chosen, left = frames[id(piece)]
+                if next(left) == chosen.numbers[0]:
+                    key = digests[id(chosen.video)], *chosen.numbers
+                    watch = partial(self._watch, chosen)
+                    works.append(partial(self._media.get, key, watch, lingers=False))
+            else:
+                decode = partial(in_thread, expand, self._processor, next(numbers), piece, split)
+                digest, picture = digests[id(piece)], _Picture(decode, self._tiles)
+                works.append(partial(self._media.get, (digest, split, "rows"), picture.rows))
+                # One at a time, so that only one is ever in memory at its full size.
+                ids += (await self._media.get((digest, split, "ids"), picture.ids)).tolist()
+            check_length(len(ids), self._context, images)
         # Only now, so that a bad prompt is refused before the slow part, and pictures share passes.
-        rows = (self._media.get((digest, split, "rows"), each.rows) for digest, each in pictures)
-        return await asyncio.to_thread(self._merge, ids, await asyncio.gather(*rows))
+        tasks = [asyncio.ensure_future(work()) for work in works]
+        try:
+            return await asyncio.to_thread(self._merge, ids, await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _clips(self, request: Request, videos: list[Video]) -> list[Chosen]:
+        clips: list[Chosen] = []
+        for number, video in enumerate(videos, 1):
+            with numbered("video", number):
+                clip = await asyncio.to_thread(Clip, video)
+            numbers = choose(clip, self._sampling, request.params["video_frames"])
+            clips.append(Chosen(number, video, clip, numbers, replace(FRAME)))
+            frames = sum(len(each.numbers) for each in clips)
+            check_length(frames * len(self._frame_ids), self._context, [FRAME])
+        return clips
+
+    async def _watch(self, chosen: Chosen) -> torch.Tensor:
+        def tile(frame: PIL.Image.Image) -> torch.Tensor:
+            options = {"do_image_splitting": False, "size": self._sampling.size}
+            return tiled(self._processor, frame, **options)[1][0][None]
+
+        with numbered("video", chosen.number):
+            rows = await chosen.clip.encode(chosen.numbers, tile, self._tiles)
+        return await asyncio.to_thread(torch.cat, rows)
 
     def _encode_tiles(self, lengths: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
         vision = self._model.vision_model

@@ -9,12 +9,14 @@ import PIL.Image
 import torch
 from torch.nn import functional as F
 from transformers import AutoImageProcessor
+from transformers.image_processing_backends import TorchvisionBackend
+from transformers.image_utils import SizeDict
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from stagemesh import Image, invalid
 from stagemesh_services.kit import Checkpoint, Encoder, decode_image, kernels_for
 from stagemesh_services.models.qwen3_omni.attention import attend, avoid_cudnn_attention, key_mask
-from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared
+from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared, grid_places
 
 # In patches: 640x480 has 1,200, 800x600 has 1,900, 1024x768 has 3,072 and 1280x720 has 3,520.
 _LENGTHS = (256, 576, 896, 1024, 1216, 1536, 1920, 2432, 3072, 3584, 4096)
@@ -28,6 +30,8 @@ class Eyes:
             checkpoint.folder, trust_remote_code=False
         )
         self._tower, self._patch, self._merge = tower, tower.patch_size, tower.spatial_merge_size
+        # The pixels along a row's square, and the frames in a patch.
+        self.side, self.depth = self._patch * self._merge, tower.patch_embed.proj.kernel_size[0]
         self._scale = processor.rescale_factor if processor.do_rescale else 1.0
         normal = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
         self._mean, self._deviation = (
@@ -35,7 +39,7 @@ class Eyes:
         )
         kernels = kernels_for(f"{__package__}.vision_kernels", self._mean.device)
         self._attend = kernels.attend if kernels else _attend
-        pixels = torch.zeros(1, self._patch**2, 3, dtype=torch.uint8)
+        pixels = torch.zeros(1, self.depth, self._patch**2, 3, dtype=torch.uint8)
         self._encoder = Encoder(
             self._forward,
             checkpoint.device,
@@ -46,37 +50,53 @@ class Eyes:
         )
 
     def prepare(self, image: Image, room: int) -> Prepared:
-        """It blocks. The patches come in squares, each of which becomes a row."""
-        pixels, patch, merge = self._resized(decode_image(image)), self._patch, self._merge
-        height, width = (each // (patch * merge) for each in pixels.shape[:2])
-        squares = pixels.reshape(height, merge, patch, width, merge, 3 * patch)
-        patches = squares.transpose(0, 3, 1, 4, 2, 5).copy().reshape(-1, patch**2, 3)
+        """It blocks."""
+        picture, size = decode_image(image), self._processor.size
+        grid = self.grid(picture.size, size.shortest_edge, size.longest_edge, "image")
+        return self.patches(grid, picture)
+
+    def grid(self, size: tuple[int, int], least: int, most: int, kind: str) -> tuple[int, int]:
+        """The height and width in rows of a picture that is brought within those pixels."""
+        try:
+            height, width = smart_resize(size[1], size[0], self.side, least, most)
+        except ValueError as error:
+            cause = f"the {kind} of {size[0]} by {size[1]} pixels is too narrow"
+            raise invalid(cause, kind) from error
+        return height // self.side, width // self.side
+
+    def patches(self, grid: tuple[int, int], *frames: PIL.Image.Image) -> Prepared:
+        """Of `depth` frames, or of one that stands still. Each square of them becomes a row."""
+        (height, width), patch, merge = grid, self._patch, self._merge
+        pixels = np.stack([self._resized(f, width * self.side, height * self.side) for f in frames])
+        squares = pixels.reshape(-1, height, merge, patch, width, merge, 3 * patch)
+        patches = (
+            squares.transpose(1, 4, 2, 5, 0, 3, 6).copy().reshape(-1, len(frames), patch**2, 3)
+        )
         # Each patch's row and column, and those of the last.
         places = np.empty((len(patches), 2, 2), np.int64)
         square, within = np.indices((height, width, merge, merge)).reshape(2, 2, -1)
         places[:, 0] = (square * merge + within).T
         places[:, 1] = places[-1, 0]
-        tensors = torch.from_numpy(patches), torch.from_numpy(places)
-        return Prepared(tensors, height * width, (height, width))
+        tensors = torch.from_numpy(patches).expand(-1, self.depth, -1, -1), torch.from_numpy(places)
+        return Prepared(tensors, height * width, grid)
+
+    async def levels(self, prepared: Prepared) -> torch.Tensor:
+        """`[levels, rows, hidden]`: the rows themselves, and then the deep stack."""
+        return (await self._encoder(*prepared.tensors)).transpose(0, 1)
 
     async def encode(self, prepared: Prepared, digest: bytes) -> Media:
-        levels = (await self._encoder(*prepared.tensors)).transpose(0, 1)
-        return Media(levels[0], prepared.grid, levels[1:], digest)
+        levels = await self.levels(prepared)
+        return Media(levels[0], grid_places(prepared.grid), levels[1:], digest)
 
-    def _resized(self, picture: PIL.Image.Image) -> np.ndarray:
+    def _resized(self, picture: PIL.Image.Image, width: int, height: int) -> np.ndarray:
         """`[height, width, 3]`, as the image processor has it before its slow work in floats."""
-        processor, factor = self._processor, self._patch * self._merge
-        limits = processor.size.shortest_edge, processor.size.longest_edge
-        try:
-            height, width = smart_resize(picture.height, picture.width, factor, *limits)
-        except ValueError as error:
-            cause = f"the image of {picture.width} by {picture.height} pixels is too narrow"
-            raise invalid(cause, "image") from error
+        processor = self._processor
         if processor.backend == "pil" or picture.size == (width, height):
             return np.asarray(picture.resize((width, height), processor.resample))
         # torchvision rounds otherwise, and the processor uses it wherever it is installed.
         planes = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
-        planes = processor.resize(planes, processor.size, processor.resample, factor)
+        size = SizeDict(height=height, width=width)
+        planes = TorchvisionBackend.resize(processor, planes, size, processor.resample)
         return planes[0].permute(1, 2, 0).numpy()
 
     def _forward(
@@ -102,11 +122,10 @@ class Eyes:
         return torch.stack([tower.merger(hidden), *deep], dim=1).unflatten(0, (batch, -1))
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The convolution as a product. A still picture is each of a patch's frames."""
+        """The convolution as a product."""
         conv = self._tower.patch_embed.proj
         values = ((pixels.float() * self._scale - self._mean) / self._deviation).to(conv.weight)
-        frames = values.transpose(2, 3).unsqueeze(3).expand(-1, -1, -1, conv.kernel_size[0], -1)
-        return F.linear(frames.flatten(2), conv.weight.flatten(1), conv.bias)
+        return F.linear(values.permute(0, 1, 4, 2, 3).flatten(2), conv.weight.flatten(1), conv.bias)
 
     def _learned_positions(self, place: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
         """The square table, stretched over the picture from corner to corner."""

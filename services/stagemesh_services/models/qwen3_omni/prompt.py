@@ -1,4 +1,4 @@
-"""From a conversation's text, sounds and pictures to the thinker's prompt."""
+"""From a conversation's text and media to the thinker's prompt."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from stagemesh_services.kit import Prompt
 PICTURES = "qwen3_omni.pictures"
 # Work on fewer rows than this costs an event loop less than a trip to a thread and back.
 FEW_ROWS = 512
+# More rows than a frame is wide. The talker's positions may be a client's.
+_MOST_BEHIND = 1024
 
 
 class Prepared(NamedTuple):
@@ -26,19 +28,33 @@ class Prepared(NamedTuple):
 
     tensors: tuple[torch.Tensor, ...]
     rows: int
-    grid: tuple[int, int] | None = None
+    # A picture's height and width in rows.
+    grid: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """One sound or picture, as the rows that stand for it."""
+    """One sound, picture or clip, as the rows that stand for it."""
 
     rows: torch.Tensor
-    # A picture's height and width in rows, and what it adds after each of the first layers.
-    grid: tuple[int, int] | None = None
+    # Of what is seen: each row's time, height and width from its start, and what it adds after
+    # each of the first layers.
+    places: np.ndarray | None = None
     deepstack: torch.Tensor | None = None
-    # Of the sound or picture.
+    # Of the medium, and of any settings that changed its rows.
     digest: bytes = b""
+    # Of a clip with its sound: which of the rows are heard.
+    is_heard: np.ndarray | None = None
+
+    @property
+    def span(self) -> int:
+        """How far the positions move on. Of frames and sound, only the last to end counts."""
+        if self.places is None:
+            return len(self.rows)
+        if self.is_heard is None:
+            return int(self.places.max()) + 1
+        last_change = np.flatnonzero(np.diff(self.is_heard))[-1]
+        return int(self.places[last_change + 1 :].max()) + 1
 
     @property
     def nbytes(self) -> int:
@@ -69,12 +85,40 @@ def positions(pieces: Pieces, count: int = 0) -> np.ndarray:
     """Time, height and width of each row up to the last picture's end, or of `count` rows."""
     parts, row, at = [], 0, 0
     for start, media in placed(pieces):
-        if media.grid:
+        if media.places is not None:
             parts.append(_line(at, start - row))
             at += start - row
-            parts.append(at + np.indices((1, *media.grid)).reshape(3, -1).T)
-            row, at = start + len(media.rows), at + max(media.grid)
+            parts.append(at + media.places)
+            row, at = start + len(media.rows), at + media.span
     return np.concatenate([*parts, _line(at, count - row)])
+
+
+def caught_up(given: np.ndarray) -> list[list[int]]:
+    """Positions that end below their largest, as after a clip's sound, go on until they reach it.
+
+    An engine counts on from the largest, and transformers from the last.
+    """
+    if not len(given):
+        return []
+    last = given[-1].max()
+    behind = min(given.max() - last, _MOST_BEHIND)
+    return np.concatenate([given, _line(last + 1, behind)]).tolist()
+
+
+def talker_positions(pieces: Pieces) -> np.ndarray:
+    """transformers' talker counts a clip with its sound as a sound, unless a picture follows."""
+    plain, has_later_picture = list(pieces), False
+    for at, media in reversed(list(enumerate(pieces))):
+        if isinstance(media, Media) and media.is_heard is None:
+            has_later_picture |= media.places is not None
+        elif isinstance(media, Media) and not has_later_picture:
+            plain[at] = Media(media.rows)
+    return positions(plain, length(pieces))
+
+
+def grid_places(grid: tuple[int, int], count: int = 1, step: int = 0) -> np.ndarray:
+    """Those of `count` pictures of that height and width in rows, each `step` after the last."""
+    return np.indices((count, *grid)).reshape(3, -1).T * (step, 1, 1)
 
 
 def _line(first: int, count: int) -> np.ndarray:
@@ -86,8 +130,8 @@ def prompt_of(pieces: Pieces) -> Prompt:
     return Prompt.of(
         (each if isinstance(each, int) else each.rows for each in pieces),
         keys=list(chain.from_iterable(each.keys for each in media.values())),
-        positions=positions(pieces).tolist(),
-        data={PICTURES: {at: each.deepstack for at, each in media.items() if each.grid}},
+        positions=caught_up(positions(pieces)),
+        data={PICTURES: {at: m.deepstack for at, m in media.items() if m.deepstack is not None}},
     )
 
 
@@ -133,4 +177,5 @@ class Deepstack(ModelPlugin):
 def check_room(kind: str, rows: int, room: int) -> None:
     if rows >= room:
         cause = f"the {kind} takes {rows} tokens or more, but the context has {room} left"
-        raise invalid(cause, kind)
+        hint = "; it takes fewer with a lower video_fps or video_max_pixels" * (kind == "video")
+        raise invalid(cause + hint, kind)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from transformers import Qwen3OmniMoeForConditionalGeneration
+from transformers.video_utils import VideoMetadata
 
-from stagemesh import Audio, Chunk
-from stagemesh_services.kit import ChatModel, Windows, decode_image
+from stagemesh import Audio, Chunk, Video
+from stagemesh_services.kit import ChatModel, Clip, Windows, decode_image
 from stagemesh_services.models.qwen3_omni.network import SAMPLE_RATE
+from stagemesh_services.models.qwen3_omni.watching import LEAST_PIXELS, pair_seconds
 from stagemesh_services.verify import Case, Reference
 
 Params = dict[str, Any]
@@ -29,6 +32,7 @@ def generate(
         "thinker_max_new_tokens": thinker["max_tokens"],
         "thinker_eos_token_id": None if thinker.get("ignore_eos") else ends,
         "thinker_repetition_penalty": thinker.get("repetition_penalty") or 1.0,
+        "use_audio_in_video": any("audio" in each for each in _parts(messages, "video")),
     }
     output = model.generate(**inputs, **options, return_audio=False)
     # Some versions give a pair, with no sound in it.
@@ -71,25 +75,55 @@ def _codes(model: Any, options: dict[str, Any], talker: Params) -> torch.Tensor:
     return decode.call_args.args[0]
 
 
+def _parts(messages: list[Any], *kinds: str) -> list[dict[str, Any]]:
+    parts = (part for each in messages if each["role"] == "user" for part in each["content"])
+    return [part for part in parts if part["type"] in kinds]
+
+
 def _inputs(processor: Any, messages: list[Any]) -> Any:
-    parts = [part for each in messages if each["role"] == "user" for part in each["content"]]
+    clips, heard = _parts(messages, "video"), _parts(messages, "audio", "video")
     return processor(
         text=processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False),
-        images=[part["image"] for part in parts if part["type"] == "image"] or None,
-        audio=[part["audio"] for part in parts if part["type"] == "audio"] or None,
+        images=[part["image"] for part in _parts(messages, "image")] or None,
+        audio=[part["audio"] for part in heard if "audio" in part] or None,
+        videos=[part["video"] for part in clips] or None,
         return_tensors="pt",
+        **({"videos_kwargs": dict(clips[0]["options"])} if clips else {}),
     )
 
 
-def user_message(processor: Any, chunks: list[Chunk]) -> dict[str, Any]:
+def _samples(processor: Any, audio: Audio) -> np.ndarray:
+    windows = Windows(processor.feature_extractor.sampling_rate, 30)
+    return np.concatenate([*windows.feed(audio), *windows.flush()])
+
+
+def _clip_part(processor: Any, video: Video, params: Mapping[str, Any]) -> dict[str, Any]:
+    """With the frames that the processor chooses itself."""
+    clip, chooser, most = Clip(video), processor.video_processor, params["video_max_pixels"]
+    depth = chooser.temporal_patch_size
+    fps = depth / pair_seconds(clip, params["video_fps"], depth)
+    facts = VideoMetadata(clip.count, clip.rate)
+    numbers = chooser.sample_frames(facts, fps=fps).tolist() if clip.count >= depth else [0]
+    is_heard = clip.has_sound and params["use_audio_in_video"]
+    options = {"fps": fps, "use_audio_in_video": is_heard, "cap_pixels_per_frame": False}
+    options["size"] = {"shortest_edge": min(LEAST_PIXELS, most), "longest_edge": most}
+    frames = np.stack([np.asarray(each) for each in clip.frames(numbers)])
+    part = {"type": "video", "video": frames, "options": options}
+    return part | {"audio": _samples(processor, Audio(file=video.data))} if is_heard else part
+
+
+def user_message(
+    processor: Any, chunks: list[Chunk], params: Mapping[str, Any] = {}
+) -> dict[str, Any]:
+    """`params` are the thinker's, which say how a clip is read."""
     parts: list[dict[str, Any]] = []
     for chunk in chunks:
         if chunk.image:
             parts.append({"type": "image", "image": decode_image(chunk.image)})
+        if chunk.video:
+            parts.append(_clip_part(processor, chunk.video, params))
         if chunk.audio:
-            windows = Windows(processor.feature_extractor.sampling_rate, 30)
-            samples = np.concatenate([*windows.feed(chunk.audio), *windows.flush()])
-            parts.append({"type": "audio", "audio": samples})
+            parts.append({"type": "audio", "audio": _samples(processor, chunk.audio)})
     text = "".join(chunk.text for chunk in chunks)
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
@@ -119,9 +153,12 @@ def _run(case: Case, stage: str) -> dict[str, list[Chunk]]:
         return {}
     checkpoint = case.checkpoint(chain[0])
     processor = checkpoint.processor
-    model = checkpoint.load(Qwen3OmniMoeForConditionalGeneration).to(checkpoint.device)
     messages = [{"role": "system", "content": thinker["system"]}] if thinker["system"] else []
-    messages.append(user_message(processor, case.inputs))
+    messages.append(user_message(processor, case.inputs, thinker))
+    # transformers reads all of a prompt's clips at one rate, and all with sound or all without.
+    if len({str(each["options"]) for each in _parts(messages, "video")}) > 1:
+        return {}
+    model = checkpoint.load(Qwen3OmniMoeForConditionalGeneration).to(checkpoint.device)
     expected = generate(model, processor, messages, thinker, talker)
     return {name: [chunk] for name, chunk in zip(chain, expected, strict=False)}
 

@@ -12,14 +12,14 @@ import torch
 
 from stagemesh import Chunk, invalid
 from stagemesh_services.kit import Checkpoint, Prompt, graphed
-from stagemesh_services.models.qwen3_omni.prompt import FEW_ROWS
+from stagemesh_services.models.qwen3_omni.prompt import FEW_ROWS, caught_up
 
 _BUCKETS = (256, 1024, 4096)
 _NO_CODE = -1
 
 
 class _Ordered(NamedTuple):
-    # The thinker's rows, whether each is of a sound or picture, and the code that is added to it.
+    # The thinker's rows, whether each is of a medium, and the code that is added to it.
     tensors: tuple[torch.Tensor, ...]
     keys: list[bytes]
     positions: list[list[int]]
@@ -88,7 +88,7 @@ class TalkerPrompts:
         positions = checked(data.get("positions"), "positions", count, 3).long().cpu().numpy()
         # Without a picture they only count, which an engine does by itself.
         is_usual = (positions == np.arange(count)[:, None]).all()
-        return _Ordered(tensors, keys, [] if is_usual else positions.tolist())
+        return _Ordered(tensors, keys, [] if is_usual else caught_up(positions))
 
     def _project(
         self, rows: torch.Tensor, is_media: torch.Tensor, codes: torch.Tensor
@@ -116,7 +116,7 @@ def _interleaved(
         kind = int(is_media[start])
         runs.append((text, media)[kind][used[kind] : used[kind] + end - start])
         used[kind] += end - start
-        if kind:  # A sound or picture comes again whole or not at all, so it is hashed as one.
+        if kind:  # A medium comes again whole or not at all, so it is hashed as one.
             digest = sha256(_bytes(runs[-1]).data).digest()
             keys += [b"media%b%d" % (digest, row) for row in range(end - start)]
         else:

@@ -1,4 +1,4 @@
-"""The thinker stage: text, sounds and pictures in; text out, with embeddings for a talker."""
+"""The thinker stage: text and media in; text out, with embeddings for a talker."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
-from stagemesh import Audio, Chunk, Image, Request, Turn
+from stagemesh import Audio, Chunk, Image, Request, Turn, Video
 from stagemesh_services.kit import (
     CausalModel,
     ChatModel,
@@ -34,22 +34,24 @@ from stagemesh_services.models.qwen3_omni.prompt import (
     Pieces,
     length,
     placed,
-    positions,
     prompt_of,
+    talker_positions,
 )
 from stagemesh_services.models.qwen3_omni.reference import REFERENCE
 from stagemesh_services.models.qwen3_omni.senses import Senses
+from stagemesh_services.models.qwen3_omni.watching import PARAMS as VIDEO_PARAMS
 
 _CONTEXT = ("user_text", "user_media", "is_media", "positions", "header", "marks")
 # The talker reads one token for each frame.
 _FRAME_SECONDS = 0.08
+_AROUND_SOUND = ["<|audio_start|>", "<|audio_end|>"]
 T = TypeVar("T")
 
 
 class Thinker:
     tensors = "torch"
     openai_tasks = ("chat",)
-    message_parts = ("image", "audio")
+    message_parts = ("image", "audio", "video")
     internal = ("embeds", *(f"data.{name}" for name in _CONTEXT))
     reference = REFERENCE
     args: ClassVar = {
@@ -58,7 +60,7 @@ class Thinker:
         "engine": replace(LanguageModel.args["engine"], default="torch"),
         **MediaCache.args,
     }
-    params = ChatModel.params
+    params = ChatModel.params | VIDEO_PARAMS
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         checkpoint = Checkpoint(model, device, args, model_type=MODEL_TYPE)
@@ -90,6 +92,7 @@ class Thinker:
         self._rehearses = rehearses(device, args, self._chat.model)
         # On the host: reading one row from a GPU would wait for the step that is running there.
         self._embeddings = embeddings.cpu()
+        self._around_sound = checkpoint.tokenizer.convert_tokens_to_ids(_AROUND_SOUND)
         marks = [config.tts_pad_token_id, config.tts_bos_token_id, config.tts_eos_token_id]
         self._marks = self._embeddings[marks if self._speaks else []]
 
@@ -131,12 +134,14 @@ class Thinker:
     async def _pieces(self, request: Request, turn: Turn) -> Pieces:
         """The conversation's ids and media."""
         thinker = self._config.thinker_config
-        marks = {thinker.audio_token_id: Audio, thinker.image_token_id: Image}
+        marks: dict[int, type] = {thinker.audio_token_id: Audio, thinker.image_token_id: Image}
+        marks[thinker.video_token_id] = Video
         pieces = await self._chat.pieces(request, turn, marks)
         parts = {at: piece for at, piece in enumerate(pieces) if not isinstance(piece, int)}
         media = await self._senses(request, list(parts.values()), self._chat.model.context_length)
-        for at, each in zip(parts, media, strict=True):
-            pieces[at] = each
+        start, end = self._around_sound
+        for at, each in reversed(list(zip(parts, media, strict=True))):
+            pieces[at : at + 1] = [each] if each.is_heard is None else [start, each, end]
         return pieces
 
     def _context(self, pieces: Pieces, hidden: list[torch.Tensor]) -> dict[str, Any]:
@@ -162,7 +167,7 @@ class Thinker:
             "user_text": self._embedded(users),
             "user_media": _gathered(hidden, spans) if spans else self._embeddings[:0],
             "is_media": torch.from_numpy(is_media),
-            "positions": torch.from_numpy(positions(users, len(is_media))),
+            "positions": torch.from_numpy(talker_positions(users)),
             "header": self._embedded(pieces[header : header + 3]),
             "marks": self._marks,
         }

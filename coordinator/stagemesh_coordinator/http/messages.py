@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stagemesh.chunk import Part
-from stagemesh.media import Audio, Image
+from stagemesh.media import Audio, Image, Video
 from stagemesh_coordinator.tasks.data_urls import DATA_URL, from_base64, from_data_url
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
@@ -18,6 +18,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _SOUNDS = ("input_audio", "audio_url")
 _PICTURES = ("image_url", "input_image")
+_CLIPS = ("video_url", "input_video")
 
 
 def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:
@@ -39,7 +40,8 @@ def read_content(fields: BodyFields, name: str, role: str) -> list[Part]:
         fields.rest.setdefault(name, fields.take("refusal", str, ""))
     if isinstance(content := fields.take(name, (str, list)), str):
         return [content]
-    kinds, path = (*_TEXTS, *_SOUNDS, *_PICTURES) if role == "user" else _TEXTS, fields.path(name)
+    kinds = (*_TEXTS, *_SOUNDS, *_PICTURES, *_CLIPS) if role == "user" else _TEXTS
+    path = fields.path(name)
     return [
         each if isinstance(each, str) else read_part(BodyFields(each, f"{path}[{at}]"), kinds)
         for at, each in enumerate(content)
@@ -81,10 +83,12 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
         # Every other format says in its bytes what it is.
         is_raw = media.take("format", str, "") == "pcm16"
         return Audio(pcm=data, sample_rate=RATE) if is_raw else Audio(file=data)
-    name = "audio_url" if kind in _SOUNDS else "image_url"
+    name = "audio_url" if kind in _SOUNDS else "video_url" if kind in _CLIPS else "image_url"
     if "file_id" in fields.rest:
         raise unsupported(fields.path("file_id"), f"send a base64 data URL as {name}")
     if isinstance(fields.rest.get(name), dict):
         fields, name = fields.child(name), "url"
     data, mime_type = from_data_url(fields.take(name, str), fields.path(name))
-    return Audio(file=data) if kind in _SOUNDS else Image(data, mime_type)
+    if kind in _SOUNDS:
+        return Audio(file=data)
+    return Video(data, mime_type) if kind in _CLIPS else Image(data, mime_type)

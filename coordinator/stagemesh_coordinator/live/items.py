@@ -190,4 +190,4 @@ def _excess(items: list[Item]) -> int:
 def size_of(part: Part) -> int:
     if isinstance(part, Audio):
         return len(part.file or part.pcm)
-    return len(part.data if isinstance(part, Image) else part)
+    return len(part if isinstance(part, str) else part.data)

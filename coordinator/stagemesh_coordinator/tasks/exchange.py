@@ -8,13 +8,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from stagemesh.chunk import Chunk, has_media
-from stagemesh.media import Audio, Image
+from stagemesh.media import Audio, kind_of
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import unsupported
 from stagemesh_coordinator.tasks.gateway import Caller, Receiver
 from stagemesh_coordinator.tasks.json_limits import check_json, one_document
-from stagemesh_coordinator.tasks.message import Message, kind_of
+from stagemesh_coordinator.tasks.message import Message
 from stagemesh_coordinator.tasks.options import Params
 from stagemesh_coordinator.tasks.roles import Roles, TaskRole
 
@@ -118,6 +118,7 @@ def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> 
     """Media of these `kinds` stay in their messages. The others go as chunks of their own.
 
     Those of earlier turns cannot. They are refused, or left out if no stage names any `kinds`.
+    A video is never left out.
     """
     _check_arguments(messages)
     answers = [
@@ -131,14 +132,15 @@ def as_inputs(messages: list[Message], kinds: Collection[str] | None = None) -> 
             if isinstance(part, str) or (kind := kind_of(part)) in (kinds or ()):
                 continue
             if answers and at < answers[-1]:  # A stage would take the chunk as the question's.
-                if kinds is None:
+                if kinds is None and kind != "video":
                     continue
                 raise unsupported(
                     f"messages[{at}].content[{index}]",
                     f"this pipeline reads no {kind} from earlier turns; leave it out, or have the "
                     f"stages that get `messages` declare '{kind}' in their message_parts",
                 )
-            media.append(Chunk(image=part) if isinstance(part, Image) else Chunk(audio=part))
+            media.append(Chunk())
+            setattr(media[-1], kind, part)
     sent, last = [each.sent(kinds or ()) for each in messages], messages[-1]
     if last.role in ("system", "assistant"):  # Alone, these would only set the context.
         sent.append({"role": "assistant", "content": "", "pending": True})

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from stagemesh.chunk import Part
-from stagemesh.media import Image
+from stagemesh.media import kind_of as kind_of
 
 
 @dataclass
@@ -30,7 +30,3 @@ class Message:
             parts: list[Any] = list(run)
             content += ["\n".join(parts)] if kind == "text" else parts
         return {**self.extra, "role": self.role, "content": content}
-
-
-def kind_of(part: Part) -> str:
-    return "text" if isinstance(part, str) else "image" if isinstance(part, Image) else "audio"

@@ -36,8 +36,8 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
+        "img-src data:; media-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
@@ -129,9 +129,10 @@ def _shown(chunk: Chunk) -> dict[str, Any]:
     if chunk.audio:
         pcm = Audio.from_samples(mono(chunk.audio), chunk.audio.sample_rate).pcm
         shown["audio"] = {"pcm": base64.b64encode(pcm).decode(), "rate": chunk.audio.sample_rate}
-    if chunk.image:
-        kind = chunk.image.mime_type or "image/png"
-        shown["image"] = f"data:{kind};base64,{base64.b64encode(chunk.image.data).decode()}"
+    for name, file, usual in (("image", chunk.image, "png"), ("video", chunk.video, "mp4")):
+        if file:
+            kind = file.mime_type or f"{name}/{usual}"
+            shown[name] = f"data:{kind};base64,{base64.b64encode(file.data).decode()}"
     if isinstance(chunk.data.get("reasoning"), str):
         shown["reasoning"] = chunk.data.pop("reasoning")
     if chunk.data:

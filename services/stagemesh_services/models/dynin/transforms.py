@@ -23,7 +23,8 @@ async def payloads(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
         whole.data |= chunk.data
         whole.finish_reason = chunk.finish_reason or whole.finish_reason
         if ANSWER not in chunk.data:
-            if not chunk.token_ids and (chunk.text or chunk.messages or chunk.image or chunk.audio):
+            others = chunk.text, chunk.messages, chunk.image, chunk.audio, chunk.video
+            if not chunk.token_ids and any(others):
                 raise invalid("a decoder takes only codes, as token_ids")
             if len(whole.token_ids) > MAX_CODES:
                 raise invalid(f"a turn has at most {MAX_CODES} codes")

@@ -57,6 +57,8 @@ class Piper:
         voice, speed = self._voices[request.params["voice"]], request.params["speed"]
         turn = _Turn(self._batcher, voice, speed)
         async for chunk in request.inputs:
+            if chunk.video is not None:
+                raise invalid("this stage takes text; got video", "video")
             async for sound in turn.say(chunk.text):
                 yield sound
             if chunk.segment_end:

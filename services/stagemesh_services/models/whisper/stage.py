@@ -71,6 +71,8 @@ class Whisper:
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         wishes, turn = await self._wishes(request.params), None
         async for chunk in request.inputs:
+            if chunk.video is not None:
+                raise invalid("this stage takes no video; send the file as audio", "video")
             turn = turn or _Turn(
                 Windows(RATE, self._network.window_seconds),
                 Hearing(self._network.read, wishes),

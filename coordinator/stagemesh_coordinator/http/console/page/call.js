@@ -66,8 +66,8 @@ export class Call {
   }
 
   // A typed message interrupts, as a spoken one does.
-  say(text, images, content) {
-    const id = `typed_${this.#exchanges.size}`, exchange = this.#open(id, new Turn(text, images, false, this.player));
+  say(text, files, content) {
+    const id = `typed_${this.#exchanges.size}`, exchange = this.#open(id, new Turn(text, files, false, this.player));
     exchange.typed = content;
     this.interrupt();
     this.#send("conversation.item.create", { event_id: id, item: { id, ...itemOf({ role: "user", content }) } });

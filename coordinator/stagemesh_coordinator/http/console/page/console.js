@@ -4,7 +4,7 @@ import { element } from "./dom.js";
 import { drawGraph } from "./graph.js";
 import { record } from "./microphone.js";
 import { Player } from "./sound.js";
-import { Turn, picture } from "./turn.js";
+import { Turn, shown } from "./turn.js";
 
 const POLL_MS = 500;
 const TASKS = { chat: "Ask", speak: "Read aloud", draw: "Draw", run: "Run" };
@@ -12,7 +12,7 @@ const $ = (id) => document.getElementById(id);
 const player = new Player(showControls);
 let token = sessionStorage.getItem("token") ?? "";
 let state, running, sending, finishRecording, call;
-let history = [], images = [];
+let history = [], files = [];
 
 function ask(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
@@ -81,6 +81,7 @@ function showControls() {
   const task = $("task").value, busy = Boolean(running) || player.playing;
   $("task").hidden = state.tasks.length < 2 || Boolean(call);
   $("attach").hidden = task === "speak" || !state.takes.includes("image");
+  $("attach-clip").hidden = Boolean(call) || !["chat", "run"].includes(task) || !state.takes.includes("video");
   $("record").hidden = Boolean(call) || !["chat", "run"].includes(task) || !state.takes.includes("audio");
   $("record").textContent = finishRecording ? "Finish" : "Record";
   $("record").className = finishRecording ? "danger" : "";
@@ -94,12 +95,12 @@ function showControls() {
   $("stop").hidden = !busy;
 }
 
-function attach(urls) {
-  images = urls;
-  $("attached").replaceChildren(...images.map((url, index) => {
-    const button = element("button", "", picture(url, "Remove this image"));
+function attach(chosen) {
+  files = chosen;
+  $("attached").replaceChildren(...files.map((file, index) => {
+    const button = element("button", "", shown(file, `Remove this ${file.kind}`));
     button.type = "button";
-    button.onclick = () => attach(images.toSpliced(index, 1));
+    button.onclick = () => attach(files.toSpliced(index, 1));
     return button;
   }));
 }
@@ -134,6 +135,9 @@ function readParams() {
 
 function startCall() {
   const params = readParams(), conversation = history;
+  if (files.some(({ kind }) => kind === "video") || history.some(({ content }) => clipsIn(content).length)) {
+    throw new Error("A call takes no video. Remove it, or start a new conversation.");
+  }
   stop();
   call = new Call(state.call.stages, player, {
     add: addTurn,
@@ -152,8 +156,12 @@ function startCall() {
   return call.start($("pipeline").value, token, params, Promise.resolve(sending).then(() => conversation));
 }
 
+function clipsIn(content) {
+  return Array.isArray(content) ? content.filter((part) => part.video_url) : [];
+}
+
 function takeInput() {
-  const content = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = files.map(({ kind, url }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url } }));
   const text = $("text").value.trim();
   $("text").value = "";
   attach([]);
@@ -162,11 +170,11 @@ function takeInput() {
 
 async function send(recording) {
   const task = $("task").value, text = $("text").value.trim(), model = $("pipeline").value;
-  if (!text && !recording && !images.length) return;
+  if (!text && !recording && !files.length) return;
   if (call?.over) return;
-  if (call) return call.say(text, images, takeInput());
+  if (call) return call.say(text, files, takeInput());
   const params = readParams();
-  const turn = new Turn(text, images, Boolean(recording), player), content = takeInput();
+  const turn = new Turn(text, files, Boolean(recording), player), content = takeInput();
   if (recording) content.push({ type: "input_audio", input_audio: { data: recording } });
   const question = { role: "user", content }, conversation = task === "chat" ? history : [];
   stop();
@@ -191,7 +199,8 @@ async function send(recording) {
     mine.abort();
   } finally {
     if (turn.answer) {
-      if (turn.heard) question.content = turn.heard;
+      const clips = clipsIn(content);
+      if (turn.heard) question.content = clips.length ? [...clips, { type: "text", text: turn.heard }] : turn.heard;
       conversation.push(question, { role: "assistant", content: turn.answer });
     }
     finish();
@@ -268,11 +277,14 @@ on("record", "click", async () => {
   if (finish) await send((await dataUrl(await finish())).split(",")[1]);
 });
 on("call", "click", () => (call ? call.hangUp() : startCall()));
-on("attach", "click", () => $("file").click());
-on("file", "change", async () => {
-  attach([...images, ...(await Promise.all([...$("file").files].map(dataUrl)))]);
-  $("file").value = "";
-});
+for (const [kind, button, input] of [["image", "attach", "file"], ["video", "attach-clip", "clip"]]) {
+  on(button, "click", () => $(input).click());
+  on(input, "change", async () => {
+    const urls = await Promise.all([...$(input).files].map(dataUrl));
+    attach([...files, ...urls.map((url) => ({ kind, url }))]);
+    $(input).value = "";
+  });
+}
 on("task", "change", showControls);
 on("stop", "click", stop);
 on("clear", "click", clear);

@@ -13,11 +13,11 @@ export class Turn {
   #pieces = [];
   #frame = 0;
 
-  constructor(text, images, spoken, player) {
+  constructor(text, files, spoken, player) {
     this.player = player;
     this.words = element("p", "", text || (spoken ? "(a recording)" : ""));
     this.question = element("div", `question${spoken ? " spoken" : ""}`,
-      ...images.map((url) => picture(url, "An attached image")), this.words);
+      ...files.map((file) => shown(file, `An attached ${file.kind}`)), this.words);
     this.output = element("div", "output");
     this.status = element("span", "status", "working");
     this.footer = element("footer", "", this.status);
@@ -32,8 +32,8 @@ export class Turn {
       this.#summaries = event.summaries;
       return;
     }
-    const { source, part, text, reasoning, audio, image, data } = event;
-    if (text || reasoning || audio || image || data) {
+    const { source, part, text, reasoning, audio, image, video, data } = event;
+    if (text || reasoning || audio || image || video || data) {
       if (!this.#arrivals.has(source)) this.#arrivals.set(source, []);
       this.#arrivals.get(source).push(event.at);
     }
@@ -45,7 +45,9 @@ export class Turn {
       if (part) this.answer += text;
     }
     if (data && !part) this.#block(source, "data").append(`${data}\n`);
-    if (image) this.#block(source, "image").replaceChildren(picture(image, `From ${source}`));
+    for (const [kind, url] of Object.entries({ image, video })) {
+      if (url) this.#block(source, kind).replaceChildren(shown({ kind, url }, `From ${source}`, true));
+    }
     if (audio) {
       this.#sounds.push(this.player.decode(audio));
       this.firstSound ??= event.at;
@@ -113,6 +115,8 @@ export class Turn {
   }
 }
 
-export function picture(src, alt) {
-  return Object.assign(element("img"), { src, alt });
+// A file's `kind` is "image" or "video".
+export function shown({ kind, url: src }, alt, controls = false) {
+  if (kind === "image") return Object.assign(element("img"), { src, alt });
+  return Object.assign(element("video"), { src, ariaLabel: alt, controls });
 }

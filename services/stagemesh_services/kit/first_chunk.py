@@ -6,7 +6,7 @@ import math
 from collections import deque
 
 # For the prompts of a crowd that arrives just after the first chunk, which nothing foretells.
-_LEAST_SECONDS = 0.1
+LEAST_SECONDS = 0.1
 # A slow start foretells slow frames.
 _SHARE_OF_WAIT = 0.4
 # The worst lags may be their own clients' doing, so the rest count, with a margin.
@@ -17,8 +17,8 @@ _RECENT_TURNS, _RECENT_SECONDS = 200, 10.0
 class FirstChunk:
     """Learns from the turns that have just begun. `longest` is the most that a chunk can cover."""
 
-    def __init__(self, longest: float) -> None:
-        self._longest = longest
+    def __init__(self, least: float, longest: float) -> None:
+        self._least, self._longest = least, longest
         self._lags: deque[tuple[float, float]] = deque(maxlen=_RECENT_TURNS)
 
     def seconds(self, waited: float, now: float) -> float:
@@ -27,7 +27,7 @@ class FirstChunk:
         # A stall may hit fewer turns than that. Two listeners are a sign of one, unless no first
         # chunk could have saved them.
         rare = max([lag for lag in lags if lag <= self._longest][1:], default=0.0)
-        return max(_LEAST_SECONDS, _SHARE_OF_WAIT * waited, _MARGIN * usual, rare)
+        return max(self._least, _SHARE_OF_WAIT * waited, _MARGIN * usual, rare)
 
     def note(self, lag: float, now: float) -> None:
         """`lag` is the most of its first chunk that a listener used up before the next few came."""

@@ -16,7 +16,7 @@ from stagemesh import Audio, Chunk, Param, Request, invalid
 from stagemesh.chunk import INPUT, has_content
 from stagemesh.telemetry.meter import current_meter
 from stagemesh.urgency import Urgency
-from stagemesh_services.kit.first_chunk import FirstChunk
+from stagemesh_services.kit.first_chunk import LEAST_SECONDS, FirstChunk
 from stagemesh_services.kit.vocoder_passes import Codec, Codes, WithContext, WithState
 
 # A listener with less sound left than this gets each frame as it comes.
@@ -40,6 +40,8 @@ class Vocoder:
     With `has_state`, no frame is decoded twice. `decode` then takes codes `[frames, groups]` of any
     streams and their `Past`, and gives `[frames, frame_samples]`. A stream's first `held_samples`
     are dropped.
+
+    `first_seconds` is the least sound that a turn starts with.
     """
 
     args: ClassVar[dict[str, Param]] = {
@@ -68,11 +70,12 @@ class Vocoder:
         frame_samples: int,
         held_samples: int = 0,
         has_state: bool = False,
+        first_seconds: float = LEAST_SECONDS,
     ) -> None:
         self._codec = Codec(groups, frame_samples, held_samples)
         self._codebook_size, self._rate = codebook_size, sample_rate
         self._first: int | None = args["first_chunk_frames"]
-        self._first_chunk = FirstChunk(self._seconds(_MOST_FIRST_FRAMES))
+        self._first_chunk = FirstChunk(first_seconds, self._seconds(_MOST_FIRST_FRAMES))
         self._largest: int = args["chunk_frames"]
         shared = decode, torch.device(device), self._codec, self._largest, args["max_batch_size"]
         first = self._first or _MOST_FIRST_FRAMES

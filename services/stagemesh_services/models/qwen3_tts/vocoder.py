@@ -42,6 +42,8 @@ class SpeechDecoder:
             sample_rate=codec.json("config.json")["output_sample_rate"],
             frame_samples=decoder.frame_samples,
             has_state=True,
+            # One frame will do: the talker's prompts are too short to hold up the next for long.
+            first_seconds=0,
         )
         self.warmup = self._vocoder.warmup
 

@@ -192,6 +192,13 @@ def test_images(api):
     assert PIL.Image.open(io.BytesIO(first)).size == (600, 600)
     assert [first] != [second] == draw(2)
 
+    (event,) = api.images.generate(prompt="a", size="600x600", stream=True, extra_body={"seed": 1})
+    assert (event.type, base64.b64decode(event.b64_json)) == ("image_generation.completed", first)
+    with pytest.raises(openai.BadRequestError, match="no stage declares previews"):
+        api.images.generate(prompt="a", stream=True, partial_images=1)
+    with pytest.raises(openai.BadRequestError, match="message_parts"):
+        api.images.edit(prompt="a", image=first)
+
 
 @pytest.mark.parametrize(
     ("path", "fields", "param"),

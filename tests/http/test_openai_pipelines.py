@@ -143,6 +143,9 @@ def test_dynin():
         api = openai_client(mesh)
         (image,) = api.images.generate(model="dynin", prompt="a fox", size="64x64").data
         assert PIL.Image.open(io.BytesIO(base64.b64decode(image.b64_json))).size == (64, 64)
+        source, same_noise = base64.b64decode(image.b64_json), {"extra_body": {"seed": 0}}
+        (edited,) = api.images.edit(prompt="a fox", size="64x64", image=source, **same_noise).data
+        assert [edited] != api.images.generate(prompt="a fox", size="64x64", **same_noise).data
 
         # Random weights never stop speaking.
         with pytest.raises(openai.BadRequestError, match="cut short"):

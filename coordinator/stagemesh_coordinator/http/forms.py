@@ -12,7 +12,7 @@ from aiohttp.helpers import parse_mimetype
 from stagemesh.limits import KIB
 from stagemesh_coordinator.tasks.errors import ApiError
 
-_FILES = ("file", "audio_sample")
+_FILES = ("file", "audio_sample", "mask")
 _MAX_FIELDS = 64
 _MAX_HEAD_BYTES = 16 * KIB
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
@@ -56,7 +56,9 @@ def _name(head: bytes) -> str:
 
 def _add_field(form: dict[str, Any], given: str, data: memoryview) -> None:
     name = re.sub(r"\[[0-9]*\]$", "", given)
-    if name in _FILES:
+    if name == "image":  # An edit may have several.
+        form.setdefault(name, []).append(bytes(data))
+    elif name in _FILES:
         if name in form:
             raise ApiError(f"the form has more than one '{name}'", name)
         form[name] = bytes(data)

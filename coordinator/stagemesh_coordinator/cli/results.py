@@ -13,9 +13,11 @@ from typing import Any
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
+from stagemesh_coordinator.cli.progress import steps_of
 from stagemesh_coordinator.cli.table import table
 
 _BAR_WIDTH = 30
+_USUAL = {"prompt_tokens", "progress", "preview"}
 
 
 @dataclass
@@ -28,6 +30,7 @@ class _Output:
     images: int = 0
     videos: int = 0
     files: list[str] = field(default_factory=list)
+    previews: list[str] = field(default_factory=list)
 
 
 class Results:
@@ -50,6 +53,8 @@ class Results:
         output.finish_reason = chunk.finish_reason or output.finish_reason
         if chunk.data:
             output.data.append(chunk.data)
+        if steps_of(chunk) and isinstance(preview := chunk.data.get("preview"), bytes):
+            self._write(f"{name}.preview", ".png", preview, output.previews)
         if chunk.audio is not None:
             self._add_audio(name, chunk.audio)
         if chunk.image is not None:
@@ -73,11 +78,13 @@ class Results:
         if key in self._waves:
             self._waves[key].writeframes(audio.pcm)
 
-    def _write(self, name: str, suffix: str, data: bytes) -> Path | None:
+    def _write(
+        self, name: str, suffix: str, data: bytes, files: list[str] | None = None
+    ) -> Path | None:
         """A stage's second file of one kind is <stage>.2.png, and so on."""
         if self._folder is None:
             return None
-        files = self._outputs[name].files
+        files = self._outputs[name].files if files is None else files
         number = 1 + sum(file.endswith(suffix) for file in files)
         path = self._folder / (f"{name}.{number}{suffix}" if number > 1 else name + suffix)
         path.write_bytes(data)
@@ -91,13 +98,14 @@ class Results:
     def notes(self) -> list[str]:
         notes = []
         for name, output in self._outputs.items():
-            notes += [f"wrote {file}" for file in output.files]
+            notes += [f"wrote {file}" for file in (*output.previews, *output.files)]
             if not self._folder and (output.audio_seconds or output.images or output.videos):
                 sound = f"{output.audio_seconds:.1f} s of audio"
                 kind = "a video" if output.videos else "a picture" if output.images else sound
                 notes.append(f"{name} made {kind}; --out DIR saves it")
+            notes += [f"{name} used the seed {d['seed']}" for d in output.data if _is_seed(d)]
             # Every answer of a language model ends with its prompt's length.
-            if any(data.keys() - {"prompt_tokens"} for data in output.data):
+            if any(data.keys() - _USUAL and not _is_seed(data) for data in output.data):
                 notes.append(f"{name} also sent data; --json shows it")
         return notes
 
@@ -110,6 +118,10 @@ class Results:
             "stages": {stage.stage: _fields(stage) for stage in summary.stages},
             "duration_seconds": summary.duration_seconds,
         }
+
+
+def _is_seed(data: dict[str, Any]) -> bool:
+    return list(data) == ["seed"] and type(data["seed"]) is int
 
 
 def _outline(value: Any) -> dict[str, Any]:

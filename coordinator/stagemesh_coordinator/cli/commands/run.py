@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stagemesh_coordinator.cli import sending
 from stagemesh_coordinator.cli.options import UsageError
+from stagemesh_coordinator.cli.progress import ProgressLine, steps_of
 from stagemesh_coordinator.cli.results import Results, timeline
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -43,16 +44,23 @@ def run(args: argparse.Namespace) -> int:
         # No edge leads to a standalone stage, and it never speaks beside another.
         speakers = types.keys() & {edge.target for edge in pipeline.edges}
         stream = client.generate(**request, model=pipeline.name)
-        speaker = None
+        speaker, progress = None, ProgressLine()
         try:
             for chunk in stream:
                 results.add(chunk)
+                if (steps := steps_of(chunk)) and not args.json:
+                    if speaker:  # Its line is still open.
+                        print(flush=True)
+                    speaker = None
+                    progress.show(chunk.source, *steps)
                 if chunk.text and types[chunk.source] in ("text", "data") and not args.json:
+                    progress.close()
                     if chunk.source != speaker and len(speakers) > 1:
                         print(f"{chr(10) if speaker else ''}{chunk.source}: ", end="")
                     speaker = chunk.source
                     print(_shown(chunk.text), end="", flush=True)
         finally:
+            progress.close()
             if speaker:
                 print(flush=True)
         assert stream.summary is not None

@@ -1,0 +1,40 @@
+"""Shows the steps that a stage reports as `data["progress"]`, on standard error."""
+
+from __future__ import annotations
+
+import sys
+
+from stagemesh.chunk import Chunk
+
+_BAR_WIDTH = 30
+
+
+def steps_of(chunk: Chunk) -> tuple[int, int] | None:
+    """The step and the number of steps. A stage may mean something else by that key."""
+    progress = chunk.data.get("progress")
+    if not isinstance(progress, dict):
+        return None
+    step, steps = progress.get("step"), progress.get("steps")
+    return (step, steps) if type(step) is int and type(steps) is int and 0 < step <= steps else None
+
+
+class ProgressLine:
+    """One line that is drawn again on a terminal, and a line for each step in a log."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def show(self, source: str, step: int, steps: int) -> None:
+        line = f"{source}: step {step} of {steps}"
+        if not sys.stderr.isatty():
+            return print(line, file=sys.stderr, flush=True)
+        bar = "#" * (_BAR_WIDTH * step // steps)
+        print(f"\r|{bar:{_BAR_WIDTH}}| {line}", end="", file=sys.stderr, flush=True)
+        self._is_open = True
+        if step == steps:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_open:
+            print(file=sys.stderr, flush=True)
+        self._is_open = False

@@ -25,6 +25,7 @@ from stagemesh import MeshError
 from stagemesh.pipeline import hub as client
 from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.kit import Checkpoint, hub_files
+from stagemesh_services.models.diffusion.files import Files
 
 REPO = "org/tiny"
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -324,3 +325,47 @@ def test_named_files_come_from_one_commit_that_has_them_all(hub):
         (SECOND, "old"),
         (SECOND, "new"),
     ]
+
+
+def diffusers_repository(mark):
+    parts = {"tokenizer": ["transformers", "T5Tokenizer"], "vae": ["diffusers", "AutoencoderKL"]}
+    shards = {"weight_map": {"a": "shard.safetensors"}}
+    return {
+        "model_index.json": json.dumps({"_class_name": "ZImagePipeline", **parts}).encode(),
+        "single_file.safetensors": mark,
+        "tokenizer/tokenizer.json": mark,
+        "vae/config.json": mark,
+        "vae/diffusion_pytorch_model.safetensors.index.json": json.dumps(shards).encode(),
+        "vae/shard.safetensors": mark,
+        "vae/diffusion_pytorch_model.fp16.safetensors": mark,
+        "vae/diffusion_pytorch_model.bin": mark,
+        "vae/code.py": mark,
+    }
+
+
+def read_vae(revision=None):
+    files = Files(REPO, revision)
+    assert files.fetch_weights("vae") is None
+    return {
+        (files.part("vae") / name).read_bytes() for name in ("config.json", "shard.safetensors")
+    }
+
+
+@pytest.mark.parametrize("more", [{}, {"config.json": b"{}"}])
+def test_a_diffusers_stage_fetches_only_its_part(hub, more):
+    hub.commits = {FIRST: diffusers_repository(b"1") | more, SECOND: diffusers_repository(b"2")}
+    assert hub.run(resolve) == "diffusion"
+    hub.refs["main"] = SECOND
+    assert hub.run(read_vae) == {b"1"}
+    assert fetched(hub) - more.keys() == {
+        "model_index.json",
+        "vae/config.json",
+        "vae/diffusion_pytorch_model.safetensors.index.json",
+        "vae/shard.safetensors",
+    }
+    assert hub.run(read_vae, "next") == {b"2"}
+    go_down(hub, "errs")
+    assert (hub.run(resolve), hub.run(read_vae), hub.requests) == ("diffusion", {b"1"}, [])
+    # As a cache that diffusers has filled, with no record of the commit's files.
+    shutil.rmtree(hub.home / "hub/models--org--tiny/stagemesh")
+    assert hub.run(read_vae) == {b"1"}

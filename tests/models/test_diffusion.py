@@ -1,10 +1,13 @@
 """The diffusion stages in one process, against diffusers' whole pipelines."""
 
+import asyncio
 import io
 import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +15,14 @@ import PIL.Image
 import pytest
 import safetensors.torch
 import torch
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
+from diffusers.pipelines.qwenimage.pipeline_qwenimage_edit import calculate_dimensions
 from examples.tiny_diffusion import write_checkpoint
 
 from diffusion_kit import (
     ARGS,
     PROMPT,
+    SMALL,
     checkpoint,
     expected,
     file_of,
@@ -27,11 +33,16 @@ from diffusion_kit import (
     stages,
     through,
 )
+from meshes import eventually
 from stagemesh import Audio, Chunk, MeshError
+from stagemesh.pipeline.load import load_pipeline
 from stagemesh_services.kit import run_stage
 from stagemesh_services.models.diffusion import results
+from stagemesh_services.models.diffusion.reference import REFERENCE
 from stagemesh_services.models.diffusion.stages import Decoder, Denoiser, Encoder
+from stagemesh_services.models.diffusion.stepping import Runs, own_copy
 from stagemesh_services.models.diffusion.whole import Whole
+from stagemesh_services.verify import Case
 
 WIDE, TALL = noise(100, 70), noise(80, 130, 1)
 NO_SIZE = {"width": None, "height": None}
@@ -42,14 +53,20 @@ CASES = [
     ("z-image", [], NEGATIVE | {"guidance_scale": 0.5}),
     ("qwen-image", [], {}),
     ("qwen-image", [], NEGATIVE | {"true_cfg_scale": 3.0}),
-    ("qwen-image-edit", [WIDE], NEGATIVE | {"num_inference_steps": 2}),
-    ("qwen-image-edit-plus", [WIDE, TALL], NO_SIZE | {"num_inference_steps": 2}),
+    ("qwen-image-edit", [WIDE], {"num_inference_steps": 2}),
+    ("qwen-image-edit-plus", [WIDE, TALL], NEGATIVE),
     ("flux2", [], {"guidance_scale": 2.5}),
     ("flux2", [WIDE, TALL], NO_SIZE),
     ("flux2-klein", [], {}),
     ("flux2-klein-base", [TALL], {}),
 ]
 CLIPS = [("wan", NEGATIVE), ("wan-2.2", {"guidance_scale_2": 2.0, "num_inference_steps": 4})]
+
+
+@pytest.fixture(autouse=True)
+def smaller_edits(monkeypatch):
+    """On both sides. A million pixels of each picture would take seconds."""
+    monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 128 * 128)
 
 
 def refusal(chain, *inputs, **params):
@@ -92,8 +109,10 @@ def test_a_clip_has_the_whole_pipelines_frames(name, params, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("name", "images", "params"), [CASES[at] for at in (0, 4, 5, 8, 9)])
+@pytest.mark.parametrize(("name", "images", "params"), [CASES[at] for at in (0, 4, 6, 8, 9, 10)])
 def test_on_a_gpu_in_bfloat16(name, images, params):
+    if name in ("qwen-image-edit-plus", "flux2"):
+        pytest.importorskip("torchvision")  # for their processors
     given = {"image": images if len(images) > 1 else images[0]} if images else {}
     got = pictures(through(stages(name, "cuda"), PROMPT, images, previews=1, **params))
     assert same(got, [expected(name, device="cuda", **given, **params)])
@@ -108,6 +127,16 @@ def test_a_clip_on_a_gpu_in_bfloat16(monkeypatch):
     assert same(
         list(map(results.picture, frames)), expected("wan-2.2", device="cuda", num_frames=9)
     )
+
+
+def test_the_size_follows_the_picture_as_in_diffusers():
+    for name, picture in (("qwen-image-edit", WIDE), ("qwen-image-edit-plus", TALL)):
+        images = [WIDE, TALL] if "plus" in name else [WIDE]
+        (job,) = through(stages(name)[:1], PROMPT, images, **NO_SIZE)
+        size = job.data["params"]["width"], job.data["params"]["height"]
+        assert size == calculate_dimensions(2**20, picture.width / picture.height)[:2]
+    (job,) = through(stages("flux2")[:1], PROMPT, [PIL.Image.new("RGB", (2000, 1500))], **NO_SIZE)
+    assert (job.data["params"]["width"], job.data["params"]["height"]) == (1168, 880)
 
 
 def test_each_stage_holds_only_its_own_weights():
@@ -156,24 +185,49 @@ def test_runs_that_take_turns_keep_their_own_state(monkeypatch):
     encoder, denoiser, _ = stages("wan-2.2")
     asks = [{"num_frames": 5, "num_inference_steps": 4 + at, "guidance_scale": at} for at in (1, 2)]
     jobs = [through([encoder], **each) for each in asks]
-    alone = [run_stage(denoiser, job)[-1].data["latents"] for job in jobs]
-    order, runs, both = [], denoiser._runs, threading.Event()
+
+    def denoise(job):
+        return next(c.data["latents"] for c in run_stage(denoiser, job) if "latents" in c.data)
+
+    alone = list(map(denoise, jobs))
+    order = []
 
     def least_served(entries, room):
-        both.set() if len(entries) > 1 else None
         chosen = sorted(entries, key=order.count)[:1]
         order.extend(chosen)
         return chosen
 
     def wait_for_both(*_):
-        while not both.wait(0.01) and len(runs._open) < 2:
-            pass
+        eventually(lambda: len(order) > 1 or len(denoiser._runs._open) == 2)
 
     monkeypatch.setattr("stagemesh.stepper._most_urgent", least_served)
     transformer = denoiser._family.pipeline.transformer
     with transformer.register_forward_pre_hook(wait_for_both), ThreadPoolExecutor(2) as pool:
-        together = list(pool.map(lambda job: run_stage(denoiser, job)[-1].data["latents"], jobs))
+        together = list(pool.map(denoise, jobs))
     assert same(together, alone) and len(set(order[:4])) == 2
+
+
+def test_a_cancel_ends_a_run_with_the_step_in_hand():
+    encoder, denoiser, _ = stages("flux2-klein")
+    (job,) = through([encoder], num_inference_steps=50)
+    steps, is_cancelled, runs = [], threading.Event(), Runs()
+    embeds = {"prompt_embeds": torch.from_numpy(job.data["prompt_embeds"].copy())}
+
+    def count(*_):
+        steps.append(None)
+        assert len(steps) < 3 or is_cancelled.wait(60)
+
+    async def read_two():
+        pipeline = own_copy(denoiser._family.pipeline)
+        async with aclosing(runs(pipeline, 0, embeds | {"width": 64, "height": 64})) as events:
+            assert [(await anext(events)).number for _ in range(2)] == [1, 2]
+            eventually(lambda: len(steps) == 3)
+        is_cancelled.set()
+
+    with denoiser._family.pipeline.transformer.register_forward_pre_hook(count):
+        asyncio.run(read_two())
+        runs.close()  # It waits for the run's thread.
+    assert len(steps) == 3
 
 
 @pytest.mark.parametrize(
@@ -268,6 +322,30 @@ def test_a_stage_refuses_what_is_not_meant_for_it():
             run_stage(stage, chunk)
 
 
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("flux2-klein-base", NEGATIVE | {"n": 2}),
+        ("qwen-image", {}),
+        ("wan-2.2", {"num_frames": 5}),
+        ("stable-diffusion", NEGATIVE),
+    ],
+)
+def test_the_reference_for_verify(name, params):
+    pipeline = load_pipeline(checkpoint(name))
+    names = list(pipeline.stages)
+    chain = stages(name) if len(names) == 3 else [Whole(checkpoint(name), "cpu", ARGS)]
+    given = {name: each.default for name, each in chain[0].params.items()} | SMALL | params
+    sources = {stage: [source] for source, stage in pairwise(["input", *names])}
+    devices = dict.fromkeys(names, "cpu")
+    case = Case(pipeline, [Chunk(text=PROMPT)], {names[0]: given}, sources, names[-1:], devices)
+    wanted = [
+        (each.image, each.video, each.data) for each in REFERENCE.run(case, names[-1])[names[-1]]
+    ]
+    made = [(c.image, c.video, c.data) for c in through(chain, **params) if "seed" in c.data]
+    assert made == wanted != []
+
+
 def copy_of(name, folder):
     return Path(shutil.copytree(checkpoint(name), folder / name))
 
@@ -359,6 +437,10 @@ def test_the_safety_checker_stays_in_force(tmp_path):
     change_weights(folder / "safety_checker", lambda each: each["concept_embeds_weights"].fill_(-1))
     with pytest.raises(MeshError, match="safety checker withheld"):
         through([Whole(str(folder), "cpu", ARGS)])
+    (folder / "tokenizer/tokenizer.json").rename(tmp_path / "aside")
+    with pytest.raises(MeshError, match="no vocabulary"):
+        Whole(str(folder), "cpu", ARGS)
+    (tmp_path / "aside").rename(folder / "tokenizer/tokenizer.json")
     shutil.rmtree(folder / "safety_checker")
     with pytest.raises(MeshError, match="no folder safety_checker"):
         Whole(str(folder), "cpu", ARGS)

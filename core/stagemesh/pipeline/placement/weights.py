@@ -69,7 +69,7 @@ def _folder(pipeline: Pipeline, stage: Stage) -> Path | None:
 
 def _parts(folder: Path | None, prefixes: Sequence[str]) -> dict[str, Path]:
     """The folders with the stage's weights, by what goes before the names of their tensors."""
-    if folder is None or not (folder / MODEL_INDEX).is_file():
+    if folder is None or not (folder / MODEL_INDEX).is_file() or any(folder.glob("model.safet*")):
         return {"": folder} if folder else {}
     return {
         f"{name}/": folder / name

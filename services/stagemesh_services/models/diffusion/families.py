@@ -99,6 +99,8 @@ class ZImage(Family):
         return self.pipeline.encode_prompt(text, do_classifier_free_guidance=False)[0][0]
 
     def embeds_arguments(self, name: str, embeds: torch.Tensor) -> Params:
+        if len(embeds) > self.tokens:  # Past its table of positions, a GPU's context would break.
+            raise TooLongError("", len(embeds), self.tokens)
         return {name: [embeds]}
 
     def decode(self, latents: torch.Tensor, size: Size) -> torch.Tensor:

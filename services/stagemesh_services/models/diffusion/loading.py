@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import accelerate  # noqa: F401 - without it, Wan fails to load with no word of the cause
 import diffusers
 import torch
 import transformers
@@ -91,15 +92,15 @@ def _load(files: Files, part: str, device: str, args: Mapping[str, Any]) -> Any:
         loaded = kind.from_pretrained(folder, trust_remote_code=False)
         tokenizer = getattr(loaded, "tokenizer", loaded)
         # Without its files, a tokenizer may load all the same, with nothing but control tokens.
-        if hasattr(tokenizer, "get_vocab") and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        added = getattr(tokenizer, "added_tokens_decoder", None)
+        if added is not None and len(tokenizer) <= len(added) + 1:
             raise invalid(f"{files.name} has no vocabulary in its folder {part}")
         return loaded
     dtype, config = dtype_of(files, part, device, args), files.json(f"{part}/config.json")
     if args["load_format"] == "dummy":
-        torch.manual_seed(0)
-        is_theirs = issubclass(kind, diffusers.ModelMixin)
-        model = Checkpoint(str(folder), device, args).load(kind, config=is_theirs and config)
-        return torch.nn.Module.to(model, dtype)
+        if issubclass(kind, transformers.PreTrainedModel):
+            return Checkpoint(str(folder), device, args).load(kind).to(dtype)
+        return _random(kind, config, device, dtype)
     variant = files.fetch_weights(part)
     model, report = kind.from_pretrained(
         folder, dtype=dtype, variant=variant, use_safetensors=True, output_loading_info=True
@@ -109,3 +110,17 @@ def _load(files: Files, part: str, device: str, args: Mapping[str, Any]) -> Any:
     if missing := sorted(empty.union(report["missing_keys"])):
         raise invalid(f"{files.name} lacks {len(missing)} weights, such as {part}/{missing[0]}")
     return model.to(device)
+
+
+@torch.no_grad()
+def _random(kind: Any, config: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
+    """One of diffusers' models, drawn on the device, and the same each time."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = kind.from_config(config)
+    for weight in model.parameters():
+        if weight.dim() > 1:  # diffusers leaves a few of them empty.
+            weight.normal_(std=weight[0].numel() ** -0.5)
+    torch.nn.Module.to(model, dtype)  # Its own `to` warns of layers that it would keep wide.
+    torch.cuda.empty_cache()
+    return model.eval()

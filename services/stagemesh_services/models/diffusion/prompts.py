@@ -74,7 +74,8 @@ def _refuse_to_truncate(tokenizer: Any) -> None:
     kind = type(tokenizer)
 
     def call(self: Any, text: Any = None, *more: Any, **options: Any) -> Any:
-        if options.get("truncation") and (most := options.get("max_length")):
+        if options.get("truncation"):
+            most = options.get("max_length") or self.model_max_length
             framed = options.get("add_special_tokens", True)
             for each in [text] if isinstance(text, str) else text:
                 ids = self.encode(each, add_special_tokens=framed, verbose=False)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image as Picture
 
-from stagemesh import Batcher, Chunk, Image, Request, invalid
+from stagemesh import Batcher, Chunk, Image, Param, Request, invalid
 from stagemesh_services.kit import Checkpoint, decode_image, encode_png
 from stagemesh_services.models.diffusion import orders, results
 from stagemesh_services.models.diffusion.families import Family, Params, family_of
@@ -59,10 +59,14 @@ def _params_in(chunk: Chunk, key: str, source: str) -> Params:
     if not isinstance(params, dict) or not isinstance(chunk.data.get(key), torch.Tensor):
         raise invalid(f"this stage takes only what `{source}` sends")
     for name, value in params.items():
-        known = orders.PARAMS.get(name)
-        if not known or type(value) is not known.type or value > (known.maximum or value):
+        if name not in orders.PARAMS or not _is_within(orders.PARAMS[name], value):
             raise invalid(f"`{source}` never sends {name!r:.80} as {value!r:.80}")
     return params
+
+
+def _is_within(param: Param, value: Any) -> bool:
+    is_number = type(value) in (int, float)
+    return is_number and (param.minimum or 0) <= value <= (param.maximum or value)
 
 
 class Encoder:
@@ -118,7 +122,7 @@ class Encoder:
 class Denoiser:
     reference = REFERENCE
     tensors = "torch"
-    params: ClassVar = {}
+    params: ClassVar[dict[str, Param]] = {}
     args = Checkpoint.args
 
     def __init__(self, model: str | None, device: str, args: Params) -> None:
@@ -194,7 +198,7 @@ class Decoder:
 
     reference = REFERENCE
     tensors = "torch"
-    params: ClassVar = {}
+    params: ClassVar[dict[str, Param]] = {}
     args = Checkpoint.args
 
     def __init__(self, model: str | None, device: str, args: Params) -> None:

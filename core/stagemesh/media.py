@@ -6,6 +6,7 @@ import mimetypes
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -55,33 +56,26 @@ class Audio:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Image:
-    """The bytes of a picture file."""
-
+class _File:
     data: bytes
     mime_type: str = ""
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Image:
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
         return cls(Path(path).read_bytes(), mimetypes.guess_type(path)[0] or "")
 
     def __repr__(self) -> str:
-        return f"Image(<{len(self.data)} bytes>, {self.mime_type!r})"
+        return f"{type(self).__name__}(<{len(self.data)} bytes>, {self.mime_type!r})"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Video:
+class Image(_File):
+    """The bytes of a picture file."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Video(_File):
     """The bytes of a video file, with its sound if it has any."""
-
-    data: bytes
-    mime_type: str = ""
-
-    @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Video:
-        return cls(Path(path).read_bytes(), mimetypes.guess_type(path)[0] or "")
-
-    def __repr__(self) -> str:
-        return f"Video(<{len(self.data)} bytes>, {self.mime_type!r})"
 
 
 Medium = Image | Audio | Video

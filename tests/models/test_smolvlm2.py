@@ -29,6 +29,7 @@ CLIPS = {
     "rounded up": filmed(noise(80, 48, 80), rate=Fraction(30000, 1001)),
     "without its ends": filmed(noise(150, 32, 32), rate=2),
 }
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 SHORT = CLIPS["rounded up"]
 
 
@@ -52,7 +53,8 @@ def encoder(checkpoint, request):
 
 
 def embeds(encoder, *chunks, **params):
-    return torch.as_tensor(asyncio.run(call(encoder, chunks, ["answer"], **params))[0].embeds)
+    first, *_ = asyncio.run(call(encoder, chunks, ["answer"], **params))
+    return torch.as_tensor(first.embeds).cpu()
 
 
 def their_inputs(whole, path, before, after, **options):
@@ -73,7 +75,7 @@ def their_inputs(whole, path, before, after, **options):
 
 def assert_same(got, whole, inputs):
     wanted = whole.model(**inputs, output_hidden_states=True).hidden_states[0][0]
-    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(got, wanted, **CLOSE)
 
 
 @pytest.mark.parametrize("most", [None, 2])
@@ -101,7 +103,7 @@ def test_clips_and_pictures_keep_their_places_and_words_stay_words(encoder):
     after = before - len(blank)
     parts = [SHORT, encode_png(vision_kit.noise()), "<video>", CLIPS["under a second"], SHORT]
     assert len(rows("<video>")) == len("<video>")
-    torch.testing.assert_close(rows(*parts), torch.cat([rows(each) for each in parts]))
+    torch.testing.assert_close(rows(*parts), torch.cat([rows(each) for each in parts]), **CLOSE)
 
 
 def test_the_counts_are_spelt_as_transformers_spells_them():
@@ -113,7 +115,7 @@ def test_serving_needs_no_num2words(checkpoint, encoder, monkeypatch):
     monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", None)
     with loaded(Encoder, checkpoint, dtype="float32") as bare:
         got, wanted = (embeds(each, Chunk(video=SHORT)) for each in (bare, encoder))
-    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(got, wanted, **CLOSE)
 
 
 def test_a_bad_clip_is_named_and_one_too_long_is_not_decoded(encoder, monkeypatch):

@@ -35,6 +35,7 @@ SLOW_IDS = (
     r"pipeline/test_loading.py::test_(check_draws|check_as_json|builtin_pipelines_load.*\[spark)",
     r"test_release.py::.*\[(files|builtins)\]",
     "kit/test_hub.py",
+    "pipeline/test_model_index.py::test_a_missing_extra",
     "kit/test_recordings.py",
     "models/test_detector_semantic.py",
     "http/test_text_routes.py",
@@ -43,6 +44,7 @@ SLOW_IDS = (
     r"docs/test_tutorial.py::.*\[voice\]",
     # They run a whole tiny checkpoint beside its reference.
     "models/test_(qwen3_omni|qwen3_omni_encoders|qwen3_tts|code2wav|dynin_codecs|whisper_steps).py",
+    "models/test_(qwen3_omni_video|smolvlm2|diffusion).py",
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
     "mesh/test_(faults|cluster|soak).py",
@@ -54,6 +56,7 @@ SLOW_IDS = (
     # Each starts several meshes.
     "mesh/test_(several|standalone).py",
     "cli/test_quoted.py",
+    "http/test_video.py",
     "http/test_cloned_voices.py",
     "mesh/test_voice_stores.py",
     "pipeline/test_drivers.py",

@@ -271,14 +271,16 @@ def test_the_first_chunk_grows_with_the_callers_wait(waited, first, monkeypatch)
     assert asyncio.run(run(chunk_frames=1)) == [[1, 1], [1, 1]]
 
 
-def test_the_first_chunk_plays_for_a_tenth_of_a_second_at_least():
-    made = Vocoder(with_context, "cpu", resolve(Vocoder.args, {}), **CODEC | {"sample_rate": 50})
+@pytest.mark.parametrize(("least", "frames"), [({}, 3), ({"first_seconds": 0.15}, 4)])
+def test_the_first_chunk_plays_for_a_tenth_of_a_second_or_as_its_stage_says(least, frames):
+    codec = CODEC | {"sample_rate": 50} | least
+    made = Vocoder(with_context, "cpu", resolve(Vocoder.args, {}), **codec)
     made.tensors = "numpy"
 
     async def run():
         return await Call(made, *framed(speech(20)), END).turn()
 
-    assert sizes(asyncio.run(run()))[0] == 3  # Frames of 40 ms.
+    assert sizes(asyncio.run(run()))[0] == frames  # Frames of 40 ms.
 
 
 # The slack that a listener has left when each chunk after its first comes.

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from sounds import recorded
 from stage_calls import Call, call, loaded, text_of
-from stagemesh import Audio, Chunk, MeshError
+from stagemesh import Audio, Chunk, MeshError, Video
 from stagemesh_services.kit import Checkpoint, run_stage, tokenize
 from stagemesh_services.models.qwen3_tts.recording import RATE, read_recording
 from stagemesh_services.models.qwen3_tts.script import Script
@@ -293,8 +293,9 @@ def test_a_text_that_the_context_could_not_speak_is_refused(talkers, texts, layo
     assert "at most 682 tokens" in error.message
 
 
-def test_sound_in_place_of_text_is_refused(talkers):
-    assert "ref_audio" in refusal(talkers["preset"], Chunk(audio=Audio(file=QUESTION))).message
+@pytest.mark.parametrize("media", [{"audio": Audio(file=QUESTION)}, {"video": Video(b"clip")}])
+def test_media_beside_the_text_are_refused(talkers, media):
+    assert "only text" in refusal(talkers["preset"], Chunk(TEXT, **media)).message
 
 
 def test_a_checkpoint_that_lacks_a_weight_or_its_codec_is_refused(folders, tmp_path):

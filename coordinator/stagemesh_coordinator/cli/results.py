@@ -103,6 +103,8 @@ class Results:
                 sound = f"{output.audio_seconds:.1f} s of audio"
                 kind = "a video" if output.videos else "a picture" if output.images else sound
                 notes.append(f"{name} made {kind}; --out DIR saves it")
+            if output.finish_reason == "length":
+                notes.append(f"{name} was cut short at a limit, so its output is not whole")
             notes += [f"{name} used the seed {d['seed']}" for d in output.data if _is_seed(d)]
             # Every answer of a language model ends with its prompt's length.
             if any(data.keys() - _USUAL and not _is_seed(data) for data in output.data):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from stagemesh.chunk import Chunk, has_media
 from stagemesh.media import Audio, kind_of
 from stagemesh.v1.mesh_pb2 import Summary
+from stagemesh_coordinator.mesh.voice_choice import VOICE_PARAMS
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import unsupported
 from stagemesh_coordinator.tasks.gateway import Caller, Receiver
@@ -74,11 +75,12 @@ class Exchange:
 
         summaries = [await caller.run(inputs, "", outputs, params, keep, True)]
         if (text := "".join(said)).strip():
-            # The answer's max_tokens, say, is not meant for its speech. Its seed is.
-            seed = params.get(self.answerer, {}).get("seed")
+            # The answer's max_tokens, say, is not meant for its speech. Its seed and voice are.
+            given = params.get(self.answerer, {})
+            kept = {name: given[name] for name in ("seed", *VOICE_PARAMS) if name in given}
             params = {name: each for name, each in params.items() if name != self.answerer}
-            if seed is not None and self.answerer in self._reading.params:
-                params[self.answerer] = {"seed": seed}
+            if kept and self.answerer in self._reading.params:
+                params[self.answerer] = kept
             entry, outputs = self._reading.entry, [self._reading.output]
             summaries.append(
                 await caller.run([Chunk(text=text)], entry, outputs, params, receive, holds)

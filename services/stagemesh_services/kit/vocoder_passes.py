@@ -93,6 +93,7 @@ class WithState:
         finally:
             meter.leave_queue()
         slot, position = self._free.pop(), len(context)
+        state: Sequence[torch.Tensor] = ()
 
         async def decode(codes: Codes) -> bytes:
             nonlocal position, state
@@ -101,7 +102,8 @@ class WithState:
             return pcm
 
         try:
-            state = await self._state_after(context, slot) if position else ()
+            if position:
+                state = await self._state_after(context, slot)
             yield decode
         finally:
             # A pass that still writes to the slot ends before the next stream's first begins.

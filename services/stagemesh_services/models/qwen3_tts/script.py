@@ -22,7 +22,7 @@ _CHARACTERS_A_TOKEN = 32
 _FRAMES_A_TOKEN = 3.5
 
 
-async def tokens_of(tokenizer: Any, text: str, most: int, param: str | None = None) -> list[int]:
+async def tokens_of(tokenizer: Any, text: str, most: int, param: str = "") -> list[int]:
     if len(text) > most * _CHARACTERS_A_TOKEN:
         raise _too_long(most, param)
     is_short = len(text) < _FEW_CHARACTERS
@@ -41,7 +41,7 @@ def spoken_length(text: str, tokens: int, frames: float) -> int:
     return round(min(frames / _FRAMES_A_TOKEN / max(tokens, 1), 1) * len(text))
 
 
-def _too_long(most: int, param: str | None) -> Exception:
+def _too_long(most: int, param: str) -> Exception:
     what = f"'{param}'" if param else "the text of one utterance"
     return invalid(f"{what} may have at most {most} tokens", param)
 
@@ -60,12 +60,12 @@ class Script:
         """Until it has that many tokens, or all of them."""
         while len(self.ids) < enough and not self.is_whole:
             chunk = self._first.pop() if self._first else await anext(self._rest, None)
-            if chunk and (chunk.audio or chunk.image):
-                raise invalid("this stage reads text aloud; a voice to clone goes in 'ref_audio'")
+            if chunk and (chunk.audio or chunk.image or chunk.video or chunk.messages):
+                raise invalid("this stage takes only text; a voice to clone goes in 'ref_audio'")
             if chunk:
                 self._unsettled += chunk.text
             if len(self._text) + len(self._unsettled) > self._most * _CHARACTERS_A_TOKEN:
-                raise _too_long(self._most, None)
+                raise _too_long(self._most, "")
             if chunk is None or chunk.segment_end:
                 await self._settle(len(self._unsettled))
                 self.is_whole = True
@@ -93,4 +93,4 @@ class Script:
         ids = await tokens_of(self._tokenizer, spoken, self._most) if spoken else []
         self._text, self.ids = self._text + text, self.ids + ids
         if len(self.ids) > self._most:
-            raise _too_long(self._most, None)
+            raise _too_long(self._most, "")

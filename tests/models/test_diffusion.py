@@ -322,6 +322,36 @@ def test_a_stage_refuses_what_is_not_meant_for_it():
             run_stage(stage, chunk)
 
 
+@pytest.mark.parametrize("name", ["z-image", "flux2-klein", "wan"])
+def test_the_limits_hold_for_a_caller_who_skips_a_stage(name, monkeypatch):
+    encoder, denoiser, decoder = stages(name)
+    frames = {"num_frames": 5} if name == "wan" else {}
+    (job,) = through([encoder], num_inference_steps=1, **frames)
+    made = next(each for each in run_stage(denoiser, job) if "latents" in each.data)
+
+    def refused(stage, data, cause):
+        with pytest.raises(MeshError, match=cause) as caught:
+            run_stage(stage, Chunk(data=data))
+        assert caught.value.code.name == "INVALID_ARGUMENT"
+
+    for stage, data, key in (
+        (denoiser, job.data, "prompt_embeds"),
+        (decoder, made.data, "latents"),
+    ):
+        params = data["params"]
+        monkeypatch.setattr(stage, "_max_pixels", 96 * 64 * frames.get("num_frames", 1))
+        assert run_stage(stage, Chunk(data=data))
+        refused(stage, data | {"params": params | {"width": 112}}, "over the limit")
+        refused(stage, data | {"params": params | {"width": 90}}, "multiple of 16")
+        refused(stage, data | {"params": params | {"n": 1.5}}, "never sends 'n'")
+        for left_out in ("width", *frames):  # The pipeline's default is larger.
+            rest = {each: params[each] for each in params.keys() - {left_out}}
+            refused(stage, data | {"params": rest}, "takes only what")
+        if not frames:  # A clip's limit is higher.
+            refused(stage, data | {"params": params | {"num_frames": 1}}, "never sends")
+        refused(stage, data | {key: np.concatenate([data[key]] * 200)}, key)
+
+
 @pytest.mark.parametrize(
     ("name", "params"),
     [
@@ -430,6 +460,9 @@ def test_one_stage_makes_clips_and_paints_inside_a_mask():
     assert same(pictures(through([stage], PROMPT, [WIDE], mask=file_of(mask))), [wanted])
     for bad in (None, opaque, file_of(mask.resize((64, 64))), b"junk"):
         assert refusal([stage], PROMPT, [WIDE], mask=bad).param == "mask"
+    stage._max_pixels = 96 * 64
+    unsized = refusal([stage], PROMPT, [WIDE], mask=file_of(mask), **NO_SIZE)
+    assert "100x70 is over the limit" in unsized.message
 
 
 def test_the_safety_checker_stays_in_force(tmp_path):

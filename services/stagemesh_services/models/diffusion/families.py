@@ -33,6 +33,8 @@ class Family(ABC):
     reads: tuple[str, ...] = ("guidance_scale", "negative_prompt")
     # The prompt's tokens that the model reads, as the pipeline's `max_sequence_length`.
     tokens = 512
+    # The axes of a prompt's embeddings before those of its tokens and their width.
+    batch: tuple[int, ...] = (1,)
     needs_vae_to_denoise = False
 
     def __init__(self, pipeline: Any, files: Files) -> None:
@@ -58,6 +60,12 @@ class Family(ABC):
 
     def embeds_arguments(self, name: str, embeds: torch.Tensor) -> Params:
         return {name: embeds}
+
+    def latents_shape(self, params: Params) -> tuple[int, ...]:
+        """As the steps leave them. Here, a row for each patch of 2 by 2."""
+        config = self.pipeline.vae.config
+        rows = params["width"] * params["height"] // self.multiple() ** 2
+        return 1, rows, 4 * (config.get("z_dim") or config.latent_channels)
 
     @abstractmethod
     def decode(self, latents: torch.Tensor, size: Size) -> torch.Tensor:
@@ -92,6 +100,8 @@ def _unpatched(patches: torch.Tensor) -> torch.Tensor:
 
 
 class ZImage(Family):
+    batch = ()
+
     def settle(self, params: Params) -> str | None:
         return _negative(params, "guidance_scale", 5, 0)
 
@@ -102,6 +112,10 @@ class ZImage(Family):
         if len(embeds) > self.tokens:  # Past its table of positions, a GPU's context would break.
             raise TooLongError("", len(embeds), self.tokens)
         return {name: [embeds]}
+
+    def latents_shape(self, params: Params) -> tuple[int, ...]:
+        sides = (params[name] // self.pipeline.vae_scale_factor for name in ("height", "width"))
+        return 1, self.pipeline.vae.config.latent_channels, *sides
 
     def decode(self, latents: torch.Tensor, size: Size) -> torch.Tensor:
         vae = self.pipeline.vae
@@ -245,6 +259,12 @@ class Wan(Family):
     def embed(self, text: str, pictures: list[Picture]) -> torch.Tensor:
         options = {"do_classifier_free_guidance": False, "max_sequence_length": self.tokens}
         return self.pipeline.encode_prompt(text, **options)[0]
+
+    def latents_shape(self, params: Params) -> tuple[int, ...]:
+        config = self.pipeline.vae.config
+        sides = (params[name] // config.scale_factor_spatial for name in ("height", "width"))
+        frames = (params["num_frames"] - 1) // config.scale_factor_temporal + 1
+        return 1, config.z_dim, frames, *sides
 
     def decode(self, latents: torch.Tensor, size: Size) -> torch.Tensor:
         return _decode_causal(self.pipeline.vae, latents)

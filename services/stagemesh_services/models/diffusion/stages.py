@@ -22,6 +22,8 @@ from stagemesh_services.models.diffusion.reference import REFERENCE
 from stagemesh_services.models.diffusion.stepping import Runs, Step, memory_errors, own_copy
 
 _READ_BY_ALL = ("width", "height", "num_inference_steps", "seed", "n", "previews")
+_ALWAYS_SENT = {"width", "height", "seed", "n", "previews", "num_frames", "fps"}
+_MOST_TOKENS = 4096  # of a prompt with its pictures
 _EMBEDS = ("prompt_embeds", "negative_prompt_embeds")
 _WIDEST = 8  # a picture's long side over its short one
 
@@ -53,19 +55,26 @@ def _pictures(files: list[bytes]) -> list[Picture]:
     return pictures
 
 
-def _params_in(chunk: Chunk, key: str, source: str) -> Params:
+def _check_size(family: Family, params: Params, max_pixels: int | None) -> None:
+    for name in ("width", "height"):
+        orders.check_multiple(params, name, family.multiple())
+    orders.check_pixels(params["width"], params["height"], params.get("num_frames"), max_pixels)
+
+
+def _params_in(chunk: Chunk, key: str, source: str, family: Family) -> Params:
     """A caller may enter the graph at any stage, so the limits hold there too."""
-    params = chunk.data.get("params")
-    if not isinstance(params, dict) or not isinstance(chunk.data.get(key), torch.Tensor):
+    params, reads = chunk.data.get("params"), {*_READ_BY_ALL, *family.reads}
+    is_whole = isinstance(params, dict) and params.keys() >= reads & _ALWAYS_SENT
+    if not is_whole or not isinstance(chunk.data.get(key), torch.Tensor):
         raise invalid(f"this stage takes only what `{source}` sends")
-    for name, value in params.items():
-        if name not in orders.PARAMS or not _is_within(orders.PARAMS[name], value):
+    for name, value in chunk.data["params"].items():
+        if name not in reads or not _is_within(orders.PARAMS[name], value):
             raise invalid(f"`{source}` never sends {name!r:.80} as {value!r:.80}")
-    return params
+    return chunk.data["params"]
 
 
 def _is_within(param: Param, value: Any) -> bool:
-    is_number = type(value) in (int, float)
+    is_number = param.type is not str and type(value) in (int, param.type)
     return is_number and (param.minimum or 0) <= value <= (param.maximum or value)
 
 
@@ -98,9 +107,7 @@ class Encoder:
         pictures = await asyncio.to_thread(_pictures, files)
         for name, side in zip(("width", "height"), family.default_size(pictures), strict=True):
             params.setdefault(name, side)
-            orders.check_multiple(params, name, family.multiple())
-        size = params["width"], params["height"], params.get("num_frames")
-        orders.check_pixels(*size, self._max_pixels)
+        _check_size(family, params, self._max_pixels)
 
         def embed() -> dict[str, torch.Tensor]:
             embeds = {"prompt_embeds": self._embed(order.prompt, pictures)}
@@ -123,14 +130,14 @@ class Denoiser:
     reference = REFERENCE
     tensors = "torch"
     params: ClassVar[dict[str, Param]] = {}
-    args = Checkpoint.args
+    args: ClassVar = Checkpoint.args | orders.LIMITS
 
     def __init__(self, model: str | None, device: str, args: Params) -> None:
         self._family = _load(model, device, args, ("scheduler", "transformer", "transformer_2"))
         pipeline = self._family.pipeline
         pipeline.vae.decoder = torch.nn.Identity()  # It only encodes the input pictures.
         self._like = device, (pipeline.transformer or pipeline.transformer_2).dtype
-        self._runs = Runs()
+        self._runs, self._max_pixels = Runs(), args["max_pixels"]
 
     def close(self) -> None:
         self._runs.close()
@@ -138,7 +145,8 @@ class Denoiser:
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for chunk in request.inputs:
             if chunk.data or chunk.text or chunk.messages or chunk.image:
-                params = _params_in(chunk, "prompt_embeds", "diffusion_encoder")
+                params = _params_in(chunk, "prompt_embeds", "diffusion_encoder", self._family)
+                _check_size(self._family, params, self._max_pixels)
                 arguments = await asyncio.to_thread(self._arguments, chunk.data, params)
                 for index in range(params["n"]):
                     async with aclosing(self._denoise(arguments, params, index)) as steps:
@@ -150,9 +158,12 @@ class Denoiser:
         arguments = {name: params[name] for name in params.keys() & orders.SETTINGS.keys()}
         arguments |= {"output_type": "latent", "max_sequence_length": family.tokens}
         for name in data.keys() & _EMBEDS:
+            shape = getattr(data[name], "shape", ())
+            if len(shape) < 2 or shape[:-2] != family.batch or shape[-2] > _MOST_TOKENS:
+                raise invalid(f"'{name}' is not what `diffusion_encoder` makes of one prompt")
             arguments |= family.embeds_arguments(name, data[name].to(*self._like))
-        orders.check_image_count(len(data["images"]), *family.images)
-        if pictures := _pictures(data["images"]):
+        orders.check_image_count(len(files := data.get("images", [])), *family.images)
+        if pictures := _pictures(files):
             arguments["image"] = pictures if family.images[1] > 1 else pictures[0]
         return arguments
 
@@ -199,12 +210,12 @@ class Decoder:
     reference = REFERENCE
     tensors = "torch"
     params: ClassVar[dict[str, Param]] = {}
-    args = Checkpoint.args
+    args: ClassVar = Checkpoint.args | orders.LIMITS
 
     def __init__(self, model: str | None, device: str, args: Params) -> None:
         self._family, self._device = _load(model, device, args, ("vae",)), device
         self._family.pipeline.vae.encoder = torch.nn.Identity()
-        self._run = _in_turn("vae")
+        self._run, self._max_pixels = _in_turn("vae"), args["max_pixels"]
 
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         async for chunk in request.inputs:
@@ -212,10 +223,13 @@ class Decoder:
             if progress and "latents" not in chunk.data:
                 yield Chunk(data={"progress": progress})
             elif chunk.data or chunk.text or chunk.messages or chunk.image:
-                params = _params_in(chunk, "latents", "diffusion_denoiser")
+                params = _params_in(chunk, "latents", "diffusion_denoiser", self._family)
+                _check_size(self._family, params, self._max_pixels)
                 yield await self._decoded(chunk.data["latents"], params, progress)
 
     async def _decoded(self, latents: torch.Tensor, params: Params, progress: Any) -> Chunk:
+        if latents.shape != (shape := self._family.latents_shape(params)):
+            raise invalid(f"'latents' of this size have the shape {shape}, not {(*latents.shape,)}")
         fps = params.get("fps")
         if progress and fps:
             latents = latents[:, :, :1]  # A clip's preview is its first frame.

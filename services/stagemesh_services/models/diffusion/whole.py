@@ -106,8 +106,11 @@ class Whole:
             arguments["negative_prompt"] = self._prompts.as_text(negative)
         if order.images:
             arguments["image"] = picture = decode_image(order.images[0])
-            if "width" not in self._takes:  # The result then has the picture's size.
-                orders.check_pixels(*picture.size, None, self._max_pixels)
+            # A side that is not given and has no default may follow the picture's.
+            sides = zip(("width", "height"), picture.size, strict=True)
+            width, height = (self._value(order.params, name) or side for name, side in sides)
+            frames = self._value(order.params, "num_frames")
+            orders.check_pixels(width, height, frames, self._max_pixels)
             if "mask" in order.params:
                 arguments["mask_image"] = read_mask(order.params["mask"], picture.size)
         return arguments

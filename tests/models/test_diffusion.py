@@ -402,6 +402,28 @@ def test_shards_and_a_variant_load(tmp_path):
         Denoiser(folder, "cpu", ARGS)
 
 
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "kind"),
+    [
+        ("z-image", "text_encoder", "Qwen3Model"),
+        ("wan", "tokenizer", "T5TokenizerFast"),
+        ("wan", "tokenizer", "PreTrainedTokenizerFast"),
+        ("wan", "tokenizer", "AutoTokenizer"),
+    ],
+)
+def test_classes_as_released_checkpoints_name_them(name, part, kind, tmp_path):
+    folder = copy_of(name, tmp_path)
+    change_json(folder / "model_index.json", **{part: ["transformers", kind]})
+    # Wan's says this, though its one embedding is saved only as `shared`.
+    change_json(folder / "text_encoder/config.json", tie_word_embeddings=False)
+    (got,), (wanted,) = through([Encoder(str(folder), "cpu", ARGS)]), through(stages(name)[:1])
+    assert np.array_equal(got.data["prompt_embeds"], wanted.data["prompt_embeds"])
+
+
 def test_a_checkpoint_that_is_not_whole_or_has_code_does_not_load(tmp_path):
     folder = copy_of("z-image", tmp_path)
 
@@ -413,6 +435,8 @@ def test_a_checkpoint_that_is_not_whole_or_has_code_does_not_load(tmp_path):
     fails(Denoiser, "lacks 1 weights, such as transformer/x_pad_token")
     change_weights(folder / "text_encoder", lambda each: each.pop("model.norm.weight"))
     fails(Encoder, "such as text_encoder/model.norm.weight")
+    change_json(folder / "text_encoder/config.json", transformers_weights="adapter_model.bin")
+    fails(Encoder, "names other weights for its text_encoder")
     (path,) = folder.glob("vae/*.safetensors")
     path.rename(path.with_suffix(".bin"))
     fails(Decoder, "pickled weights are never loaded")

@@ -58,6 +58,9 @@ class Files:
 
     def fetch_weights(self, part: str) -> str | None:
         """Gets one copy of them, and gives its variant."""
+        if "transformers_weights" in self.json(f"{part}/config.json"):  # It may name a pickle.
+            cause = f"{self.name} names other weights for its {part}, in `transformers_weights`"
+            raise invalid(f"{cause}; only .safetensors files of the usual names are loaded")
         for variant in _VARIANTS:
             mark = f".{variant}" if variant else ""
             for stem in _STEMS:

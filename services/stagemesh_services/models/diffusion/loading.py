@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ _PART_KINDS = (
     transformers.PreTrainedTokenizerBase,
     transformers.ProcessorMixin,
     transformers.ImageProcessingMixin,
+    transformers.AutoTokenizer,
+    transformers.AutoProcessor,
 )
 
 
@@ -73,8 +76,8 @@ def _class_of(files: Files, part: str) -> Any:
     module = {"diffusers": diffusers, "transformers": transformers}.get(library)
     module = module or getattr(diffusers.pipelines, library, None)
     # Older checkpoints have the names that transformers had before its version 5.
-    names = (name.removesuffix("Fast"), name.replace("FeatureExtractor", "ImageProcessor"), name)
-    for found in (getattr(module, each, None) for each in names):
+    renamed = re.sub("FeatureExtractor$|ImageProcessorFast$", "ImageProcessor", name)
+    for found in (getattr(module, each, None) for each in (renamed, name)):
         if isinstance(found, type) and issubclass(found, _PART_KINDS):
             return found
     raise _unknown(files, f"its {part} is {library}.{name}, unknown to diffusers and transformers")

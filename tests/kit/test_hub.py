@@ -334,7 +334,7 @@ def diffusers_repository(mark):
         "model_index.json": json.dumps({"_class_name": "ZImagePipeline", **parts}).encode(),
         "single_file.safetensors": mark,
         "tokenizer/tokenizer.json": mark,
-        "vae/config.json": mark,
+        "vae/config.json": json.dumps({"mark": mark.decode()}).encode(),
         "vae/diffusion_pytorch_model.safetensors.index.json": json.dumps(shards).encode(),
         "vae/shard.safetensors": mark,
         "vae/diffusion_pytorch_model.fp16.safetensors": mark,
@@ -346,9 +346,8 @@ def diffusers_repository(mark):
 def read_vae(revision=None):
     files = Files(REPO, revision)
     assert files.fetch_weights("vae") is None
-    return {
-        (files.part("vae") / name).read_bytes() for name in ("config.json", "shard.safetensors")
-    }
+    shard = (files.part("vae") / "shard.safetensors").read_bytes()
+    return {files.json("vae/config.json")["mark"].encode(), shard}
 
 
 @pytest.mark.parametrize("more", [{}, {"config.json": b"{}"}])
@@ -369,3 +368,34 @@ def test_a_diffusers_stage_fetches_only_its_part(hub, more):
     # As a cache that diffusers has filled, with no record of the commit's files.
     shutil.rmtree(hub.home / "hub/models--org--tiny/stagemesh")
     assert hub.run(read_vae) == {b"1"}
+
+
+def read_codec():
+    codec = Checkpoint(REPO).part("codec")
+    return codec.json("config.json")["mark"], (
+        codec.with_weights() / "model.safetensors"
+    ).read_text()
+
+
+def with_codec(hub):
+    for commit, files in hub.commits.items():
+        files["codec/config.json"] = json.dumps({"mark": commit}).encode()
+        files["codec/model.safetensors"] = commit.encode()
+
+
+def test_a_part_is_fetched_without_the_other_weights_and_then_asks_the_hub_nothing(hub):
+    with_codec(hub)
+    hub.moves = {"main": SECOND}
+    assert hub.run(read_codec) == (FIRST, FIRST)
+    assert fetched(hub) == hub.commits[FIRST].keys() - {"model.safetensors"}
+    go_down(hub, "errs")
+    assert (hub.run(read_codec), hub.requests) == ((FIRST, FIRST), [])
+
+
+def test_a_part_that_its_authors_package_cached_asks_the_hub_nothing(hub):
+    with_codec(hub)
+    hub.run(from_pretrained, "AutoTokenizer", "AutoModelForCausalLM")
+    for name in ("config.json", "model.safetensors"):
+        hub.run(huggingface_hub.hf_hub_download, REPO, f"codec/{name}")
+    go_down(hub, "errs")
+    assert (hub.run(read_codec), hub.requests) == ((FIRST, FIRST), [])

@@ -42,7 +42,7 @@ class Snapshot:
         self.commit = ref.read_text("utf-8") if ref.is_file() else branch
         is_cached = re.fullmatch("[0-9a-f]{40}", self.commit) and not self._lacking(required)
         if is_cached and (
-            required or self.commit == branch or any(self.folder.glob("*.safetensors"))
+            required or self.commit == branch or any(self.folder.rglob("*.safetensors"))
         ):
             return
         try:

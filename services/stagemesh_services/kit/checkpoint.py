@@ -147,7 +147,9 @@ class Checkpoint:
         """`folder`, with the weights fetched unless they are to be drawn at random."""
         if not self._dummy:
             self._weights()
-            self._need(_GENERATION)  # Whoever loads the weights reads it too.
+            # Whoever loads a whole model reads it too. No cache says that a part has none.
+            if not self._within:
+                self._need(_GENERATION)
         return self.folder
 
     def load(self, model_class: Any = AutoModelForCausalLM, **options: Any) -> Any:

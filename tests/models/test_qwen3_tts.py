@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import soundfile
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,7 @@ from sounds import recorded
 from stage_calls import Call, call, loaded, text_of
 from stagemesh import Audio, Chunk, MeshError, Video
 from stagemesh_services.kit import Checkpoint, run_stage, tokenize
+from stagemesh_services.models.qwen3_tts.network import checkpoint_of
 from stagemesh_services.models.qwen3_tts.recording import RATE, read_recording
 from stagemesh_services.models.qwen3_tts.script import Script
 from stagemesh_services.models.qwen3_tts.talker import Talker
@@ -316,3 +318,13 @@ def test_sixteen_bits_speak_too(folders):
         Talker, TEXT, params=params, model=folders["cloned"], args={"dtype": "bfloat16"}
     )
     assert codes_of(chunks).shape == (23, 4)
+
+
+@pytest.mark.parametrize(("has_bfloat16", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_no_gpu_gets_float16(folders, monkeypatch, has_bfloat16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    checkpoint = checkpoint_of(str(folders["preset"]), "cuda", {"dtype": "auto"})
+    assert checkpoint.dtype == getattr(torch, dtype)
+    for stage in (Talker, SpeechDecoder):
+        with pytest.raises(MeshError, match="overflows in float16"):
+            run_stage(stage, [], model=folders["preset"], args={"dtype": "float16"})

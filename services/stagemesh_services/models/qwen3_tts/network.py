@@ -7,6 +7,7 @@ from collections import OrderedDict
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from transformers import MimiConfig, MimiModel, PreTrainedModel, Qwen3Config, Qwen3Model
 from transformers.activations import ACT2FN
@@ -33,6 +34,18 @@ _SPEAKER = {
     "enc_res2net_scale": 8,
     "enc_se_channels": 128,
 }
+
+
+def checkpoint_of(
+    model: str | None, device: str, args: dict[str, Any], auto_dtype: str | None = None
+) -> Checkpoint:
+    """Never in float16, in which the released code predictor overflows and gives noise."""
+    checkpoint = Checkpoint(model, device, args, model_type=MODEL_TYPE, auto_dtype=auto_dtype)
+    if args["dtype"] == "float16":
+        raise invalid("Qwen3-TTS overflows in float16; use bfloat16 or float32")
+    if checkpoint.dtype == torch.float16:
+        checkpoint.dtype = torch.float32
+    return checkpoint
 
 
 def codec_of(checkpoint: Checkpoint) -> Checkpoint:

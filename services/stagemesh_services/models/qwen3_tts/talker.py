@@ -14,7 +14,7 @@ from stagemesh import Chunk, Request, invalid
 from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel, MediaCache, run_stage
 from stagemesh_services.models.qwen3_tts import settings
 from stagemesh_services.models.qwen3_tts.cloning import Cloner
-from stagemesh_services.models.qwen3_tts.network import MODEL_TYPE, load_talker
+from stagemesh_services.models.qwen3_tts.network import checkpoint_of, load_talker
 from stagemesh_services.models.qwen3_tts.plugin import TalkerPlugin
 from stagemesh_services.models.qwen3_tts.prompt import Prompts, Rows, Voice
 from stagemesh_services.models.qwen3_tts.reference import REFERENCE
@@ -35,7 +35,7 @@ class Talker:
     params = settings.PARAMS
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
-        checkpoint = Checkpoint(model, device, args, model_type=MODEL_TYPE)
+        checkpoint = checkpoint_of(model, device, args)
         config, sampling = checkpoint.json("config.json"), checkpoint.json("generation_config.json")
         # Were this an assignment to `self.params`, `stagemesh check` would know none of them.
         vars(self)["params"] = settings.params_of(config, sampling)

@@ -15,7 +15,7 @@ from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import (
 
 from stagemesh import Chunk, Param, Request
 from stagemesh_services.kit import Checkpoint, CodecDecoder, Past, Vocoder
-from stagemesh_services.models.qwen3_tts.network import MODEL_TYPE, codec_of, load_part
+from stagemesh_services.models.qwen3_tts.network import checkpoint_of, codec_of, load_part
 from stagemesh_services.models.qwen3_tts.reference import REFERENCE
 
 _LEAST_USAGE = 1e-5
@@ -30,7 +30,7 @@ class SpeechDecoder:
 
     def __init__(self, model: str | None, device: str, args: dict[str, Any]) -> None:
         auto = "float32" if device == "cpu" else None  # Few CPUs have fast 16-bit convolutions.
-        codec = codec_of(Checkpoint(model, device, args, model_type=MODEL_TYPE, auto_dtype=auto))
+        codec = codec_of(checkpoint_of(model, device, args, auto))
         network = load_decoder(codec)
         decoder = CodecDecoder(network, _Embedder(network), network.pre_transformer.output_proj)
         self._vocoder = Vocoder(

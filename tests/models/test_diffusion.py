@@ -1,10 +1,12 @@
 """The diffusion stages in one process, against diffusers' whole pipelines."""
 
 import asyncio
+import gc
 import io
 import json
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from itertools import pairwise
@@ -228,6 +230,38 @@ def test_a_cancel_ends_a_run_with_the_step_in_hand():
         asyncio.run(read_two())
         runs.close()  # It waits for the run's thread.
     assert len(steps) == 3
+
+
+@pytest.mark.parametrize("ending", ["whole", "cancel", "no memory"])
+def test_a_run_frees_its_tensors_without_the_collector(ending):
+    """A busy worker seldom collects, and a GPU's memory does not prompt it to."""
+    encoder, denoiser, _ = stages("wan")
+    (job,) = through([encoder], num_frames=5, previews=1)
+    params, held = job.data["params"], []
+    data = {name: torch.tensor(job.data[name]) for name in job.data if "embeds" in name}
+
+    def watch(_, __, given, output):
+        held.extend(map(weakref.ref, (given["hidden_states"], output[0])))
+        if ending == "no memory":
+            raise torch.OutOfMemoryError
+
+    async def read():
+        async with aclosing(denoiser._denoise(denoiser._arguments(data, params), params, 0)) as run:
+            try:
+                async for each in run:
+                    held.extend(weakref.ref(each[key]) for key in each.keys() & {"latents"})
+                    if ending == "cancel":
+                        break
+            except MeshError as error:
+                assert error.code.name == "RESOURCE_EXHAUSTED"
+
+    gc.disable()
+    try:
+        with denoiser._family.pipeline.transformer.register_forward_hook(watch, with_kwargs=True):
+            asyncio.run(read())
+            eventually(lambda: held and all(each() is None for each in held))
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
 from contextlib import aclosing
 from typing import Any, ClassVar
@@ -19,7 +20,7 @@ from stagemesh_services.models.diffusion.files import Files
 from stagemesh_services.models.diffusion.loading import load_pipeline
 from stagemesh_services.models.diffusion.prompts import Prompts, TooLongError
 from stagemesh_services.models.diffusion.reference import REFERENCE
-from stagemesh_services.models.diffusion.stepping import Runs, Step, memory_errors, own_copy
+from stagemesh_services.models.diffusion.stepping import Runs, Step, own_copy, within_memory
 
 _READ_BY_ALL = ("width", "height", "num_inference_steps", "seed", "n", "previews")
 _ALWAYS_SENT = {"width", "height", "seed", "n", "previews", "num_frames", "fps"}
@@ -40,8 +41,8 @@ def _in_turn(name: str) -> Batcher[Callable[[], Any], Any]:
     """Does blocking work alone, the most urgent first."""
 
     def run(works: list[Callable[[], Any]]) -> list[Any]:
-        with torch.no_grad(), memory_errors():
-            return [works[0]()]
+        with torch.no_grad():
+            return [within_memory(works[0])]
 
     return Batcher(run, max_batch_size=1, name=name)
 
@@ -158,7 +159,7 @@ class Denoiser:
         arguments = {name: params[name] for name in params.keys() & orders.SETTINGS.keys()}
         arguments |= {"output_type": "latent", "max_sequence_length": family.tokens}
         for name in data.keys() & _EMBEDS:
-            shape = getattr(data[name], "shape", ())
+            shape: tuple[int, ...] = getattr(data[name], "shape", ())
             if len(shape) < 2 or shape[:-2] != family.batch or shape[-2] > _MOST_TOKENS:
                 raise invalid(f"'{name}' is not what `diffusion_encoder` makes of one prompt")
             arguments |= family.embeds_arguments(name, data[name].to(*self._like))
@@ -193,12 +194,13 @@ def _is_previewed(step: Step, previews: int) -> bool:
 def _record_guesses(scheduler: Any) -> dict[int, torch.Tensor]:
     """By step, where the flow would end if it went straight on. The latents are mostly noise."""
     guesses: dict[int, torch.Tensor] = {}
-    step = scheduler.step
+    # In a cycle, it would keep its tensors until the collector runs.
+    step, scheduler = type(scheduler).step, weakref.proxy(scheduler)
 
     def recording(flow: torch.Tensor, time: Any, latents: torch.Tensor, **options: Any) -> Any:
         at = scheduler.step_index or 0
         guesses[at + 1] = latents - float(scheduler.sigmas[at]) * flow
-        return step(flow, time, latents, **options)
+        return step(scheduler, flow, time, latents, **options)
 
     scheduler.step = recording
     return guesses

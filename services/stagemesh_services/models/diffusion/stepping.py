@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -65,7 +65,10 @@ class _Run:
         elif "callback" in takes:
             hooks["callback"] = lambda at, _, latents: self._pause(at, latents)
         try:
-            self._events.put(Done(self._pipeline(**self._arguments, **hooks)))
+            output = within_memory(lambda: self._pipeline(**self._arguments, **hooks))
+            self._events.put(Done(output))
+        except _AbandonedError:
+            pass  # In the queue it would be in a cycle, with the tensors of its frames.
         except BaseException as error:
             self._events.put(error)
 
@@ -101,10 +104,9 @@ class Runs:
         run = _Run(pipeline, arguments | {"generator": torch.Generator().manual_seed(seed)})
         self._open.add(run)
         try:
-            with memory_errors():
-                async with aclosing(self._stepper(run)) as events:
-                    async for event in events:
-                        yield event
+            async with aclosing(self._stepper(run)) as events:
+                async for event in events:
+                    yield event
         finally:
             self._open.remove(run)
             run.abandon()
@@ -123,10 +125,10 @@ def own_copy(pipeline: Any) -> Any:
     return own
 
 
-@contextmanager
-def memory_errors() -> Iterator[None]:
+def within_memory(work: Callable[[], Any]) -> Any:
     try:
-        yield
+        return work()
     except (torch.OutOfMemoryError, MemoryError) as error:
         cause = f"there is no memory for a result of this size: {error}"
-        raise MeshError(StatusCode.RESOURCE_EXHAUSTED, cause) from None
+    # Not from that error, whose frames would keep the memory full until the collector runs.
+    raise MeshError(StatusCode.RESOURCE_EXHAUSTED, cause)

@@ -25,7 +25,8 @@ from http_kit import (
     working,
 )
 from http_stages import PITCH
-from meshes import eventually, metric
+from meshes import eventually, metric, write_pipeline
+from stagemesh import launch
 
 running, mesh = omni_fixtures()
 CHAT = "/v1/chat/completions"
@@ -198,6 +199,15 @@ def test_images(api):
         api.images.generate(prompt="a", stream=True, partial_images=1)
     with pytest.raises(openai.BadRequestError, match="message_parts"):
         api.images.edit(prompt="a", image=first)
+
+
+def test_a_stage_with_previews_of_its_own_gives_its_last_picture(tmp_path):
+    stage = {"uses": "http_stages:sketch", "output": "image", "params": {"seed": 5}}
+    with launch(write_pipeline(tmp_path, {"draw": stage})) as mesh:
+        images = openai_client(mesh).images
+        made = images.generate(prompt="a", n=2, output_format="jpeg", partial_images=10)
+    files = (io.BytesIO(base64.b64decode(each.b64_json)) for each in made.data)
+    assert [PIL.Image.open(each).width for each in files] == [15, 16]
 
 
 @pytest.mark.parametrize(

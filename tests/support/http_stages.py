@@ -128,6 +128,32 @@ async def paint(request):
             yield Chunk(image=Image(file.getvalue(), "image/png"))
 
 
+def _square(side, format="PNG"):
+    PIL.Image.new("L", (side, side)).save(file := io.BytesIO(), format)
+    return Image(file.getvalue(), f"image/{format.lower()}")
+
+
+@declares(
+    "draw",
+    previews=Param(int, 1),
+    n=Param(int, 1),
+    seed=Param(int, 0),
+    partial_images=Param(int, 0),
+)
+async def sketch(request):
+    """It sends a draft before each result, or, asked for steps, progress as diffusion does."""
+    params, text = request.params, "".join([chunk.text async for chunk in request.inputs])
+    for index in range(params["n"]):
+        if "steps" in text:
+            yield Chunk(data={"progress": {"step": 1, "steps": 2}, "preview": _square(2).data})
+            yield Chunk(data={"progress": {"step": 2, "steps": 2}})
+        else:
+            yield Chunk(image=_square(1, "JPEG"))
+        if "forever" in text:
+            await asyncio.Event().wait()
+        yield Chunk(image=_square(params["seed"] + params["partial_images"] + index, "JPEG"))
+
+
 async def shout(request):
     async for chunk in request.inputs:
         yield Chunk(text=chunk.text.upper())

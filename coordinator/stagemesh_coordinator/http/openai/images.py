@@ -74,19 +74,20 @@ async def _respond(
         _require_reader(caller, role)
     if not 1 <= (count := fields.take("n", int, 1)) <= _MAX_IMAGES:
         raise ApiError(f"'n' must be from 1 to {_MAX_IMAGES}, got {count}", "n")
-    if _sets_previews_apart(role) and declarer(role, "n"):
-        fields.rest["n"], count = count, 1
     fields.choice("response_format", ("b64_json",), "b64_json")
-    format = _take_format(fields, role)
-    if streamed := fields.take("stream", bool, False):
+    format = _take_undeclared(fields, role, "output_format", "")
+    if streamed := _take_undeclared(fields, role, "stream", False):
         _translate_partial_images(fields, role)
-    elif fields.take("partial_images", int, 0):
+    elif _take_undeclared(fields, role, "partial_images", 0):
         raise unsupported("partial_images", "it needs 'stream'")
     names = _NAMES | dict.fromkeys(("width", "height") if "size" in fields.rest else (), "size")
     _translate_size(fields, role)
     if fields.rest.get("quality") == "standard" and not declarer(role, "quality"):
         del fields.rest["quality"]  # the default of the older models
     params = await gently(lambda: stage_params(fields, role, _NEUTRAL), fields.rest)
+    stage = declarer(role, "seed")
+    if stage and "seed" in (fixed := caller.roles.pipeline.stages[stage].params):
+        params.setdefault(stage, {}).setdefault("seed", fixed["seed"])  # It goes up as well.
     inputs = [*(Chunk(image=each) for each in pictures), Chunk(text=prompt)]
     kind, data = "image_edit" if pictures else "image_generation", list[Any]()
 
@@ -97,7 +98,7 @@ async def _respond(
         if streamed:
             event = await gently(lambda: image_events.event(kind, image, preview), image)
             await stream.send_large([event])
-        elif preview is None:
+        else:
             data.append(await gently(lambda: image_events.entry(image), image))
 
     async with Stream(request, EVENTS, caller.headers, _failure) as stream:
@@ -116,29 +117,20 @@ async def _draw(
     caller: Caller, role: TaskRole, inputs: list[Chunk], params: Params, show: Show, holds: bool
 ) -> None:
     last: Image | None = None
-    previews, is_apart = 0, _sets_previews_apart(role)
+    previews = 0
 
     async def receive(chunks: list[Chunk]) -> None:
         nonlocal last, previews
         for chunk in chunks:
-            last = chunk.image or last
-            if is_apart and chunk.image:
-                previews = 0
-                await show(chunk.image, None)
-            elif is_apart and isinstance(file := chunk.data.get("preview"), bytes):
+            last = chunk.image or last  # Any before it are drafts.
+            if not holds and isinstance(file := chunk.data.get("preview"), bytes):
                 await show(Image(file, "image/png"), previews)
                 previews += 1
 
     await caller.run(inputs, role.entry, [role.output], params, receive, holds)
     if last is None:
         raise ApiError(f"stage '{role.output}' made no image", status=500)
-    if not is_apart:
-        await show(last, None)
-
-
-def _sets_previews_apart(role: TaskRole) -> bool:
-    """Whether each picture is a result. Of another stage's, any before the last are previews."""
-    return declarer(role, "previews") is not None
+    await show(last, None)
 
 
 def _require_reader(caller: Caller, role: TaskRole) -> None:
@@ -153,20 +145,16 @@ def _require_reader(caller: Caller, role: TaskRole) -> None:
         raise unsupported("image", f"stage '{stage}' does not have it in its message_parts")
 
 
-def _take_format(fields: BodyFields, role: TaskRole) -> str:
-    """The one that the pictures must turn out to have."""
-    if declarer(role, "output_format"):
-        return ""
-    if _sets_previews_apart(role):  # Known now, and not only after all the steps.
-        return fields.choice("output_format", ("png",), "png")
-    return fields.take("output_format", str, "")
+def _take_undeclared(fields: BodyFields, role: TaskRole, name: str, default: Any) -> Any:
+    """A field that a stage declares is left to that stage."""
+    return default if declarer(role, name) else fields.take(name, type(default), default)
 
 
 def _translate_partial_images(fields: BodyFields, role: TaskRole) -> None:
     if not 0 <= (count := fields.take("partial_images", int, 0)) <= _MAX_PARTIAL_IMAGES:
         message = f"'partial_images' must be from 0 to {_MAX_PARTIAL_IMAGES}, got {count}"
         raise ApiError(message, "partial_images")
-    if _sets_previews_apart(role):
+    if declarer(role, "previews"):
         fields.rest.setdefault("previews", count)
     elif count:
         raise unsupported("partial_images", "no stage declares previews")

@@ -23,6 +23,7 @@ PARAMS = SETTINGS | {
     "seed": Param(int, None, "Fixes the noise. By default it is drawn.", minimum=0),
     "n": Param(int, 1, "How many to make. The seed goes up by one.", minimum=1, maximum=10),
     "previews": Param(int, 0, "How many previews of each to send.", minimum=0, maximum=50),
+    "output_format": Param(str, None, "Of pictures and previews.", choices=("png",)),
     "fps": Param(int, None, "A clip's frames a second.", minimum=1, maximum=120),
 }
 LIMITS = {"max_pixels": Param(int, None, "The most in a picture, or in a clip.", minimum=1)}
@@ -49,6 +50,7 @@ async def orders(request: Request) -> AsyncIterator[Order]:
         if not question["content"].strip():
             raise invalid("the prompt is empty", "text")
         params = {name: value for name, value in request.params.items() if value is not None}
+        params.pop("output_format", None)  # Declared, so that another is refused before the steps.
         texts = {"text": question["content"], "negative_prompt": params.get("negative_prompt", "")}
         for name, text in texts.items():
             if len(text) > _MAX_CHARACTERS:

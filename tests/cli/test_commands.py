@@ -43,6 +43,15 @@ def test_run_mentions_data_that_it_did_not_show(key, mentioned):
     assert results.notes() == ["a also sent data; --json shows it"] * mentioned
 
 
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_run_says_that_an_output_was_cut(reason):
+    results = Results(None)
+    for chunk in (Chunk(finish_reason=reason, source="a"), Chunk(segment_end=True, source="a")):
+        results.add(chunk)
+    note = "a was cut short at a limit, so its output is not whole"
+    assert results.notes() == [note] * (reason == "length")
+
+
 def test_serve_status_run_and_stop(pipeline):
     address, http = free_address(), free_address()
     with (

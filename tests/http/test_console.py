@@ -122,6 +122,29 @@ def test_failures_and_other_tasks(page):
     expect(ask(page, "a b").locator(".replay")).to_have_text("Replay 1.0 s")
 
 
+def test_an_output_that_reached_a_limit_does_not_look_whole(page):
+    turn = ask(page, "it is cut here", "cut short")
+    expect(turn.locator(".error")).to_contain_text("The output of say reached a limit")
+    expect(turn.locator(".status")).to_contain_text("cut short")
+    ask(page, "it is whole")
+
+
+def test_steps_and_a_preview_give_way_to_the_results(browser, tmp_path):
+    stage = {"uses": "http_stages:sketch", "output": "image", "params": {"seed": 5, "n": 2}}
+    with launch(write_pipeline(tmp_path, {"draw": stage})) as mesh, browser.new_page() as page:
+        page.goto(f"http://{address_of(mesh)}/")
+        expect(page.locator("#health")).to_have_text("ready")
+        output = ask(page, "steps").locator(".output")
+        expect(output).to_have_text("draw")
+        expect(output.locator("img")).to_have_count(2)
+        expect(output.locator("img").last).to_have_js_property("naturalWidth", 6)
+        turn = ask(page, "steps forever", outcome=None)
+        expect(turn.locator(".progress")).to_have_text("step 2 of 2")
+        expect(turn.locator(".progress img")).to_have_js_property("naturalWidth", 2)
+        expect(turn.locator(".data, .image")).to_have_count(0)
+        page.click("#stop")
+
+
 def test_a_token_is_asked_for_and_a_lost_stage_is_shown(browser, tmp_path):
     address = free_address()
     flags = (*shouting(tmp_path), "--listen", address, "--http", "127.0.0.1:0")

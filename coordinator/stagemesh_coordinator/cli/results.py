@@ -13,8 +13,8 @@ from typing import Any
 from stagemesh.chunk import Chunk
 from stagemesh.media import Audio
 from stagemesh.v1.mesh_pb2 import StageSummary, Summary
-from stagemesh_coordinator.cli.progress import steps_of
 from stagemesh_coordinator.cli.table import table
+from stagemesh_coordinator.tasks.progress import steps_of
 
 _BAR_WIDTH = 30
 _USUAL = {"prompt_tokens", "progress", "preview"}

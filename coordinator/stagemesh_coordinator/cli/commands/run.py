@@ -11,8 +11,9 @@ from pathlib import Path
 
 from stagemesh_coordinator.cli import sending
 from stagemesh_coordinator.cli.options import UsageError
-from stagemesh_coordinator.cli.progress import ProgressLine, steps_of
+from stagemesh_coordinator.cli.progress import ProgressLine
 from stagemesh_coordinator.cli.results import Results, timeline
+from stagemesh_coordinator.tasks.progress import steps_of
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

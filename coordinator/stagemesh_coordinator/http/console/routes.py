@@ -25,6 +25,7 @@ from stagemesh_coordinator.tasks.exchange import Exchange, as_inputs
 from stagemesh_coordinator.tasks.fields import BodyFields
 from stagemesh_coordinator.tasks.gateway import Gateway
 from stagemesh_coordinator.tasks.options import Params
+from stagemesh_coordinator.tasks.progress import steps_of
 from stagemesh_coordinator.tasks.roles import Roles
 from stagemesh_coordinator.tasks.sound import mono
 
@@ -135,6 +136,14 @@ def _shown(chunk: Chunk) -> dict[str, Any]:
             shown[name] = f"data:{kind};base64,{base64.b64encode(file.data).decode()}"
     if isinstance(chunk.data.get("reasoning"), str):
         shown["reasoning"] = chunk.data.pop("reasoning")
+    if steps := steps_of(chunk):
+        shown["progress"] = "step {} of {}".format(*steps)
+        del chunk.data["progress"]
+        if isinstance(chunk.data.get("preview"), bytes):
+            png = base64.b64encode(chunk.data.pop("preview")).decode()
+            shown["preview"] = f"data:image/png;base64,{png}"
+    if chunk.finish_reason == "length":
+        shown["cut"] = True
     if chunk.data:
         shown["data"] = f"{chunk.data!r:.2000}"
     return shown

@@ -8,6 +8,7 @@ export class Turn {
   #blocks = new Map();
   #arrivals = new Map();
   #summaries = [];
+  #cut = new Set();
   #total = 0;
   #sounds = [];
   #pieces = [];
@@ -32,8 +33,8 @@ export class Turn {
       this.#summaries = event.summaries;
       return;
     }
-    const { source, part, text, reasoning, audio, image, video, data } = event;
-    if (text || reasoning || audio || image || video || data) {
+    const { source, part, text, reasoning, audio, image, video, data, progress, preview, cut } = event;
+    if (text || reasoning || audio || image || video || data || progress) {
       if (!this.#arrivals.has(source)) this.#arrivals.set(source, []);
       this.#arrivals.get(source).push(event.at);
     }
@@ -45,8 +46,13 @@ export class Turn {
       if (part) this.answer += text;
     }
     if (data && !part) this.#block(source, "data").append(`${data}\n`);
+    if (cut) this.#cut.add(source);
+    if (progress) this.#showProgress(source, progress, preview);
     for (const [kind, url] of Object.entries({ image, video })) {
-      if (url) this.#block(source, kind).replaceChildren(shown({ kind, url }, `From ${source}`, true));
+      if (!url) continue;
+      // A result that had steps is one of several. Any other takes the place of its draft.
+      const hadSteps = this.#dropBlock(source, "progress"), block = this.#block(source, kind);
+      block[hadSteps ? "append" : "replaceChildren"](shown({ kind, url }, `From ${source}`, true));
     }
     if (audio) {
       this.#sounds.push(this.player.decode(audio));
@@ -82,6 +88,10 @@ export class Turn {
   }
 
   end(outcome, message) {
+    if (outcome === "done" && this.#cut.size) {
+      outcome = "cut short";
+      message = `The output of ${[...this.#cut].join(" and ")} reached a limit, and is not whole.`;
+    }
     this.node.dataset.outcome = outcome;
     if (message) this.output.append(element("p", "error", message));
     const notes = [outcome === "done" ? `done in ${duration(this.#total)}` : outcome];
@@ -102,6 +112,20 @@ export class Turn {
   #draw() {
     this.#frame = 0;
     drawWaterfall(this.waterfall, this.#arrivals, this.#summaries, this.#total);
+  }
+
+  #showProgress(source, progress, preview) {
+    const block = this.#block(source, "progress");
+    const picture = preview ? shown({ kind: "image", url: preview }, "A preview") : block.querySelector("img");
+    block.replaceChildren(progress, picture ?? "");
+  }
+
+  // With its label. Says whether there was one.
+  #dropBlock(source, kind) {
+    const key = `${kind} ${source}`, block = this.#blocks.get(key);
+    block?.previousSibling.remove();
+    block?.remove();
+    return this.#blocks.delete(key);
   }
 
   #block(source, kind) {

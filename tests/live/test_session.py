@@ -191,6 +191,16 @@ async def test_a_question_is_not_blamed_for_a_dead_replica():
         assert call.stages.prompts[-1] == ["user: y", "user: z"]
 
 
+@pytest.mark.parametrize("param", ["voice", "language", "instructions"])
+@on_fake_clock
+async def test_a_question_is_not_blamed_for_a_refused_voice(param):
+    async with calling() as call:
+        call.stages.errors["prompt"] = [ApiError("no", param), ApiError("no", param)]
+        for text in "xyz":
+            await call.type(text)
+        assert call.stages.prompts[-1] == ["user: x", "user: y", "user: z"]
+
+
 @on_fake_clock
 async def test_a_bad_picture_anywhere_in_the_history_costs_only_itself():
     async with calling() as call:

@@ -18,6 +18,8 @@ from stagemesh_coordinator.tasks.message import Message
 _TOO_LONG = "but the context "
 # The statuses with which a stage may refuse, or fail on, something in a prompt.
 _OF_THE_PROMPT = (400, 500)
+# A voice that is missing or refused is no reason to drop what the caller said.
+_OF_THE_VOICE = (*VOICE_PARAMS, "instructions", "language")
 # The room that is kept for the next question and its answer, up to a quarter of the context.
 _SPARE_TOKENS = 2048
 # A chat template needs some message to answer.
@@ -99,8 +101,7 @@ class Prompting:
 
 
 def _may_be_of_the_prompt(error: ApiError) -> bool:
-    """A voice that is missing or refused is no reason to drop what the caller said."""
-    return error.status in _OF_THE_PROMPT and error.param not in VOICE_PARAMS
+    return error.status in _OF_THE_PROMPT and error.param not in _OF_THE_VOICE
 
 
 def _oldest(items: list[Item], kept_share: float) -> list[Item]:

@@ -237,6 +237,18 @@ def test_text_in_pieces_has_the_tokens_of_the_whole_and_no_control_token(tokeniz
     assert script.release(2) + script.release(1) + script.release(np.inf) == text
 
 
+def test_text_settles_at_a_space_or_a_mark_that_comes_in_the_next_piece(tokenizer):
+    async def rest():
+        for piece in ("h", "", "e", " ", "天", "空", "\u3002", "a"):
+            yield Chunk(text=piece)
+
+    async def read():
+        return [tokenizer.decode(chunk.token_ids) async for chunk in script.following()]
+
+    script = Script(tokenizer, 1000, Chunk(text="T"), rest())
+    assert asyncio.run(read()) == ["The", " 天空", "\u3002a"]
+
+
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
@@ -291,7 +303,8 @@ def test_what_a_checkpoint_cannot_do_is_refused(talkers, model, params, param):
 @pytest.mark.parametrize("layout", ["whole", "streaming"])
 @pytest.mark.parametrize("texts", [["1" * 700], ["1" * 10**6], ["1 " * 50] * 9])
 def test_a_text_that_the_context_could_not_speak_is_refused(talkers, texts, layout):
-    error = refusal(talkers["preset"], [Chunk(text=each) for each in texts], layout=layout)
+    inputs = [Chunk(text=each) for each in texts]
+    error = refusal(talkers["preset"], inputs, layout=layout, max_tokens=4)
     assert "at most 682 tokens" in error.message
 
 

@@ -62,6 +62,7 @@ class Script:
             chunk = self._first.pop() if self._first else await anext(self._rest, None)
             if chunk and (chunk.audio or chunk.image or chunk.video or chunk.messages):
                 raise invalid("this stage takes only text; a voice to clone goes in 'ref_audio'")
+            searched = max(0, len(self._unsettled) - 1)
             if chunk:
                 self._unsettled += chunk.text
             if len(self._text) + len(self._unsettled) > self._most * _CHARACTERS_A_TOKEN:
@@ -70,7 +71,7 @@ class Script:
                 await self._settle(len(self._unsettled))
                 self.is_whole = True
             # All at once costs less, for a reader that waits for all of it.
-            elif enough < math.inf and (settled := _SETTLED.match(self._unsettled)):
+            elif enough < math.inf and (settled := _SETTLED.match(self._unsettled, searched)):
                 await self._settle(settled.end())
 
     async def following(self) -> AsyncIterator[Chunk]:

@@ -41,6 +41,7 @@ def checkpoint(folder, name="WanPipeline"):
         ("QwenImageEditPlusPipeline", "diffusion"),
         ("WanPipeline", "diffusion-video"),
         ("StableDiffusionXLPipeline", "diffusion-whole"),
+        ("Kandinsky5T2VPipeline", "diffusion-whole-video"),
         ("CogVideoXPipeline", "diffusion-whole-video"),
         ("WanImageToVideoPipeline", "diffusion-whole-video"),
     ],

@@ -149,7 +149,7 @@ def flux2_klein(is_distilled=True):
     )
 
 
-def wan(transformers_count=1):
+def wan(transformers_count=1, is_5b=False):
     letters = ["<pad>", "</s>", "<unk>", "▁", *map(chr, range(33, 127))]
     tokenizer = Tokenizer(models.Unigram([(each, -1.0) for each in letters], 2))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -162,17 +162,20 @@ def wan(transformers_count=1):
         diffusers.WanTransformer3DModel(**sizes, in_channels=4, out_channels=4, text_dim=16)
         for _ in range(transformers_count)
     ]
+    patched = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+    more = patched | {"is_residual": True} if is_5b else {}
     return diffusers.WanPipeline(
         transformers.PreTrainedTokenizerFast(
             tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
         ),
         transformers.UMT5EncoderModel(config),
-        causal_vae(diffusers.AutoencoderKLWan, dim_mult=[1, 1, 1, 1]),
+        causal_vae(diffusers.AutoencoderKLWan, dim_mult=[1, 1, 1, 1], **more),
         diffusers.UniPCMultistepScheduler(
             prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
         ),
         *denoisers,
         boundary_ratio=0.8 if transformers_count == 2 else None,
+        expand_timesteps=is_5b,
     )
 
 
@@ -218,6 +221,7 @@ PIPELINES = {
     "flux2-klein-base": partial(flux2_klein, False),
     "wan": wan,
     "wan-2.2": partial(wan, 2),
+    "wan-2.2-5b": partial(wan, is_5b=True),
     "stable-diffusion": stable_diffusion,
     "stable-diffusion-inpaint": partial(stable_diffusion, diffusers.StableDiffusionInpaintPipeline),
 }

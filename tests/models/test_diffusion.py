@@ -62,7 +62,11 @@ CASES = [
     ("flux2-klein", [], {}),
     ("flux2-klein-base", [TALL], {}),
 ]
-CLIPS = [("wan", NEGATIVE), ("wan-2.2", {"guidance_scale_2": 2.0, "num_inference_steps": 4})]
+CLIPS = [
+    ("wan", NEGATIVE),
+    ("wan-2.2", {"guidance_scale_2": 2.0, "num_inference_steps": 4}),
+    ("wan-2.2-5b", {}),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -286,6 +290,7 @@ def test_a_run_frees_its_tensors_without_the_collector(ending):
         ("flux2", [file_of(WIDE)[:-300]], {}, "image", "cut short"),
         ("flux2-klein", [], {"guidance_scale": 4}, "guidance_scale", "distilled"),
         ("wan", [], {"num_frames": 8}, "num_frames", "multiple of 4, plus 1, such as 5"),
+        ("wan-2.2-5b", [], {"width": 80}, "width", "multiple of 32"),
         ("wan", [], {"guidance_scale_2": 3}, "guidance_scale_2", "one transformer"),
         ("wan", [], {"width": 1920, "height": 1088}, "width", "in 81 frames is over"),
     ],
@@ -518,6 +523,7 @@ def test_one_stage_makes_clips_and_paints_inside_a_mask():
     assert same(pictures(through([stage], PROMPT, [WIDE], mask=file_of(mask))), [wanted])
     for bad in (None, opaque, file_of(mask.resize((64, 64))), b"junk"):
         assert refusal([stage], PROMPT, [WIDE], mask=bad).param == "mask"
+    assert refusal([stage], PROMPT, [WIDE], mask=file_of(mask), strength=0.3).param == "strength"
     stage._max_pixels = 96 * 64
     unsized = refusal([stage], PROMPT, [WIDE], mask=file_of(mask), **NO_SIZE)
     assert "100x70 is over the limit" in unsized.message

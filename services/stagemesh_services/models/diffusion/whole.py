@@ -83,6 +83,13 @@ class Whole:
         scale = "true_cfg_scale" if "true_cfg_scale" in takes else "guidance_scale"
         if isinstance(value := self._value(params, scale), int | float) and value <= 1:
             orders.refuse_unread(params, ["negative_prompt"], f"it needs a `{scale}` above 1")
+        strength, steps = (
+            self._value(params, each) for each in ("strength", "num_inference_steps")
+        )
+        if strength is not None and steps and strength * steps < 1:
+            raise invalid(
+                f"a 'strength' of {strength} leaves none of the {steps} steps", "strength"
+            )
         least = bool(_NEEDS_A_PICTURE.search(self._name))
         orders.check_image_count(len(order.images), least, "image" in takes)
         if "mask_image" in takes and "mask" not in params:

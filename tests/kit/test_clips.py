@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import struct
 from fractions import Fraction
 
 import av
@@ -89,6 +90,58 @@ def test_frames_that_an_edit_trims_are_not_shown():
     assert seen(filmed(output_ts_offset="-0.5")) == list(range(5, 30))
 
 
+def edited(file, *spans):
+    """Shows only those spans of frames, as QuickTime saves an MP4 with parts removed or moved."""
+    data = bytearray(file.data)
+    at = data.rfind(b"elst") - 4
+    size, _, _, _, length, delay = struct.unpack_from(">I4sIIII", data, at)
+    with av.open(io.BytesIO(file.data)) as opened:
+        count, ticks = opened.streams[0].frames, opened.streams[0].duration
+    entries = b"".join(
+        struct.pack(">III", len(s) * length // count, delay + s[0] * ticks // count, 1 << 16)
+        for s in spans
+    )
+    data[at + 12 : at + size] = len(spans).to_bytes(4) + entries
+    for name in (b"elst", b"edts", b"trak", b"moov"):
+        box = slice(start := data.rfind(name, 0, at + 8) - 4, start + 4)
+        data[box] = (int.from_bytes(data[box]) + 16 + len(entries) - size).to_bytes(4)
+    return Video(bytes(data))
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        (range(5), range(45, 55)),
+        (range(5), range(20, 25)),
+        (range(40, 45), range(10, 15)),
+        (range(3, 8), range(25, 35), range(50, 55)),
+    ],
+)
+def test_an_edit_that_removes_or_moves_parts_gives_the_frames_that_are_left(spans):
+    file = edited(filmed(60, settings={"g": "30", "sc_threshold": "0", "bf": "0"}), *spans)
+    wanted = [number for span in spans for number in span]
+    assert seen(file) == wanted
+    assert seen(file, [1, 7, len(wanted) - 1]) == [wanted[1], wanted[7], wanted[-1]]
+
+
+def test_a_last_frame_is_seen_however_briefly_it_is_shown():
+    file = filmed(4, "webm", rate=200, times=[0, 0.1, 0.2, 2.005])
+    assert seen(file)[-2:] == [2, 3]
+
+
+def test_a_fragmented_file_may_have_chapters():
+    data = io.BytesIO()
+    options = {"movflags": "frag_keyframe+delay_moov"}
+    with av.open(io.BytesIO(filmed(3).data)) as source, av.open(data, "w", "mp4", options) as file:
+        stream = file.add_stream_from_template(source.streams[0])
+        chapter = {"id": 1, "start": 0, "end": 1, "time_base": Fraction(1, 10)}
+        file.set_chapters([chapter | {"metadata": {"title": "Start"}}])
+        for packet in filter(lambda each: each.size, source.demux()):
+            packet.stream = stream
+            file.mux(packet)
+    assert seen(Video(data.getvalue())) == [0, 1, 2]
+
+
 def test_one_frame_is_a_clip():
     assert seen(filmed([numbered(9)])) == [9]
 
@@ -168,6 +221,13 @@ def test_a_cut_between_frames_is_refused_where_the_file_shows_it(kind):
     assert "damaged or cut short" in refusal(file.data[: sum(packets_of(file)[-2])])
 
 
+def test_a_transport_stream_that_is_cut_between_packets_is_refused_whichever_frames_are_wanted():
+    file = filmed(noise(30), **FILES["transport stream"])
+    at, size = packets_of(file)[-2]
+    with pytest.raises(MeshError, match="damaged or cut short"):
+        seen(Video(file.data[: (at + size // 2) // 188 * 188]), [0])
+
+
 @pytest.mark.parametrize("kind", ["mp4", "fragmented mp4", "live webm", "mkv", "transport stream"])
 def test_a_hole_or_a_second_file_is_refused(kind):
     data = filmed(noise(30), **FILES[kind]).data
@@ -231,6 +291,12 @@ def test_frames_are_encoded_in_groups_and_in_order():
 
     work = Clip(filmed()).encode(range(30), lambda *pair: list(map(number_of, pair)), encode, 2)
     assert asyncio.run(work) == [[n, n + 1] for n in range(0, 30, 2)]
+
+
+@pytest.mark.parametrize("numbers", [[0, 1, 2], [5, 4], [-1, 0]])
+def test_numbers_that_fall_or_leave_a_group_short_are_the_stages_mistake(numbers):
+    with pytest.raises(ValueError, match="frames"):
+        asyncio.run(Clip(filmed(6)).encode(numbers, lambda *pair: 0, asyncio.sleep, 2))
 
 
 @pytest.mark.parametrize("end", [asyncio.CancelledError, ZeroDivisionError])

@@ -28,15 +28,19 @@ _SLACK_SECONDS = 1.0
 
 
 class Footage(NamedTuple):
-    # The timestamps of the frames in the order shown, and of the key frames.
+    # Of the frames in the order shown: their timestamps, and the numbers of their packets.
     stamps: NDArray[np.int64]
-    keys: NDArray[np.int64]
+    packets: NDArray[np.intp]
+    # For each packet, the number of the key frame's from which it is decoded, or -1.
+    keys: NDArray[np.intp]
     # False where the file has only the order of decoding, so that frames must be counted.
     is_stamped: bool
     # From the clip's start, when each frame appears, and then when the last one ends.
     times: NDArray[np.float64]
     stated_rates: list[float]
     has_sound: bool
+    # True where only decoding shows that the last frame is cut.
+    is_open_ended: bool
 
 
 def damaged(how: str) -> MeshError:
@@ -115,19 +119,29 @@ def survey(data: bytes) -> Footage:
             raise damaged(f"it holds {end:.1f} of the {stated:.1f} seconds that it states")
         rates = [float(each) for each in (stream.average_rate, stream.guessed_rate) if each]
 
-    stamps, lengths, is_key, is_shown = np.array(sorted(frames), np.int64).reshape(-1, 4).T
-    keys = stamps[is_key == 1]
-    if not len(keys) or (keys[0] - stamps[0]) * unit > _MOST_LEAD_SECONDS:
+    stamps, lengths, is_key, is_shown = np.array(frames, np.int64).reshape(-1, 4).T
+    first, keys = stamps[is_key == 1][:1], _keys(stamps, is_key)
+    if not len(first) or ((first - stamps[keys < 0]) * unit > _MOST_LEAD_SECONDS).any():
         raise damaged("it does not begin with a whole frame")
-    if not len(stamps := stamps[(is_shown == 1) & (stamps >= keys[0])]):
+    packets = np.flatnonzero((is_shown == 1) & (keys >= 0))
+    packets = packets[stamps[packets].argsort(kind="stable")]
+    if not len(stamps := stamps[packets]):
         raise invalid("the video has no frames", "video")
     times = (stamps - stamps[0]) * unit
     usual = float(np.median(np.diff(times))) if len(times) > 1 else 1 / (rates or [1])[0]
-    times = np.append(times, times[-1] + (lengths[is_shown == 1][-1] * unit or usual))
+    times = np.append(times, times[-1] + (lengths[packets[-1]] * unit or usual))
     if has_sound and (lead := stamps[0] * unit - origin) > _SAME_START_SECONDS:
         times[1:] += lead
     _check_length(times[-1], len(stamps))
-    return Footage(stamps, keys, is_stamped, times, rates, has_sound)
+    return Footage(stamps, packets, keys, is_stamped, times, rates, has_sound, kind == "mpegts")
+
+
+def _keys(stamps: NDArray[np.int64], is_key: NDArray[np.int64]) -> NDArray[np.intp]:
+    """By the order of decoding: what an edit hides has stamps among those of other frames."""
+    keys = np.maximum.accumulate(np.where(is_key, np.arange(len(stamps)), -1))
+    # A frame that is shown before its key frame also leans on the run before.
+    is_leading = (keys >= 0) & (stamps < stamps[keys])
+    return np.where(is_leading, np.append(-1, keys)[keys], keys)
 
 
 def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float, int, bool]:
@@ -156,6 +170,8 @@ def _packets(file: Any, stream: Any, is_stamped: bool) -> tuple[list[Any], float
             latest = stamp
         frames.append((stamp, length, packet.is_keyframe, not packet.is_discard))
         _check_length((stamp - max(frames[0][0], 0)) * unit, len(frames))
+    chapters = (each for each in file.streams if each.discard == each.discard.all)
+    carried += sum(entry.size for each in chapters for entry in each.index_entries)
     return frames, end, carried, has_sound
 
 

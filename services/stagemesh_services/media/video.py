@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
@@ -70,6 +71,8 @@ class Clip:
 
         `prepare` runs on the decoder's thread. A cancel or an error stops all of it.
         """
+        if len(numbers) % group:
+            raise ValueError(f"{len(numbers)} frames do not make groups of {group}")
         loop, tasks = asyncio.get_running_loop(), list[asyncio.Task[Encoded]]()
         stop, places = threading.Event(), threading.Semaphore(_MOST_AHEAD)
 
@@ -102,7 +105,13 @@ class Clip:
     def _pictures(
         self, numbers: Sequence[int], stop: threading.Event
     ) -> Generator[PIL.Image.Image, None, None]:
-        left = deque(self._shown[list(numbers)].tolist())
+        if (np.diff([0, *numbers]) < 0).any():
+            raise ValueError("the numbers of frames must start at 0 or more, and not fall")
+        if self._footage.is_open_ended:
+            list(self._find(deque([len(self._footage.stamps) - 1]), stop))
+        yield from self._find(deque(self._shown[list(numbers)].tolist()), stop)
+
+    def _find(self, left: deque[int], stop: threading.Event) -> Iterator[PIL.Image.Image]:
         if self._footage.is_stamped:
             self._check_work(left, skips=True)
             # Not every frame that is marked as a key can be decoded from. Damage fails twice.
@@ -113,16 +122,12 @@ class Clip:
             yield from self._read(left, stop, skips=False)
 
     def _check_work(self, wanted: Sequence[int], skips: bool) -> None:
-        ends = np.array(wanted, np.int64) + 1
+        packets = np.sort(self._footage.packets[list(wanted)])
+        ends = packets + 1
         starts = np.append(0, ends[:-1])
         if skips:
-            starts = np.maximum(starts, self._footage.stamps.searchsorted(self._key(ends - 1)))
+            starts = np.maximum(starts, self._footage.keys[packets])
         _check_decoded(int((ends - starts).sum()) * self.size[0] * self.size[1])
-
-    def _key(self, at: Any) -> Any:
-        """The stamp of the key frame from which the file's frame `at` is decoded."""
-        keys = self._footage.keys
-        return keys[keys.searchsorted(self._footage.stamps[at], "right") - 1]
 
     def _read(
         self, left: deque[int], stop: threading.Event, skips: bool
@@ -151,13 +156,13 @@ class Clip:
         self, file: Any, stream: Any, wanted: Callable[[], int], stop: threading.Event
     ) -> Iterator[Any]:
         """The stream's frames, less those before the key frame of the next that is `wanted`."""
-        has_skipped = False
-        for packet in file.demux(stream):
+        footage, has_skipped = self._footage, False
+        # An empty packet would end the decoder's stream.
+        packets = (each for each in file.demux(stream) if each.size)
+        for packet, key in zip(packets, footage.keys, strict=False):
             if stop.is_set():
                 return
-            if not packet.size:  # It would end the decoder's stream.
-                continue
-            if (packet.pts if self._footage.is_stamped else packet.dts) < self._key(wanted()):
+            if key < footage.keys[footage.packets[wanted()]]:
                 has_skipped = True
                 continue
             if has_skipped and packet.is_keyframe:
@@ -190,5 +195,7 @@ def _steady(footage: Footage) -> tuple[float, NDArray[np.intp]]:
         if np.abs(times * rate - np.arange(count + 1)).max() < 0.5:
             return rate, np.arange(count)
     rate = max(mean, _USUAL_RATE)
-    ticks = np.arange(max(1, round(times[-1] * rate))) / rate
+    # However briefly the last frame is shown, it tells how a screen's recording ends.
+    reaching_last = math.ceil((times[-2] - _ROUNDING_SECONDS / 2) * rate) + 1
+    ticks = np.arange(max(1, reaching_last, round(times[-1] * rate))) / rate
     return rate, times[:-1].searchsorted(ticks + _ROUNDING_SECONDS, "right") - 1

@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 from clips import filmed, numbered, video_url
 from http_kit import address_of, chromium, console, openai_client, user
-from meshes import cli, write_pipeline
+from meshes import background, cli, failure, free_address, serving, write_pipeline
+from released import released_env
 from stagemesh import Chunk, MeshError, Video, launch
 from stagemesh_services.kit import Clip
 
@@ -111,6 +112,21 @@ def test_a_pipeline_that_takes_none_refuses_it_in_any_turn(tmp_path, only):
         for chunk in (Chunk(text="a", video=CLIP), in_message):
             with pytest.raises(MeshError, match=r"(no|got) video"):
                 list(mesh.generate([chunk]))
+
+
+@pytest.mark.slow
+def test_a_worker_of_the_release_is_not_sent_one_that_it_would_miss(tmp_path):
+    (tmp_path / "old.py").write_text("async def echo(r):\n    async for c in r.inputs: yield c\n")
+    address = free_address()
+    stages = {"stage": {"uses": "old:echo", "output": "text", "address": address}}
+    path = write_pipeline(tmp_path, stages)
+    with (
+        background("stage", path, "stage", "--listen", address, env=released_env()),
+        serving(path, command="coordinator") as (_, mesh),
+    ):
+        error = failure(mesh.generate([Chunk(text="a", video=CLIP)]))
+        assert (error.code.name, error.param) == ("FAILED_PRECONDITION", "video")
+        assert [each.text for each in mesh.generate("a")] == ["a"]
 
 
 def test_the_command_sends_one_and_saves_one(replaying, tmp_path):

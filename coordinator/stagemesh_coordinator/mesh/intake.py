@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from itertools import islice
 
+from grpc import StatusCode
+
 from stagemesh.chunk import CONTENT_FIELDS
-from stagemesh.errors import exhausted, invalid, unknown_name
+from stagemesh.errors import MeshError, exhausted, invalid, unknown_name
 from stagemesh.limits import MIB
 from stagemesh.pacing import Steps
 from stagemesh.pipeline.spec import Edge
@@ -24,6 +26,8 @@ class Intake:
     def __init__(self, edges: Sequence[Edge], max_request_mb: int) -> None:
         # By stage, once the request has a route.
         self.outbound: dict[str, Outbound] = {}
+        # The stages whose workers are of release 0.1.0, and would not notice a video.
+        self.older: Collection[str] = ()
         self.turns = 0
         self.is_turn_open = True
         self._edges = edges
@@ -58,6 +62,8 @@ class Intake:
             yield
         if all(edge.only is not None for edge in edges):
             _check_taken(chunk, {field for edge in edges for field in edge.only or ()})
+        if self.older and chunk.HasField("video"):
+            _check_watchers([edge for edge in edges if not to or edge.target in to], self.older)
         self.turns += chunk.segment_end
         self.is_turn_open = not chunk.segment_end
         for edge in edges:
@@ -96,6 +102,13 @@ def _takes_all(only: Collection[str], chunk: Chunk) -> bool:
         name in only or (name == "data" and _keys_taken(only, chunk) == len(chunk.data))
         for name in fields
     )
+
+
+def _check_watchers(edges: Sequence[Edge], older: Collection[str]) -> None:
+    for edge in edges:
+        if edge.target in older and (edge.only is None or "video" in edge.only):
+            message = f"stage '{edge.target}' takes no video: its worker is of release 0.1.0"
+            raise MeshError(StatusCode.FAILED_PRECONDITION, message, param="video")
 
 
 def _check_taken(chunk: Chunk, taken: set[str]) -> None:

@@ -109,6 +109,7 @@ class MeshRequest:
         except MeshError as error:
             return self.finish(error)
         self.route = route
+        self.intake.older = [name for name, each in route.items() if not each.status.takes_files]
         self._affinity.update(route)
         self._admitted_at = time.monotonic()
         self._outputs = {name: Inbound(route[name].link, self._key) for name in plan.outputs}

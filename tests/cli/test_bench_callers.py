@@ -150,6 +150,7 @@ def test_live_calls_are_timed_from_the_end_of_speech_and_from_the_decision(tmp_p
         ("--text x --capacity --rate 2", "take no --rate"),
         ("--listeners 2", "callers need --audio or --text"),
         ("--text x --listeners 2 --live", "callers need --audio"),
+        ("--text x --listeners 2 --video pipeline.yaml", "callers send no --video"),
         ("--text x --listeners 2 --seconds nan", "--seconds must be above 0"),
         ("--text x --listeners 2 --picture-share 2", "--picture-share must be from 0 to 1"),
         ("--text x --listeners 2 --question-seconds 3 1", "two rising numbers"),

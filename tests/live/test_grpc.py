@@ -264,6 +264,7 @@ MALFORMED = [
     ({"add": {"item": {"role": "user"}}}, "item.content"),
     (user({"audio": {"pcm": b"00"}}), "item.content[0]"),
     (user({"image": {"data": b"0"}}, role="system"), "item.content[0]"),
+    (user({"video": {"data": b"0"}}), "item.content"),
     (user(call_id="a"), "item.call_id"),
     (user(role="tool", call_id="a"), "item.call_id"),
     (user(role="assistant", call_id="a"), "item.name"),

@@ -99,6 +99,11 @@ def test_events_come_while_the_microphone_is_open(detector):
     asyncio.run(scenario())
 
 
+def test_a_video_is_refused(detector):
+    with pytest.raises(MeshError, match="takes no video"):
+        run(detector, [Chunk(video=b"0")])
+
+
 def test_a_file_is_heard_and_text_is_not(detector):
     file = Chunk(audio=Audio.from_file(ROOT / "examples/question.wav"))
     assert pairs(run(detector, [Chunk(text="hi"), file])) == heard(detector, QUESTION)

@@ -345,6 +345,7 @@ def test_decoders_refuse_bad_codes(drawer, speaker):
         (image, Chunk(token_ids=[T] * 4), "from 0 to 8191"),
         (image, Chunk(token_ids=[0] * 65**2), "at most 4096"),
         (image, Chunk(text="a fox"), "only codes"),
+        (image, Chunk(video=b"a fox"), "only codes"),
         (audio, Chunk(token_ids=[-1]), "from 0 to 4095"),
         (audio, Chunk(token_ids=[1], data={"modality": []}), "modality"),
         (audio, Chunk(token_ids=[1], data={"seed": "x"}), "seed"),

@@ -15,7 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from stage_calls import loaded
-from stagemesh import Audio, Chunk, MeshError
+from stagemesh import Audio, Chunk, MeshError, Video
 from stagemesh_services.kit import Checkpoint
 from stagemesh_services.models import whisper
 from stagemesh_services.models.piper import DEFAULT_VOICE, Piper, voice_files
@@ -63,6 +63,14 @@ def spoken(samples):
 
 def text_of(chunks):
     return "".join(chunk.text for chunk in chunks)
+
+
+def test_a_video_is_refused_as_a_chunk_or_a_part(listen, speak):
+    message = {"role": "user", "content": "", "parts": [Video(b"0")]}
+    for stage in (listen, speak):
+        for chunk in (Chunk(text="Hi.", video=Video(b"0")), Chunk(messages=[message])):
+            with pytest.raises(MeshError, match=r"(no|got) video"):
+                run(stage, [chunk])
 
 
 def test_a_long_text_is_spoken_sentence_by_sentence(story):

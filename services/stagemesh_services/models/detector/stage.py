@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from threadpoolctl import threadpool_limits
 
-from stagemesh import Audio, Chunk, Param, Request
+from stagemesh import Audio, Chunk, Param, Request, invalid
 from stagemesh_services import kit
 from stagemesh_services.models.detector.endings import Ending
 from stagemesh_services.models.detector.microphone import Microphone
@@ -68,6 +68,8 @@ class Detector:
 async def _pcm(request: Request) -> AsyncIterator[Audio]:
     """The request's sound, with its files decoded."""
     async for chunk in request.inputs:
+        if chunk.video is not None:
+            raise invalid("this stage takes no video; send the file as audio", "video")
         if chunk.audio and chunk.audio.file:
             decoded = _decoded(chunk.audio)
             while audio := await asyncio.to_thread(next, decoded, None):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from stagemesh import Audio, Batcher, Chunk, Param, Request, invalid
+from stagemesh import Audio, Batcher, Chunk, Param, Request, Video, invalid, parts_of
 from stagemesh_services.kit import Splitter
 from stagemesh_services.models.piper.reading import lone_signs, speakable
 from stagemesh_services.models.piper.voice import (
@@ -57,7 +57,8 @@ class Piper:
         voice, speed = self._voices[request.params["voice"]], request.params["speed"]
         turn = _Turn(self._batcher, voice, speed)
         async for chunk in request.inputs:
-            if chunk.video is not None:
+            parts = [chunk.video, *(part for each in chunk.messages for part in parts_of(each))]
+            if any(isinstance(part, Video) for part in parts):
                 raise invalid("this stage takes text; got video", "video")
             async for sound in turn.say(chunk.text):
                 yield sound

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stagemesh import Audio, Chunk, Param, Request, invalid, unknown_name
+from stagemesh import Audio, Chunk, Param, Request, Video, invalid, parts_of, unknown_name
 from stagemesh_services.kit import Checkpoint, Windows, tokenize
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.hearing import Hearing, Passage
@@ -71,7 +71,8 @@ class Whisper:
     async def __call__(self, request: Request) -> AsyncIterator[Chunk]:
         wishes, turn = await self._wishes(request.params), None
         async for chunk in request.inputs:
-            if chunk.video is not None:
+            parts = [chunk.video, *(part for each in chunk.messages for part in parts_of(each))]
+            if any(isinstance(part, Video) for part in parts):
                 raise invalid("this stage takes no video; send the file as audio", "video")
             turn = turn or _Turn(
                 Windows(RATE, self._network.window_seconds),

@@ -179,7 +179,7 @@ def test_pictures_are_resized_as_the_processor_without_torchvision_does(folder, 
     options = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
     wanted = plain(images=[decode_image(given)], **options)["pixel_values"].view(-1, 3, 2, 256)
     patches, _ = made.senses._eyes.prepare(given, 2048).tensors
-    assert torch.equal(patches.permute(0, 3, 1, 2).float(), wanted)
+    assert torch.equal(patches.permute(0, 3, 1, 2).float(), wanted[:, :, :1])
 
 
 def test_bad_media_among_good_ones_fail_alone(made, reference):

@@ -21,6 +21,8 @@ from stagemesh_services.models.qwen3_omni.prompt import Media, Prepared, grid_pl
 # In patches: 640x480 has 1,200, 800x600 has 1,900, 1024x768 has 3,072 and 1280x720 has 3,520.
 _LENGTHS = (256, 576, 896, 1024, 1216, 1536, 1920, 2432, 3072, 3584, 4096)
 _BUCKETS = (*((1, each) for each in _LENGTHS), (8, 256), (4, 576), (2, 1216))
+# A clip's frames have at most 3,072 patches, and nobody waits for a single pair.
+_CLIP_BUCKETS = ((4, 576), (2, 1216), (1, 1920), (1, 3072))
 
 
 class Eyes:
@@ -39,15 +41,20 @@ class Eyes:
         )
         kernels = kernels_for(f"{__package__}.vision_kernels", self._mean.device)
         self._attend = kernels.attend if kernels else _attend
-        pixels = torch.zeros(1, self.depth, self._patch**2, 3, dtype=torch.uint8)
-        self._encoder = Encoder(
-            self._forward,
-            checkpoint.device,
-            (pixels, torch.zeros(1, 2, 2, dtype=torch.long)),
-            _BUCKETS,
-            rows=lambda patches: patches // self._merge**2,
-            name="vision",
-        )
+        places = torch.zeros(1, 2, 2, dtype=torch.long)
+        # By the frames in a patch, so that a picture is uploaded once, and queues behind no clip.
+        kinds = (1, _BUCKETS, "vision"), (self.depth, _CLIP_BUCKETS, "video")
+        self._encoders = {
+            frames: Encoder(
+                self._forward,
+                checkpoint.device,
+                (torch.zeros(1, frames, self._patch**2, 3, dtype=torch.uint8), places),
+                buckets,
+                rows=lambda patches: patches // self._merge**2,
+                name=name,
+            )
+            for frames, buckets, name in kinds
+        }
 
     def prepare(self, image: Image, room: int) -> Prepared:
         """It blocks."""
@@ -77,12 +84,13 @@ class Eyes:
         square, within = np.indices((height, width, merge, merge)).reshape(2, 2, -1)
         places[:, 0] = (square * merge + within).T
         places[:, 1] = places[-1, 0]
-        tensors = torch.from_numpy(patches).expand(-1, self.depth, -1, -1), torch.from_numpy(places)
+        tensors = torch.from_numpy(patches), torch.from_numpy(places)
         return Prepared(tensors, height * width, grid)
 
     async def levels(self, prepared: Prepared) -> torch.Tensor:
         """`[levels, rows, hidden]`: the rows themselves, and then the deep stack."""
-        return (await self._encoder(*prepared.tensors)).transpose(0, 1)
+        encoder = self._encoders[prepared.tensors[0].shape[1]]
+        return (await encoder(*prepared.tensors)).transpose(0, 1)
 
     async def encode(self, prepared: Prepared, digest: bytes) -> Media:
         levels = await self.levels(prepared)
@@ -122,10 +130,11 @@ class Eyes:
         return torch.stack([tower.merger(hidden), *deep], dim=1).unflatten(0, (batch, -1))
 
     def _embed(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The convolution as a product."""
+        """The convolution as a product. A still picture is each of a patch's frames."""
         conv = self._tower.patch_embed.proj
         values = ((pixels.float() * self._scale - self._mean) / self._deviation).to(conv.weight)
-        return F.linear(values.permute(0, 1, 4, 2, 3).flatten(2), conv.weight.flatten(1), conv.bias)
+        frames = values.permute(0, 1, 4, 2, 3).expand(-1, -1, -1, self.depth, -1)
+        return F.linear(frames.flatten(2), conv.weight.flatten(1), conv.bias)
 
     def _learned_positions(self, place: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
         """The square table, stretched over the picture from corner to corner."""

@@ -40,6 +40,8 @@ from meshes import (
 from realtime_kit import connected, sound_of, text_of
 from stagemesh import Chunk, Client, MeshError
 from stagemesh.limits import MIB
+from stagemesh.v1.stage_pb2 import Open
+from stagemesh_services.worker.params import passed_on
 
 CASCADE = {
     "think": {"uses": "clone_stages:think", "output": "text"},
@@ -120,9 +122,9 @@ def test_a_recording_comes_with_its_request(api):
     in_params = {"params": {"talker": {"ref_audio": data_url(BEN), "ref_text": ""}}}
     assert is_clone(speak(api, "default", **in_params), BEN)
     assert is_clone(chatted(api, "nova", extra_body=in_params), BEN)
-    peers = {"task_type": "Base", "x_vector_only_mode": True, "max_new_tokens": 7}
+    peers = {"task_type": "Base", "x_vector_only_mode": True, "max_new_tokens": 7, "top_k": -1}
     given = speak(api, ref_audio=data_url(ANNA), ref_text="Hello.", **peers)
-    assert is_clone(given, ANNA) and given["max_tokens"] == 7
+    assert is_clone(given, ANNA) and (given["max_tokens"], given["top_k"]) == (7, 0)
 
 
 def test_a_live_call_may_bring_its_recording(mesh):
@@ -267,6 +269,15 @@ def test_a_recording_may_have_ten_mebibytes(api, mesh):
     assert refusal(speak, api, ref_audio=data_url(most + b"0"))[:2] == (413, "ref_audio")
     assert "files in params are over" in failure(generate(mesh, ref_audio=most + b"0")).message
     assert "1048576" in failure(generate(mesh, ref_audio=ANNA, ref_text="a" * MIB)).message
+
+
+def test_a_recording_goes_no_further_than_its_stage():
+    rest = {"vocoder": {"fields": {"gain": {"string_value": "high"}}}}
+    own = {"talker": {"fields": {"ref_audio": {"bytes_value": bytes(MIB)}}}}
+    whole = Open(request_id="a", route=b"b", params=own | rest)
+    onward = Open.FromString(passed_on(whole.SerializeToString(), "talker"))
+    assert onward == Open(request_id="a", route=b"b", params=rest)
+    assert Open.FromString(passed_on(whole.SerializeToString(), "think")) == whole
 
 
 def test_files_that_were_put_there_by_hand(api, folder):

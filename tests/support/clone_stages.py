@@ -14,7 +14,7 @@ from grpc import StatusCode
 from stagemesh import Audio, Chunk, MeshError, Param
 
 _STEP = 64
-_ALWAYS = {"language": Param(str, "auto"), "max_tokens": Param(int, 0)}
+_ALWAYS = {"language": Param(str, "auto"), "max_tokens": Param(int, 0), "top_k": Param(int, 9)}
 
 
 def digest(recording):

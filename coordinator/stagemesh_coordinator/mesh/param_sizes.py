@@ -33,7 +33,7 @@ def checked_size(params: Mapping[str, ValueMap], declared: Declared) -> int:
 
 
 def check_route_takes(route: Mapping[str, Replica], size: int) -> None:
-    """Every stage of a route gets all the params, and an older worker would drop its link."""
+    """Any stage of a route may get all the params, and an older worker would drop its link."""
     if size > _RELEASES_BYTES:
         for name in (name for name, each in route.items() if not each.status.takes_files):
             why = f"its worker is of release 0.1.0, and takes {_RELEASES_BYTES // MIB} MiB of them"

@@ -7,6 +7,7 @@ from typing import Any
 
 from stagemesh.limits import KIB
 from stagemesh.v1.chunk_pb2 import Value
+from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire.values import Decoder
 from stagemesh_services.worker.loading import Code
 
@@ -25,3 +26,12 @@ def read_params(code: Code, given: Mapping[str, Value], most_bytes: int) -> Para
         return code.params(Decoder().fields(given))
 
     return read if most_bytes > _LIGHT_BYTES else read()
+
+
+def passed_on(serialized: bytes, stage: str) -> bytes:
+    """An Open for the next stages. A large one, as with a file, leaves this stage's params here."""
+    if len(serialized) <= _LIGHT_BYTES:
+        return serialized
+    opening = Open.FromString(serialized)
+    opening.params.pop(stage, None)
+    return opening.SerializeToString()

@@ -26,7 +26,7 @@ from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.lane import Lane
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Pipe, Target
-from stagemesh_services.worker.params import Params, read_params
+from stagemesh_services.worker.params import Params, passed_on, read_params
 from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error, stalled
 
 
@@ -72,8 +72,9 @@ class WorkerRequest:
         self._start_task(self.main, params)
         for edge in part.edges_in:
             self._add_source(edge)
+        onward = passed_on(self._opening, self._context.name) if part.consumers else b""
         for consumer in part.consumers:
-            self._add_target(consumer.edge, dial(consumer)).open(self._opening, self._admitted_at)
+            self._add_target(consumer.edge, dial(consumer)).open(onward, self._admitted_at)
         if part.to_client is not None:
             self._add_target(part.to_client, self.coordinator)
             if self.urgency.is_heard:

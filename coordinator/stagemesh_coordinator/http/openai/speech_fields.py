@@ -53,6 +53,8 @@ def speech_params(
         del rest["language"]
     if is_ours("max_new_tokens"):
         rest["max_tokens"], names["max_tokens"] = rest.pop("max_new_tokens"), "max_new_tokens"
+    if rest.get("top_k") == -1:  # Other servers' way to say that there is none.
+        rest["top_k"] = 0
     if is_ours("references") and rest.pop("references"):
         raise unsupported("references", "send one recording as ref_audio, with its ref_text")
     if is_ours("task_type"):

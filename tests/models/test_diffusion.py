@@ -38,7 +38,7 @@ from diffusion_kit import (
 from meshes import eventually
 from stagemesh import Audio, Chunk, MeshError
 from stagemesh.pipeline.load import load_pipeline
-from stagemesh_services.kit import run_stage
+from stagemesh_services.kit import Checkpoint, run_stage
 from stagemesh_services.models.diffusion import results
 from stagemesh_services.models.diffusion.reference import REFERENCE
 from stagemesh_services.models.diffusion.stages import Decoder, Denoiser, Encoder
@@ -476,6 +476,8 @@ def test_a_checkpoint_that_is_not_whole_or_has_code_does_not_load(tmp_path):
     fails(Encoder, "such as text_encoder/model.norm.weight")
     change_json(folder / "text_encoder/config.json", transformers_weights="adapter_model.bin")
     fails(Encoder, "names other weights for its text_encoder")
+    with pytest.raises(MeshError, match="names other weights"):  # as any other family loads
+        Checkpoint(str(folder / "text_encoder"), "cpu", ARGS).load()
     (path,) = folder.glob("vae/*.safetensors")
     path.rename(path.with_suffix(".bin"))
     fails(Decoder, "pickled weights are never loaded")

@@ -157,6 +157,9 @@ class Checkpoint:
         config = options.get("config") or self.config
         if self._dummy:
             return random_model(config, self.dtype, self.device, model_class)
+        if getattr(config, "transformers_weights", None):  # It may name a pickle.
+            cause = f"{self.name} names other weights, in `transformers_weights`"
+            raise invalid(f"{cause}; only .safetensors files of the usual names are loaded")
         model, report = model_class.from_pretrained(
             self.with_weights(),
             dtype=self.dtype,

@@ -89,8 +89,9 @@ def test_a_response_takes_one_and_the_next_still_has_it(mesh):
     create = openai_client(mesh).responses.create
     part = {"type": "input_video", "video_url": video_url(CLIP)["video_url"]["url"]}
     first = create(model="test", input=[{"role": "user", "content": [part]}])
-    second = create(model="test", input="a", previous_response_id=first.id)
-    assert json.loads(second.output_text) == [["video/webm", 0, 11], "a"]
+    options = {"mm_processor_kwargs": {"fps": 0.5}}
+    second = create(model="test", input="a", previous_response_id=first.id, extra_body=options)
+    assert json.loads(second.output_text) == [["video/webm", 0, 11], "a", "video_fps=0.5"]
 
 
 def test_a_link_or_a_cut_clip_is_refused(mesh):

@@ -92,3 +92,11 @@ def read_part(fields: BodyFields, kinds: tuple[str, ...]) -> Part:
     if kind in _SOUNDS:
         return Audio(file=data)
     return Video(data, mime_type) if kind in _CLIPS else Image(data, mime_type)
+
+
+def read_video_options(fields: BodyFields, names: dict[str, str]) -> None:
+    """Where vLLM's clients put them."""
+    given = fields.rest.get("mm_processor_kwargs")
+    for theirs, ours in (("use_audio_in_video", "use_audio_in_video"), ("fps", "video_fps")):
+        if isinstance(given, dict) and given.get(theirs) is not None and ours not in fields.rest:
+            fields.rest[ours], names[ours] = given[theirs], f"mm_processor_kwargs.{theirs}"

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
-from stagemesh_coordinator.http.messages import read_messages
+from stagemesh_coordinator.http.messages import read_messages, read_video_options
 from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, Json, Piece
@@ -36,7 +36,7 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         sound = Sound(format, "audio.format", streamed)
     messages = await gently(lambda: read_messages(fields, gateway.memory), fields.rest)
     names = {"voice": "audio.voice"} if sound else {}
-    _read_video_options(fields, names)
+    read_video_options(fields, names)
     with in_clients_words(names, "messages"):
         params = await gently(lambda: generation_params(fields, exchange.role, names), fields.rest)
     answer = _Answer(exchange, Choices(params, keeps_text=not streamed or bool(sound)), sound)
@@ -75,14 +75,6 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
             await stream.send(event() | {"usage": usage})
         await stream.write(b"data: [DONE]\n\n")
     return stream.response
-
-
-def _read_video_options(fields: BodyFields, names: dict[str, str]) -> None:
-    """Where vLLM's clients put them."""
-    given = fields.rest.get("mm_processor_kwargs")
-    for theirs, ours in (("use_audio_in_video", "use_audio_in_video"), ("fps", "video_fps")):
-        if isinstance(given, dict) and given.get(theirs) is not None and ours not in fields.rest:
-            fields.rest[ours], names[ours] = given[theirs], f"mm_processor_kwargs.{theirs}"
 
 
 def _wants_speech(fields: BodyFields) -> bool:

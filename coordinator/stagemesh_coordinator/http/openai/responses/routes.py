@@ -9,6 +9,7 @@ from aiohttp import web
 
 from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
+from stagemesh_coordinator.http.messages import read_video_options
 from stagemesh_coordinator.http.openai.responses import reading
 from stagemesh_coordinator.http.openai.responses.store import Json, Store
 from stagemesh_coordinator.http.openai.responses.writing import Writer
@@ -37,6 +38,7 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         items = reading.read_items(fields, store)
         messages = reading.as_messages(instructions, store.history(previous), items)
         settings = reading.take_settings(fields)
+        read_video_options(fields, names)
         with in_clients_words(names, "input"):
             return items, messages, settings, generation_params(fields, exchange.role, names)
 

@@ -13,7 +13,7 @@ from clips import HEIGHT, WIDTH, filmed, noise, number_of, numbered
 from sounds import recorded
 from stagemesh import MeshError, Video
 from stagemesh_services.kit import Clip
-from stagemesh_services.media import footage, video
+from stagemesh_services.media import footage, upright, video
 
 FRAGMENTS = {"live": True, "movflags": "frag_keyframe+empty_moov"}
 SHORT_RUNS = {"g": "8", "sc_threshold": "0"}
@@ -150,11 +150,11 @@ def test_one_frame_is_a_clip():
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_a_phones_rotation_is_applied(format, turns, mirrored):
-    upright = numbered(5)
-    stored = np.rot90(upright[:, ::-1] if mirrored else upright, -turns).copy()
+    wanted = numbered(5)
+    stored = np.rot90(wanted[:, ::-1] if mirrored else wanted, -turns).copy()
     file = filmed([stored], format, adjust=lambda s: s.set_display_rotation(90 * turns, mirrored))
     [picture] = Clip(file).frames([0])
-    assert np.abs(np.asarray(picture, int) - upright).mean() < 6
+    assert np.abs(np.asarray(picture, int) - wanted).mean() < 6
 
 
 def test_pixels_that_are_not_square_are_stretched_and_then_turned():
@@ -187,6 +187,9 @@ def test_a_phones_high_range_is_mapped_to_the_usual_one():
     # In HLG, white paper is at three quarters of the range.
     [picture] = Clip(filmed([np.full((64, 64, 3), 191, np.uint8)], adjust=adjust)).frames([0])
     assert min(picture.getpixel((9, 9))) > 205
+    [converter] = upright._spare
+    [picture] = Clip(filmed([np.zeros((64, 64, 3), np.uint8)], adjust=adjust)).frames([0])
+    assert max(picture.getpixel((9, 9))) < 9 and list(upright._spare) == [converter]
 
 
 def test_a_size_that_changes_is_fitted_into_the_first():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from stagemesh_services.media.footage import check_pixels, damaged
 
 # FFmpeg's numbers for PQ and HLG, which look washed out if taken as they are, and for BT.709.
 _HIGH_RANGE, _USUAL = (16, 18), 1
+# The last converter that mapped them. Its table takes seconds to make, and may fit the next clip.
+_spare = deque[Any](maxlen=1)
 
 
 class Screen:
@@ -25,12 +29,26 @@ class Screen:
         self._colours = (codec.colorspace, codec.color_range) if codec.name == "vp8" else None
         if (first := next(frames, None)) is None:
             raise damaged("none of its frames can be read")
-        self._turns = _turns(first)
+        self._turns, self._is_high = _turns(first), first.color_trc in _HIGH_RANGE
         width, height = self._square(first)
         self.size = (height, width) if Transpose.TRANSPOSE in self._turns else (width, height)
 
+    @contextmanager
+    def converter(self) -> Iterator[Any]:
+        """PyAV's reformatter, which keeps its tables from frame to frame."""
+        from av.video.reformatter import VideoReformatter
+
+        spare = _spare if self._is_high else deque()
+        try:
+            converter = spare.pop()
+        except IndexError:
+            converter = VideoReformatter()
+        try:
+            yield converter
+        finally:
+            spare.append(converter)
+
     def show(self, frame: Any, converter: Any) -> PIL.Image.Image:
-        """`converter` is PyAV's reformatter, which keeps its tables from frame to frame."""
         if self._colours:
             frame.colorspace, frame.color_range = self._colours
         is_high = frame.color_trc in _HIGH_RANGE

@@ -133,11 +133,8 @@ class Clip:
         self, left: deque[int], stop: threading.Event, skips: bool
     ) -> Iterator[PIL.Image.Image]:
         """Takes from `left` each frame that it gives, by its place among the file's."""
-        from av.video.reformatter import VideoReformatter
-
-        footage, converter = self._footage, VideoReformatter()
-        last, last_at, pixels = None, -1, 0
-        with opened(self._data) as (file, stream):
+        footage, last, last_at, pixels = self._footage, None, -1, 0
+        with opened(self._data) as (file, stream), self._screen.converter() as converter:
             frames = self._decoded(file, stream, lambda: left[0] if skips and left else 0, stop)
             for at, frame in enumerate(frames):
                 _check_decoded(pixels := pixels + frame.width * frame.height)

@@ -165,7 +165,7 @@ def test_dynin():
 
 
 def test_without_the_audio_libraries_wav_still_works(monkeypatch):
-    monkeypatch.setattr(sound, "find_spec", lambda _: None)
+    monkeypatch.setattr(sound, "_HAS_AV", False)
     pieces = [Audio(pcm=b"\x02\0\x04\0" * 100, sample_rate=16000, channels=2)]
     with pytest.raises(ApiError, match=r"stagemesh\[audio\]'`; use wav, pcm"):
         sound.Sound("mp3", "format", True)

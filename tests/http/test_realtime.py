@@ -316,7 +316,7 @@ def test_a_session_that_cannot_answer_refuses_the_fields_of_answers(mesh):
 
 
 def test_sound_that_cannot_be_resampled_fails_its_response(monkeypatch):
-    monkeypatch.setattr(sound, "find_spec", lambda _: None)
+    monkeypatch.setattr(sound, "_HAS_AV", False)
     writer = Writer(Setup("sess", "test", 0, "realtime", Answering(True), None, None, None))
     for event in (
         events.AnswerStarted("resp", Reply()),

@@ -36,6 +36,7 @@ _ENCODERS: dict[str, tuple[str, dict[str, str], str, int]] = {
     "flac": ("flac", {}, "flac", 0),
 }
 _UNKNOWN_SIZE = 0xFFFFFFFF
+_HAS_AV = find_spec("av") is not None
 INSTALL = "`pip install 'stagemesh[audio]'`"
 
 
@@ -43,8 +44,7 @@ class Sound:
     """The results of `add` and `end`, joined, are one mono file."""
 
     def __init__(self, format: str, param: str, streamed: bool, rate: int = RATE) -> None:
-        self._has_av = find_spec("av") is not None
-        usable = [name for name in CONTENT_TYPES if name not in _ENCODERS or self._has_av]
+        usable = [name for name in CONTENT_TYPES if name not in _ENCODERS or _HAS_AV]
         if format not in usable:
             why = f"it needs {INSTALL}" if format in _ENCODERS else "no such encoder"
             raise unsupported(param, f"{format!r:.80}: {why}; use {', '.join(usable)}")
@@ -64,20 +64,30 @@ class Sound:
         return not self._source_rate
 
     async def add(self, pieces: list[Audio]) -> bytes:
-        return await asyncio.to_thread(self._add, pieces) if pieces else b""
+        rates = {self._source_rate or self._rate, *(each.sample_rate for each in pieces)}
+        is_copy = rates == {self._rate} and all(each.channels == 1 for each in pieces)
+        # A trip to a thread costs many times what a copy does.
+        if not pieces or (is_copy and self._format not in _ENCODERS):
+            return self._add(pieces)
+        return await asyncio.to_thread(self._add, pieces)
 
     async def end(self) -> bytes:
-        return await asyncio.to_thread(self._end)
+        if self._format in _ENCODERS or self._resampler:
+            return await asyncio.to_thread(self._end)
+        return self._end()
 
     def _add(self, pieces: list[Audio]) -> bytes:
         for audio in pieces:
-            if not len(samples := mono(audio)):
+            if not _checked(audio).pcm:
                 continue
             if self.is_empty:
                 self._open(audio.sample_rate)
             if audio.sample_rate != self._source_rate:
                 raise ApiError("the stage changed its sample rate within one answer", status=500)
-            self._write(samples)
+            if self._resampler or audio.channels > 1:
+                self._write(mono(audio))
+            else:
+                self._file.write(audio.pcm)
         return self._take() if self.streamed else b""
 
     def _end(self) -> bytes:
@@ -98,7 +108,7 @@ class Sound:
 
     def _open(self, rate: int) -> None:
         self._source_rate = rate
-        if self._has_av:
+        if _HAS_AV and (rate != self._rate or self._format in _ENCODERS):
             self._resampler = import_module("av").AudioResampler("s16", "mono", self._rate)
         elif self._format == "wav":
             self._rate = rate
@@ -138,10 +148,14 @@ class Sound:
         return data
 
 
-def mono(audio: Audio) -> Any:
+def _checked(audio: Audio) -> Audio:
     if audio.file or not audio.sample_rate or len(audio.pcm) % (2 * audio.channels):
         raise ApiError("the stage's audio is not whole frames of PCM with a rate", status=500)
-    samples = audio.samples()
+    return audio
+
+
+def mono(audio: Audio) -> Any:
+    samples = _checked(audio).samples()
     return samples if samples.ndim == 1 else samples.mean(axis=1)
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from sounds import recorded
-from stage_calls import Call, call, loaded, text_of
+from stage_calls import Call, call, ids_of, loaded, text_of
 from stagemesh import Audio, Chunk, MeshError, Video
 from stagemesh_services.kit import Checkpoint, run_stage, tokenize
+from stagemesh_services.models.qwen3_tts import bundle as bundling
+from stagemesh_services.models.qwen3_tts.bundle import Bundle
 from stagemesh_services.models.qwen3_tts.network import checkpoint_of
 from stagemesh_services.models.qwen3_tts.recording import RATE, read_recording
 from stagemesh_services.models.qwen3_tts.script import Script
@@ -203,6 +206,24 @@ def test_an_utterance_that_never_ends_is_cut_and_the_next_turn_is_spoken(talkers
         own = [chunk for chunk in sounds if chunk.turn == turn]
         assert len(samples_of(own)) == 1920 * (75 + 12 * count)
         assert (own[-1].finish_reason, text_of(own)) == ("length", text)
+
+
+def test_frames_leave_together_only_while_their_listener_has_enough(monkeypatch):
+    clock, bundle, sent = [100.0], Bundle(), []
+    monkeypatch.setattr(bundling, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def step(number, may_wait=True):
+        made = Chunk(token_ids=[number], data={"codes": np.full((1, 2), number)})
+        sent.extend(filter(None, [bundle.add(made, may_wait)]))
+
+    for number in range(17):
+        step(number)
+    clock[0] += 1
+    step(17)  # Its listener has 0.2 s left.
+    for number in range(18, 21):
+        step(number, may_wait=number < 20)
+    assert [len(each.token_ids) for each in sent] == [1] * 7 + [8, 3, 1, 2]
+    assert ids_of(sent) == codes_of(sent)[:, 1].tolist() == list(range(21))
 
 
 def test_a_seed_repeats_a_sampled_utterance(talkers):

@@ -13,6 +13,7 @@ import numpy as np
 from stagemesh import Chunk, Request, invalid
 from stagemesh_services.kit import CausalModel, Checkpoint, LanguageModel, MediaCache, run_stage
 from stagemesh_services.models.qwen3_tts import settings
+from stagemesh_services.models.qwen3_tts.bundle import Bundle
 from stagemesh_services.models.qwen3_tts.cloning import Cloner
 from stagemesh_services.models.qwen3_tts.network import checkpoint_of, load_talker
 from stagemesh_services.models.qwen3_tts.plugin import TalkerPlugin
@@ -115,24 +116,25 @@ class Talker:
         if len(voice.frames):
             yield Chunk(data={"context_codes": voice.frames})
         prompt = await self._prompts(voice, script.ids, script.is_whole, streams)
-        rest, frames = None if script.is_whole else script.following(), 0
-        async with aclosing(self._model.generate(request, prompt, rest)) as chunks:
-            async for chunk in chunks:
-                frames += "codes" in chunk.data
-                if chunk.finish_reason == "stop" and streams:
-                    # An end before the end of the text was read has left some of it unsaid.
-                    read = 1 + len(voice.frames) + frames - len(voice.words)
-                    if not script.is_whole or read <= len(script.ids):
-                        chunk.finish_reason = "length"
-                chunk.text = script.release(math.inf if chunk.finish_reason == "stop" else frames)
-                yield chunk
-                if not chunk.finish_reason and frames >= most_frames(len(script.ids), voice):
-                    yield Chunk(finish_reason="length", segment_end=True)
+        rest, frames, bundle = None if script.is_whole else script.following(), 0, Bundle()
+        async with aclosing(self._model.generate(request, prompt, rest)) as steps:
+            async for step in steps:
+                frames += "codes" in step.data
+                if reason := _end_of(step, frames, voice, script, streams):
+                    step.finish_reason, step.segment_end = reason, True
+                if chunk := bundle.add(step, may_wait=script.is_whole and not reason):
+                    chunk.text = script.release(math.inf if reason == "stop" else frames)
+                    yield chunk
+                if reason and script.is_whole:  # Otherwise the rest of the turn has to be read.
                     return
 
 
-def most_frames(tokens: int, voice: Voice) -> int:
-    # The recording's words may take a frame each to be read.
-    return (
-        _SPARE_FRAMES + _MOST_FRAMES_A_TOKEN * tokens + max(0, len(voice.words) - len(voice.frames))
-    )
+def _end_of(step: Chunk, frames: int, voice: Voice, script: Script, streams: bool) -> str:
+    """Why the utterance ends with this step, if it does."""
+    # The recording's words that its own frames have no room for are read first.
+    before = len(voice.words) - len(voice.frames)
+    if step.finish_reason == "stop" and streams:
+        # An end before the end of the text was read has left some of it unsaid.
+        return "stop" if script.is_whole and frames - before >= len(script.ids) else "length"
+    most = _SPARE_FRAMES + _MOST_FRAMES_A_TOKEN * len(script.ids) + max(0, before)
+    return step.finish_reason or ("length" if frames >= most else "")

@@ -13,8 +13,8 @@ from stage_calls import call, loaded
 from stagemesh import Chunk
 from stagemesh_services.engines import cuda_graph
 from stagemesh_services.kit import Checkpoint, run_stage
+from stagemesh_services.kit.codec import snake
 from stagemesh_services.kit.vocoder_passes import Codec, WithState
-from stagemesh_services.models.qwen3_omni import snake
 from stagemesh_services.models.qwen3_omni.code2wav import Code2Wav, decoder_of
 from stagemesh_services.models.qwen3_omni.network import load_part
 

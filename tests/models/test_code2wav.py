@@ -96,7 +96,7 @@ def streamed(model, device, every):
 
     async def one(codes):
         cuts = random.choice([1, 1, 2, 3, 7, 12], len(codes)).cumsum()
-        async with passes.stream() as decode:
+        async with passes.stream(codes[:0]) as decode:
             parts = np.split(codes, cuts[cuts < len(codes)])
             return samples_of([await decode(part) for part in parts])
 

@@ -46,6 +46,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_text_and_speech_equal_generate(stages, whole, monkeypatch, name):
+    if name == "wide, and a picture" and not hasattr(whole[0].talker, "compute_3d_position_ids"):
+        pytest.skip("this transformers' talker counts on from the largest position, not the last")
     chunks, params = CASES[name][0], SMALL | CASES[name][1]
     theirs = []
     for model in (whole[0].thinker, whole[0].talker):

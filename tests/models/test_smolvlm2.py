@@ -11,6 +11,7 @@ import pytest
 import torch
 from num2words import num2words
 from PIL import ImageDraw
+from transformers.utils.import_utils import is_torchvision_greater_or_equal
 from transformers.video_utils import load_video
 
 import vision_kit
@@ -78,6 +79,10 @@ def assert_same(got, whole, inputs):
     torch.testing.assert_close(got, wanted, **CLOSE)
 
 
+@pytest.mark.skipif(
+    not is_torchvision_greater_or_equal("0.27"),
+    reason="with an older torchvision, transformers resizes a clip by the wrong filter",
+)
 @pytest.mark.parametrize("most", [None, 2])
 @pytest.mark.parametrize("name", CLIPS)
 def test_a_clips_prompt_equals_transformers(encoder, whole, tmp_path, name, most):

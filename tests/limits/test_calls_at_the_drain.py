@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import signal
+import socketserver
+import struct
 import threading
 import time
 from collections import Counter
@@ -115,6 +117,34 @@ def test_only_a_whole_request_is_sent_again_and_not_for_ever():
             assert error.code is grpc.StatusCode.UNAVAILABLE and "again" in error.message
         assert seen == ["Generate"] * 4 + ["Converse"]
         assert times_left[3] < 8.6
+
+
+@pytest.mark.parametrize(("last_taken", "calls"), [(0, 4), (1, 1)])
+def test_a_call_is_sent_again_only_if_the_goaway_says_that_it_was_not_taken(last_taken, calls):
+    headers, settings, goaway, seen = 1, 4, 7, []
+
+    class Leaving(socketserver.StreamRequestHandler):
+        def send(self, kind, body):
+            self.wfile.write(len(body).to_bytes(3) + struct.pack(">BBI", kind, 0, 0) + body)
+
+        def handle(self):
+            self.rfile.read(24)  # HTTP/2's preface
+            self.send(settings, b"")
+            while head := self.rfile.read(9):
+                self.rfile.read(int.from_bytes(head[:3]))
+                if head[3] == headers:
+                    seen.append(head)
+                    self.send(goaway, struct.pack(">II", last_taken, 0) + b"Server shutdown")
+                    if last_taken:
+                        return
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Leaving) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        with Client(f"127.0.0.1:{server.server_address[1]}") as client:
+            error = failure(client.generate("whole", timeout=60))
+        server.shutdown()
+    assert (error.code, len(seen)) == (grpc.StatusCode.UNAVAILABLE, calls), error
 
 
 def test_a_closed_client_sends_nothing_again():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from typing import Any, NoReturn
 
 import grpc
@@ -19,6 +20,9 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode if code is not grpc.St
 _MAX_MESSAGE_BYTES = 1200
 _MAX_PARAM_BYTES = 200
 _DROPPED = "the server dropped the call, as one that is stopping may; send it again"
+# The core's words for a call that a GOAWAY names as not taken. Of a connection that is lost after
+# one, it names the loss first.
+_NOT_TAKEN = re.compile(r"(Stream removed \()?GOAWAY received; Error code: 0;")
 
 
 def _clipped(message: object, most: int = _MAX_MESSAGE_BYTES) -> str:
@@ -71,6 +75,8 @@ def was_dropped(error: MeshError) -> bool:
 def from_rpc_error(error: grpc.RpcError) -> MeshError:
     # The core's own word. A status of ours has a sentence.
     if error.code() is grpc.StatusCode.CANCELLED and error.details() == "CANCELLED":
+        return MeshError(grpc.StatusCode.UNAVAILABLE, _DROPPED)
+    if error.code() is grpc.StatusCode.UNAVAILABLE and _NOT_TAKEN.match(error.details() or ""):
         return MeshError(grpc.StatusCode.UNAVAILABLE, _DROPPED)
     at_fault: dict[str, str] = {}
     retry_after = None

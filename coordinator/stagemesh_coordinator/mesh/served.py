@@ -29,6 +29,11 @@ def most_requests(limits: Limits, priority: Priority) -> int:
     return max(1, most * 7 // 8) if priority == PRIORITY_LOW else most
 
 
+def check_output_count(request: Opening) -> None:
+    if len(request.outputs) > MAX_OUTPUTS:
+        raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
+
+
 class ServedPipeline:
     def __init__(self, membership: Membership) -> None:
         self.membership = membership
@@ -46,8 +51,7 @@ class ServedPipeline:
 
     def plan(self, request: Opening) -> RoutePlan:
         """Refuses a request that names a stage or an output which this pipeline lacks."""
-        if len(request.outputs) > MAX_OUTPUTS:
-            raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
+        check_output_count(request)
         stages = self.pipeline.stages
         for name in request.params:
             if name not in stages:

@@ -18,7 +18,7 @@ from grpc import StatusCode
 from prometheus_client import generate_latest
 
 from stagemesh.errors import MeshError, invalid
-from stagemesh.limits import MAX_OUTPUTS, MAX_REQUEST_ID_LENGTH
+from stagemesh.limits import MAX_REQUEST_ID_LENGTH
 from stagemesh.pacing import Steps, Turns, paced
 from stagemesh.process.grpc_calls import Call
 from stagemesh.v1 import mesh_pb2
@@ -28,7 +28,7 @@ from stagemesh.wire.values import param_checks
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
 from stagemesh_coordinator.mesh.request import MeshRequest, Opening
-from stagemesh_coordinator.mesh.served import ServedPipeline
+from stagemesh_coordinator.mesh.served import ServedPipeline, check_output_count
 from stagemesh_coordinator.mesh.streamed_input import StreamedInput
 from stagemesh_coordinator.mesh.tracing import valid_traceparent
 from stagemesh_coordinator.mesh.voice_choice import put_voices
@@ -159,8 +159,7 @@ class MeshService:
         deadline = None if timeout is None else time.monotonic() + timeout
         recorder = _UNROUTED
         try:
-            if len(request.outputs) > MAX_OUTPUTS:
-                raise invalid(f"a request names at most {MAX_OUTPUTS} outputs", "outputs")
+            check_output_count(request)
             served = choose(self.served, request)
             recorder = served.membership.recorder
             if affinity is None and self._drains_since is not None and began >= self._drains_since:

@@ -47,7 +47,7 @@ SLOW_IDS = (
     "models/test_(qwen3_omni_video|smolvlm2|diffusion).py",
     "models/test_dynin_backbone.py::test_every_task",
     # They wait for real timeouts and restarts.
-    "mesh/test_(faults|cluster|soak).py",
+    "mesh/test_(faults|cluster|processes|soak).py",
     "live/test_call_faults.py",
     "cli/test_(bench|breakpoint|talk).py",
     "live/test_grpc",

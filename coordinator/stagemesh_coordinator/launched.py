@@ -8,7 +8,6 @@ import uvloop
 
 from stagemesh.errors import MeshError
 from stagemesh.process.children import Parent, unpacked
-from stagemesh.process.server import Server
 from stagemesh.telemetry.logs import start_logging
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, Security, read_token
 from stagemesh_coordinator.process import coordinate
@@ -24,8 +23,8 @@ def main() -> None:
     start_logging("coordinator")
     security = Security(mesh_token=read_token(None, MESH_TOKEN_VARIABLE))
 
-    def on_ready(server: Server) -> None:
-        parent.tell(address=server.address)
+    def on_ready(address: str, http_address: str) -> None:
+        parent.tell(address=address)
 
     try:
         voices = parent.settings["voices"]

@@ -4,46 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import gc
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stagemesh.budget import BUDGET
-from stagemesh.limits import MIB
 from stagemesh.pipeline.spec import Pipeline
-from stagemesh.process.heap import give_back_when_quiet, keep_freed_memory
-from stagemesh.process.server import Server
+from stagemesh.process.heap import keep_freed_memory
 from stagemesh.process.signals import stop_signal
 from stagemesh.telemetry import metrics
-from stagemesh.v1 import live_pb2, mesh_pb2, stage_pb2
 from stagemesh.wire.security import Security
 from stagemesh.wire.waiting import first_of
-from stagemesh_coordinator.http import add_routes
-from stagemesh_coordinator.live.grpc_door import LiveService
-from stagemesh_coordinator.live.sessions import Sessions
+from stagemesh_coordinator.doors import Doors
 from stagemesh_coordinator.mesh.service import MeshService
-from stagemesh_coordinator.mesh.shared_stream import ClientLinks
 from stagemesh_coordinator.mesh.voice_folder import FolderVoices
-from stagemesh_coordinator.replicas.discovery import add_discovery
 from stagemesh_coordinator.replicas.membership import Membership
 from stagemesh_coordinator.replicas.supervisor import Supervisor
 from stagemesh_coordinator.tasks.gateway import Gateway
+
+if TYPE_CHECKING:
+    from stagemesh_coordinator.multiprocess.hub import Hub
 
 
 async def coordinate(
     pipelines: Sequence[Pipeline],
     listen: str,
-    http: str | None,
+    http: str,
     grace: float,
     security: Security,
-    on_ready: Callable[[Server], None],
+    on_ready: Callable[[str, str], None],
     reload: bool = False,
     starts_workers: bool = True,
     voices: str | None = None,
+    processes: int = 1,
 ) -> None:
-    """Serves until a signal. With `starts_workers`, stages that have no `address` run here."""
+    """Serves until a signal. With `starts_workers`, stages that have no `address` run here.
+
+    `on_ready` gets the addresses of gRPC and of HTTP.
+    """
     stopping = stop_signal()
     keep_freed_memory()
     BUDGET.set_limits(each.limits for each in pipelines)
@@ -52,51 +51,33 @@ async def coordinate(
         for each in pipelines
     ]
     supervisor = Supervisor(memberships, grace, reload, starts_workers)
-    service = MeshService(memberships, FolderVoices(Path(voices)) if voices else None)
-    gateway = Gateway(service)
-    sessions = Sessions(gateway)
-    metrics.prepare_to_serve(metrics.COORDINATOR)
-    descriptor = mesh_pb2.DESCRIPTOR.services_by_name["MeshService"]
-    server = Server(descriptor, service, service.render_metrics, security, security.client_tokens())
-    server.add_service(live_pb2.DESCRIPTOR.services_by_name["LiveService"], LiveService(sessions))
-    add_discovery(server.app, memberships)
-    if http:
-        add_routes(server, http, security, gateway, sessions)
-    link = stage_pb2.DESCRIPTOR.services_by_name["StageService"].methods_by_name["Link"]
-    server.add_method(link, ClientLinks(service).link)
-    await server.start(listen, http)
-    service.http_address = server.http_address
+    doors: Doors | Hub
+    if processes == 1:
+        service = MeshService(memberships, FolderVoices(Path(voices)) if voices else None)
+        metrics.prepare_to_serve(metrics.COORDINATOR)
+        doors = Doors(Gateway(service), security, listen, http)
+    else:
+        # Here, so that one process starts no later for it.
+        from stagemesh_coordinator.multiprocess import hub
+
+        doors = hub.Hub(memberships, security, listen, http, grace, voices, processes)
+    await doors.open()
 
     async def track_readiness() -> None:
         await asyncio.gather(*map(supervisor.launched, memberships))
-        gc.freeze()
-        give_back_when_quiet(worth=MIB)  # Most of its requests need next to no memory.
-        await update_readiness()
-        on_ready(server)
-        outages = (each.report_outages() for each in memberships)
-        await first_of(*map(follow_readiness, memberships), *outages)
-
-    async def update_readiness() -> None:
-        await server.set_ready(not any(each.missing() for each in memberships))
-
-    async def follow_readiness(membership: Membership) -> None:
-        while True:
-            await update_readiness()
-            await membership.changed()
+        await doors.note_launch()
+        on_ready(*doors.addresses)
+        await first_of(doors.follow_readiness(), *(each.report_outages() for each in memberships))
 
     async def serve() -> None:
         await first_of(track_readiness(), stopping.wait())
-        await server.send_clients_away(service.leaving.set)
-        deadline = time.monotonic() + grace
-        await server.set_ready(False)
-        await asyncio.gather(sessions.drain(grace), service.drain(grace))
-        await first_of(server.delivered(), timeout=max(deadline - time.monotonic(), 0))
+        await doors.drain(grace)
 
     try:
         await first_of(
             serve(),
             supervisor.run(),
-            *(each.drop_stalled_clients() for each in service.served),
+            doors.run(),
             *(
                 membership.follow(name, stage.addresses)
                 for membership in memberships
@@ -105,7 +86,7 @@ async def coordinate(
             ),
         )
     finally:
-        await server.stop()
+        await doors.close()
         for membership in memberships:
             await membership.close()
         await supervisor.stop()

@@ -30,6 +30,9 @@ class Budget:
     def __init__(self) -> None:
         self.held = 0
         self.most = float("inf")
+        # Growth past this calls `make_room`. It is lower where processes share the limit.
+        self.ceiling = self.most
+        self.on_ceiling: Callable[[], None] = lambda: None
         self.client_timeout = 60.0
         self.holds: set[Hold] = set()
         # What is only kept in case it is asked for. Each drops its oldest, and says if it had any.
@@ -38,24 +41,30 @@ class Budget:
     def set_limits(self, limits: Iterable[Any]) -> None:
         """From the `Limits` of each pipeline in this process. The most generous counts."""
         limits = list(limits)
-        self.most = max(each.max_held_mb for each in limits) * MIB
+        self.most = self.ceiling = max(each.max_held_mb for each in limits) * MIB
         self.client_timeout = max(each.client_timeout for each in limits)
 
     def make_room(self, asking: Hold) -> None:
         while self.held > self.most:
-            if any(drop_oldest() for drop_oldest in self.caches):
-                continue
-            largest = max(self.holds, key=lambda hold: hold.size)
-            if largest.size <= asking.size:
-                largest = asking
-            error = exhausted(
-                f"the server holds its limit of {self.most // MIB:.0f} MiB for clients, and this "
-                "request holds the most of it (limits.max_held_mb)"
-            )
-            largest.close()
-            if largest is asking:
-                raise error
-            largest.evict(error)
+            if not self.drop_cached():
+                self.end_largest(asking)
+        self.on_ceiling()
+
+    def drop_cached(self) -> bool:
+        return any(drop_oldest() for drop_oldest in self.caches)
+
+    def end_largest(self, asking: Hold | None = None) -> None:
+        largest = max(self.holds, key=lambda hold: hold.size)
+        if asking and largest.size <= asking.size:
+            largest = asking
+        error = exhausted(
+            f"the server holds its limit of {self.most // MIB:.0f} MiB for clients, and this "
+            "request holds the most of it (limits.max_held_mb)"
+        )
+        largest.close()
+        if largest is asking:
+            raise error
+        largest.evict(error)
 
 
 BUDGET = Budget()
@@ -82,7 +91,7 @@ class Hold:
             BUDGET.holds.add(self)
             self.size += size
             BUDGET.held += size
-            if BUDGET.held > BUDGET.most:
+            if BUDGET.held > BUDGET.ceiling:
                 BUDGET.make_room(self)
 
     def shrink(self, size: int) -> None:

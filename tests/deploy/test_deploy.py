@@ -62,6 +62,12 @@ def test_the_coordinator_is_given_the_folder_of_voices(tmp_path):
     assert "--voices=/voices" in services["coordinator"]["command"]
 
 
+def test_the_coordinator_is_given_its_processes(tmp_path):
+    services, _, _ = project(tmp_path, "voice", "--processes=3")
+    given = [name for name, each in services.items() if "--processes=3" in each.get("command", ())]
+    assert given == ["coordinator"]
+
+
 def test_each_choice_of_gpus_is_a_service_under_one_dns_name(tmp_path):
     flags = ('--set=stages.think.devices=["2,3", "4,5", "4,5"]', "--set=stages.listen.devices=1")
     flags += (

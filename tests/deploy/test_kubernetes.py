@@ -126,14 +126,15 @@ def test_a_changed_stage_gets_new_objects_and_the_others_keep_their_pods(manifes
             assert before[kind, name]["template"] == after[kind, name]["template"]
 
 
-def test_the_coordinators_share_a_claim_for_voices_and_no_stage_changes(manifests):
+def test_the_coordinators_take_voices_and_processes_and_no_stage_changes(manifests):
     before = by_name(manifests("voice"), "Deployment")
-    after = by_name(manifests("voice", "--voices=ours"), "Deployment")
+    after = by_name(manifests("voice", "--voices=ours", "--processes=3"), "Deployment")
     assert [name for name in after if after[name] != before[name]] == ["voice-coordinator"]
     pod = after["voice-coordinator"]["template"]["spec"]
     assert {"name": "voices", "persistentVolumeClaim": {"claimName": "ours"}} in pod["volumes"]
     assert {"name": "voices", "mountPath": "/voices"} in pod["containers"][0]["volumeMounts"]
-    assert "--voices=/voices" in pod["containers"][0]["args"]
+    assert {"--voices=/voices", "--processes=3"} <= set(pod["containers"][0]["args"])
+    assert pod["containers"][0]["resources"]["requests"] == {"cpu": "3", "memory": "1536Mi"}
 
 
 def test_a_limit_of_a_later_release_is_no_new_version(monkeypatch):

@@ -15,7 +15,8 @@ from stagemesh_coordinator.tasks.memory import Memory
 
 @pytest.fixture(autouse=True)
 def budget(monkeypatch):
-    for name, value in {"held": 0, "most": 20 * MIB, "holds": set(), "caches": []}.items():
+    limits = dict.fromkeys(("most", "ceiling"), 20 * MIB)
+    for name, value in {"held": 0, **limits, "holds": set(), "caches": []}.items():
         monkeypatch.setattr(BUDGET, name, value)
     yield
     assert BUDGET.held == 0

@@ -27,13 +27,36 @@ class Entrant(Protocol):
     def finish(self, error: MeshError | None) -> None: ...
 
 
-class Keeper:
+class Keeper(Protocol):
+    """An OwnKeeper, or the way to the one that another process runs."""
+
+    @property
+    def has_waiters(self) -> bool: ...
+    def arrive(self, ticket: Ticket, entrant: Entrant) -> None: ...
+    def hear(self, ticket: Ticket, listener: Listener) -> None: ...
+    def leave(self, ticket: Ticket) -> None: ...
+    def displace(self, caller: int) -> bool: ...
+    def dismiss_waiters(self, error: MeshError) -> None: ...
+    def check_new_session(self) -> None: ...
+    def record_load(self) -> None: ...
+
+
+def slack_of(listener: Listener) -> float | None:
+    """None at the end of a turn."""
+    return listener.slack_seconds if listener.HasField("slack_seconds") else None
+
+
+class OwnKeeper:
     def __init__(self, membership: Membership) -> None:
         self._membership, self._recorder = membership, membership.recorder
         self._max_wait = membership.pipeline.limits.max_wait
         self._gate = Gate(self._max_wait, self._fewest_replicas)
         self._undecided: dict[Ticket, Entrant] = {}
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._undecided)
 
     def arrive(self, ticket: Ticket, entrant: Entrant) -> None:
         """Opens or refuses `entrant`, now or later. Either way it has to `leave`."""
@@ -43,7 +66,9 @@ class Keeper:
         self._keep_time()
 
     def hear(self, ticket: Ticket, listener: Listener) -> None:
-        slack = listener.slack_seconds if listener.HasField("slack_seconds") else None
+        self.note_slack(ticket, slack_of(listener))
+
+    def note_slack(self, ticket: Ticket, slack: float | None) -> None:
         left = self._gate.hear(ticket, slack, time.monotonic())
         if left is not None and ticket.priority != LOW:
             self._recorder.slack(left)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from typing import Any
 
 from stagemesh.wire.channels import split_address
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE, Security, read_token
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_MAX_PROCESSES = 256
 
 
 class UsageError(Exception):
@@ -57,6 +59,24 @@ def add_server_arguments(parser: argparse.ArgumentParser, listen: str, http: str
     add("--tls-key", default="", metavar="FILE", help="its private key")
     add("--tls-ca", default="", metavar="FILE", help="the authority that signs mesh processes")
     add("--insecure", action="store_true", help="let anyone in who can reach the port")
+
+
+def add_processes_argument(parser: argparse.ArgumentParser) -> None:
+    text = "how many processes of a coordinator serve clients, each on one core (default: 1)"
+    parser.add_argument("--processes", type=_process_count, default=1, metavar="N", help=text)
+
+
+def _process_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_PROCESSES:
+        message = f"expected a whole number from 1 to {_MAX_PROCESSES}, not {text!r}"
+        raise argparse.ArgumentTypeError(message)
+    return int(text)
+
+
+def processes_here(args: argparse.Namespace) -> int:
+    if args.processes > 1 and sys.platform != "linux":
+        raise UsageError("--processes needs Linux, which spreads a port's connections over them")
+    return args.processes
 
 
 def add_voices_argument(parser: argparse.ArgumentParser) -> None:

@@ -145,8 +145,8 @@ def _process(stage: Stage | None, environment: dict[str, str | None], grace: int
 def _coordinator(options: plan.Options, out: Path) -> Service:
     ports = [_port("GRPC", plan.COORDINATOR_PORT), _port("HTTP", plan.HTTP_PORT)]
     process = _process(None, options.environment, options.grace)
+    process["command"] += options.coordinator_flags()
     if options.voices:
-        process["command"].append(f"--voices={plan.VOICES}")
         process["volumes"].append(_bind(Path(options.voices), plan.VOICES, False, out=out))
     return {**_our_image("base"), **process, "ports": ports}
 

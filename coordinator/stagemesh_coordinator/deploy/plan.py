@@ -45,9 +45,15 @@ class Options:
     grace: int
     # The host's folder, or the volume claim, in which the coordinators keep cloned voices.
     voices: str | None = None
+    # How many processes of each coordinator serve clients.
+    processes: int = 1
 
     def image(self, stage: str) -> str | None:
         return self.images.get(stage) or self.images.get("")
+
+    def coordinator_flags(self) -> list[str]:
+        voices = [f"--voices={VOICES}"] if self.voices else []
+        return voices + ([f"--processes={self.processes}"] if self.processes > 1 else [])
 
 
 def placed_stages(pipeline: Pipeline) -> list[Stage]:

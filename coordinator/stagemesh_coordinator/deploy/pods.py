@@ -32,10 +32,11 @@ class Pods:
         """`service` is the one in front of the coordinators."""
         spec = self._spec(None, self._image("base"))
         container = spec["containers"][0]
-        # One event loop, and gRPC's threads beside it.
-        container["resources"] = {"requests": {"cpu": "1", "memory": "512Mi"}}
+        container["args"] += self._options.coordinator_flags()
+        # Each process is one event loop, and gRPC's threads beside it.
+        count = self._options.processes
+        container["resources"] = {"requests": {"cpu": str(count), "memory": f"{512 * count}Mi"}}
         if claim := self._options.voices:
-            container["args"].append(f"--voices={plan.VOICES}")
             mount(spec, "voices", plan.VOICES, persistentVolumeClaim={"claimName": claim})
         wanted = [f"{stage.name}={stage.replicas}" for stage in plan.placed_stages(self._pipeline)]
         may_serve = {"exec": {"command": ["python3", "-m", takeover.__name__, service, *wanted]}}

@@ -19,7 +19,7 @@ def add_routes(
     server: Server, address: str, security: Security, gateway: Gateway, sessions: Sessions
 ) -> None:
     served = gateway.service.served
-    server.app[UPLOADS] = uploads = Uploads(served)
+    server.app[UPLOADS] = uploads = Uploads(served, gateway.service.commons.count("uploads"))
     # Before the server's own check of the token, whose refusals they word and send too.
     server.app.middlewares[:0] = [
         delivery.middleware(max(each.pipeline.limits.stall_timeout for each in served)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from stagemesh.chunk import Part
@@ -9,7 +10,7 @@ from stagemesh.media import Audio, Image, Video
 from stagemesh_coordinator.tasks.data_urls import DATA_URL, from_base64, from_data_url
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.memory import Memory
+from stagemesh_coordinator.tasks.memory import Texts
 from stagemesh_coordinator.tasks.message import Message
 from stagemesh_coordinator.tasks.sound import RATE
 
@@ -21,11 +22,17 @@ _PICTURES = ("image_url", "input_image")
 _CLIPS = ("video_url", "input_video")
 
 
-def read_messages(fields: BodyFields, memory: Memory) -> list[Message]:
+def read_messages(fields: BodyFields, memory: Texts) -> list[Message]:
     if not (given := fields.take("messages", list)):
         raise ApiError("'messages' is empty", "messages")
     check_count(given, "messages")
-    return [_message(BodyFields(each, f"messages[{at}]"), memory) for at, each in enumerate(given)]
+    known: dict[str, str | None] = {}
+
+    def recall(key: str) -> str | None:
+        """Once for each key, since another process's memory gives a copy each time."""
+        return known[key] if key in known else known.setdefault(key, memory.get(key))
+
+    return [_message(BodyFields(each, f"messages[{at}]"), recall) for at, each in enumerate(given)]
 
 
 def check_count(messages: list[Any], param: str) -> None:
@@ -48,12 +55,12 @@ def read_content(fields: BodyFields, name: str, role: str) -> list[Part]:
     ]
 
 
-def _message(fields: BodyFields, memory: Memory) -> Message:
+def _message(fields: BodyFields, recall: Callable[[str], str | None]) -> Message:
     role = fields.choice("role", _ROLES)
     parts = read_content(fields, "content", role)
     if "audio" in fields.rest:
         audio = fields.child("audio")
-        parts = parts if any(parts) else [_transcript(audio, memory)]
+        parts = parts if any(parts) else [_transcript(audio, recall)]
     if "reasoning" in fields.rest:
         fields.rest.setdefault("reasoning_content", fields.take("reasoning", str))
     # Programs send back the whole message that they got, with whatever their library adds.
@@ -64,9 +71,9 @@ def _message(fields: BodyFields, memory: Memory) -> Message:
     return Message("system" if role == "developer" else role, parts, extra)
 
 
-def _transcript(audio: BodyFields, memory: Memory) -> str:
+def _transcript(audio: BodyFields, recall: Callable[[str], str | None]) -> str:
     text = audio.take("transcript", str, None)
-    if text is None and (text := memory.get("said:" + audio.take("id", str))) is None:
+    if text is None and (text := recall("said:" + audio.take("id", str))) is None:
         path = audio.path("id")
         raise ApiError(f"'{path}' is unknown or has expired; send its transcript as content", path)
     return text

@@ -16,6 +16,7 @@ from aiohttp import web
 from stagemesh.budget import Hold
 from stagemesh.errors import MeshError, exhausted
 from stagemesh.limits import KIB
+from stagemesh_coordinator.mesh.commons import Count
 from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.recording import Recorder
 from stagemesh_coordinator.tasks.account import ACCOUNT
@@ -28,11 +29,11 @@ _LAG_SECONDS, _BYTES_PER_SECOND = 2, 32 * KIB
 
 
 class Uploads:
-    def __init__(self, served: Sequence[ServedPipeline]) -> None:
-        self._served = served
+    def __init__(self, served: Sequence[ServedPipeline], taken: Count) -> None:
+        self._served, self._taken = served, taken
         self._places = sum(each.pipeline.limits.max_requests for each in served)
         self._recorder = Recorder("")
-        # Those that have a place, each with the time from which it may lose it.
+        # Those that have a place in this process, each with the time from which it may lose it.
         self._safe_until: dict[Hold, float] = {}
 
     async def hold(self, handler: Any, request: web.Request) -> web.StreamResponse:
@@ -45,7 +46,8 @@ class Uploads:
             raise ApiError.of(error) from None
         finally:
             request[ACCOUNT].hold = None
-            self._safe_until.pop(hold, None)
+            if self._safe_until.pop(hold, None) is not None:
+                self._taken.add(-1)
 
     def make_place(self, hold: Hold, size: int) -> None:
         """For a body that has reached this size, or says that it will."""
@@ -53,14 +55,22 @@ class Uploads:
             return
         if self._is_full():
             raise self._refusal(f"{self._places} requests are in flight")
-        now = time.monotonic()
-        if len(self._safe_until) >= self._places:
-            slowest = min(self._safe_until, key=self._safe_until.__getitem__)
-            if self._safe_until[slowest] > now:
-                raise self._refusal(f"{self._places} requests with large bodies are in flight")
-            del self._safe_until[slowest]
-            slowest.evict(self._refusal("the upload stalled, and another needed its place"))
-        self._safe_until[hold] = now + _LAG_SECONDS
+        if not (self._taken.take(self._places) or self._evict_slowest()):
+            raise self._refusal(f"{self._places} requests with large bodies are in flight")
+        self._safe_until[hold] = time.monotonic() + _LAG_SECONDS
+
+    def evict_stalled(self) -> None:
+        """Frees a place if all are taken. An upload that comes to another process cannot."""
+        if self._taken.total() >= self._places and self._evict_slowest():
+            self._taken.add(-1)
+
+    def _evict_slowest(self) -> bool:
+        slowest = min(self._safe_until, key=self._safe_until.__getitem__, default=None)
+        if slowest is None or self._safe_until[slowest] > time.monotonic():
+            return False
+        del self._safe_until[slowest]
+        slowest.evict(self._refusal("the upload stalled, and another needed its place"))
+        return True
 
     def moved(self, hold: Hold, size: int) -> None:
         if hold in self._safe_until:
@@ -73,10 +83,10 @@ class Uploads:
             self._safe_until[hold] = math.inf
 
     def _is_full(self) -> bool:
-        if sum(len(each.handlers) for each in self._served) < self._places:
+        if sum(each.in_flight.total() for each in self._served) < self._places:
             return False
         # One that waits at the gate may have to make way, which only admission can say.
-        return all(call.route for each in self._served for call in each.handlers)
+        return not any(each.keeper.has_waiters for each in self._served)
 
     def _refusal(self, why: str) -> MeshError:
         error = exhausted(f"{why} (limits.max_requests)")

@@ -11,6 +11,7 @@ from stagemesh.wire.waiting import first_of
 from stagemesh_coordinator.live.mesh_stages import MeshStages
 from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.session import Session
+from stagemesh_coordinator.mesh.served import ServedPipeline
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.gateway import Gateway
 
@@ -36,11 +37,22 @@ class Sessions:
         if self._is_draining:
             raise _shutting_down()
         served = self._gateway.choose(model, "chat" if answers else "transcribe")
-        limits, others = served.pipeline.limits, self._open[served.name]
-        if len(others) >= limits.max_sessions:
+        count = self._gateway.service.commons.count("sessions", served.name)
+        if not count.take(most := served.pipeline.limits.max_sessions):
             served.membership.recorder.refusal("max_sessions")
-            message = f"{len(others)} sessions are open (limits.max_sessions)"
+            message = f"{most} sessions are open (limits.max_sessions)"
             raise ApiError(message, status=429, code="resource_exhausted")
+        try:
+            with self._running(served, answers, traceparent) as session:
+                yield session
+        finally:
+            count.add(-1)
+
+    @contextlib.contextmanager
+    def _running(
+        self, served: ServedPipeline, answers: bool, traceparent: str
+    ) -> Iterator[Session]:
+        limits, others = served.pipeline.limits, self._open[served.name]
         stages, recorder = (
             MeshStages(self._gateway, served, traceparent),
             self._recorders[served.name],

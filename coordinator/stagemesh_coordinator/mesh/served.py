@@ -14,7 +14,7 @@ from stagemesh.pipeline.spec import Limits
 from stagemesh.urgency import LOW
 from stagemesh.v1.mesh_pb2 import PRIORITY_LOW, DescribeResponse, Priority
 from stagemesh.v1.stage_pb2 import Open
-from stagemesh_coordinator.admission.keeper import Keeper
+from stagemesh_coordinator.mesh.commons import Commons
 from stagemesh_coordinator.mesh.declared import Declared
 from stagemesh_coordinator.mesh.param_sizes import checked_size
 from stagemesh_coordinator.mesh.request import MeshRequest, Opening
@@ -35,16 +35,17 @@ def check_output_count(request: Opening) -> None:
 
 
 class ServedPipeline:
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, commons: Commons) -> None:
         self.membership = membership
         self.pipeline = pipeline = membership.pipeline
         self.name = pipeline.name
-        # The requests in flight, each with the task that serves it.
+        # This process's requests in flight, each with the task that serves it.
         self.handlers: dict[MeshRequest, asyncio.Task[Any] | None] = {}
-        self.keeper = Keeper(membership)
+        self.keeper = commons.keeper(membership)
         self.declared = Declared(membership)
-        # How many of the requests have low priority.
-        self._low = 0
+        self.in_flight = commons.count("requests", self.name)
+        # How many of those have low priority.
+        self._low = commons.count("low", self.name)
         self._tracer = Tracer.from_environment(pipeline.name)
         self._plan = functools.lru_cache(256)(functools.partial(make_plan, pipeline))
         membership.recorder.declare(pipeline.stages)
@@ -62,23 +63,31 @@ class ServedPipeline:
         """Gives it a place, which it keeps until `release`."""
         plan, is_low = self.plan(request), request.priority == PRIORITY_LOW
         size = checked_size(request.params, self.declared)
-        is_full = len(self.handlers) >= self.pipeline.limits.max_requests
-        if is_full and (is_low or not self.keeper.displace(opening.caller)):
-            self.membership.recorder.refusal("max_requests")
-            raise exhausted(f"{len(self.handlers)} requests are in flight (limits.max_requests)")
-        if is_low and self._low >= most_requests(self.pipeline.limits, PRIORITY_LOW):
-            self.membership.recorder.refusal("low_priority")
-            message = f"{self._low} requests of low priority are in flight"
-            raise exhausted(f"{message}, which may have 7/8 of limits.max_requests")
+        self._take_place(opening.caller, is_low)
         opening.params.MergeFrom(request.params)
         call = MeshRequest(key, opening, plan, self.membership, self._tracer, affinity, size)
         self.handlers[call] = asyncio.current_task()
-        self._low += is_low
         return call
+
+    def _take_place(self, caller: int, is_low: bool) -> None:
+        limits = self.pipeline.limits
+        if not self.in_flight.take(limits.max_requests):
+            if is_low or not self.keeper.displace(caller):
+                self.membership.recorder.refusal("max_requests")
+                message = f"{limits.max_requests} requests are in flight (limits.max_requests)"
+                raise exhausted(message)
+            self.in_flight.add(1)
+        if is_low and not self._low.take(most := most_requests(limits, PRIORITY_LOW)):
+            self.in_flight.add(-1)
+            self.membership.recorder.refusal("low_priority")
+            message = f"{most} requests of low priority are in flight"
+            raise exhausted(f"{message}, which may have 7/8 of limits.max_requests")
 
     def release(self, call: MeshRequest) -> None:
         del self.handlers[call]
-        self._low -= call.priority == LOW
+        self.in_flight.add(-1)
+        if call.priority == LOW:
+            self._low.add(-1)
 
     async def describe(self) -> DescribeResponse:
         response = DescribeResponse(name=self.name)
@@ -100,7 +109,7 @@ class ServedPipeline:
 
     async def record_load(self) -> None:
         stages = (await self.describe()).stages
-        self.membership.recorder.load(len(self.handlers), stages)
+        self.membership.recorder.load(self.in_flight.total(), stages)
         self.keeper.record_load()
 
     async def drop_stalled_clients(self) -> None:

@@ -27,6 +27,7 @@ from stagemesh.v1.stage_pb2 import Open
 from stagemesh.wire.values import param_checks
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
+from stagemesh_coordinator.mesh.commons import Commons
 from stagemesh_coordinator.mesh.request import MeshRequest, Opening
 from stagemesh_coordinator.mesh.served import ServedPipeline, check_output_count
 from stagemesh_coordinator.mesh.streamed_input import StreamedInput
@@ -43,10 +44,16 @@ _UNROUTED = Recorder("")
 
 
 class MeshService:
-    def __init__(self, memberships: Sequence[Membership], voices: VoiceStore | None = None) -> None:
+    def __init__(
+        self,
+        memberships: Sequence[Membership],
+        voices: VoiceStore | None = None,
+        commons: Commons | None = None,
+    ) -> None:
         self.voices = voices or MemoryVoices()
         self.http_address = ""
-        self.served = [ServedPipeline(each) for each in memberships]
+        self.commons = commons or Commons()
+        self.served = [ServedPipeline(each, self.commons) for each in memberships]
         # Of all the pipelines, since Cancel names only an id.
         self._calls: dict[str, MeshRequest] = {}
         # Set when clients should go elsewhere, which may be a moment before any is refused.
@@ -108,10 +115,14 @@ class MeshService:
     async def cancel(
         self, request: mesh_pb2.CancelRequest, context: Call
     ) -> mesh_pb2.CancelResponse:
-        call = self._calls.get(request.request_id)
+        return mesh_pb2.CancelResponse(cancelled=self.cancel_here(request.request_id))
+
+    def cancel_here(self, request_id: str) -> bool:
+        """Whether this process was running it."""
+        call = self._calls.get(request_id)
         if call is not None:
             call.finish(MeshError(StatusCode.CANCELLED, "the request was cancelled by its id"))
-        return mesh_pb2.CancelResponse(cancelled=call is not None)
+        return call is not None
 
     async def describe(
         self, request: mesh_pb2.DescribeRequest, context: Call | None = None
@@ -126,6 +137,11 @@ class MeshService:
     async def render_metrics(self) -> bytes:
         await asyncio.gather(*(each.record_load() for each in self.served))
         return generate_latest(Exposed())
+
+    async def totals(self, pipeline: str) -> dict[str, dict[str, int]]:
+        """What has passed through each of its stages."""
+        membership = next(each.membership for each in self.served if each.name == pipeline)
+        return {name: membership.recorder.totals(name) for name in membership.pipeline.stages}
 
     async def drain(self, grace: float) -> None:
         """Refuses new and waiting requests, and gives the running ones `grace` seconds."""
@@ -183,6 +199,7 @@ class MeshService:
             raise
         finally:
             del self._calls[call.id]
+            self.commons.release_id(call.id)
             served.release(call)
             call.close()
             if not call.is_over:
@@ -203,14 +220,18 @@ class MeshService:
         if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
             message = f"a request_id is at most {MAX_REQUEST_ID_LENGTH} printable characters"
             raise invalid(message, "request_id")
-        if request_id in self._calls:
+        if request_id in self._calls or not self.commons.claim_id(request_id):
             message = f"request '{request_id}' is running"
             raise MeshError(StatusCode.ALREADY_EXISTS, message, param="request_id")
         affinity = {} if affinity is None else affinity
         opening = Open(
             request_id=request_id, traceparent=traceparent, priority=request.priority, caller=caller
         )
-        call = served.admit(request, next(self._keys), opening, affinity)
+        try:
+            call = served.admit(request, next(self._keys), opening, affinity)
+        except BaseException:
+            self.commons.release_id(request_id)
+            raise
         self._calls[request_id] = call
         return call
 

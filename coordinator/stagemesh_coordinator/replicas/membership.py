@@ -43,9 +43,9 @@ class Membership:
         self.label = label
         self.recorder = Recorder(label)
         self._changed = asyncio.Event()
-        self._unresolved: dict[str, str] = {}
+        self.unresolved: dict[str, str] = {}
         # Why a standalone stage is not running, where nobody is trying to start it.
-        self._absent: dict[str, str] = {}
+        self.absent: dict[str, str] = {}
         self._has_calls = False
 
     def title(self, stage: str) -> str:
@@ -71,7 +71,7 @@ class Membership:
     def _note(self, replica: Replica) -> None:
         if replica.state == "ready":
             self.declared[replica.stage] = replica.status
-            self._absent.pop(replica.stage, None)
+            self.absent.pop(replica.stage, None)
         self._keep_for_calls(replica.stage)
         self._changed.set()
 
@@ -109,9 +109,9 @@ class Membership:
             return ready[0]
         # A neighbour may find a replica gone a few seconds before our own link does.
         lately = time.monotonic() - _SHUN_SECONDS
-        chosen = min(ready, key=lambda replica: (replica.failed_at > lately, len(replica.requests)))
-        most = 2 * len(chosen.requests) + _PREFERRED_SLACK
-        if preferred in ready and preferred.failed_at <= lately and len(preferred.requests) <= most:
+        chosen = min(ready, key=lambda replica: (replica.failed_at > lately, replica.load()))
+        most = 2 * chosen.load() + _PREFERRED_SLACK
+        if preferred in ready and preferred.failed_at <= lately and preferred.load() <= most:
             return preferred
         replicas.remove(chosen)
         replicas.append(chosen)
@@ -126,14 +126,14 @@ class Membership:
         return [
             name
             for name, count in wanted.items()
-            if name not in self._absent
+            if name not in self.absent
             and sum(replica.state == "ready" for replica in self.replicas[name]) < count
         ]
 
     def do_without(self, stage: str, why: str) -> None:
         """Gives up a standalone stage. The log and its requests are told why."""
         log.warning("serving without %s: %s", self.title(stage), why)
-        self._absent[stage] = why
+        self.absent[stage] = why
         self._changed.set()
 
     async def changed(self) -> None:
@@ -162,8 +162,8 @@ class Membership:
             f"{each.address} is {each.state}" + (f": {each.detail}" if each.detail else "")
             for each in self.replicas[stage]
         ]
-        otherwise = self._unresolved.get(stage, "starting")
-        return self._absent.get(stage) or "; ".join(reasons[:3]) or otherwise
+        otherwise = self.unresolved.get(stage, "starting")
+        return self.absent.get(stage) or "; ".join(reasons[:3]) or otherwise
 
     async def report_outages(self) -> None:
         """Never returns. Says why a standalone stage is down, since nothing waits for it."""
@@ -189,7 +189,7 @@ class Membership:
                     known[name] = await _resolve(name)
                 except (OSError, UnicodeError) as error:
                     # The last answer stands: DNS that is down is no reason to drop a replica.
-                    self._unresolved[stage] = f"{name} does not resolve: {error}"
+                    self.unresolved[stage] = f"{name} does not resolve: {error}"
             addresses = {address: name for name, found in known.items() for address in found}
             for address in members.keys() - addresses.keys():
                 members.pop(address).retire()

@@ -57,6 +57,8 @@ class Replica:
         self.session = 0
         self.link = Link(stage, self._receive)
         self.requests: dict[int, Routed] = {}
+        # How many requests it has from this coordinator, which may be several processes.
+        self.load: Callable[[], int] = self.requests.__len__
         self.retired = False
         # It is draining, and its link stays up because live calls have no other replica.
         self.is_kept = False
@@ -74,21 +76,21 @@ class Replica:
 
     def release(self, key: int) -> None:
         del self.requests[key]
-        self._hang_up_if_done()
+        self.hang_up_if_done()
 
     def keep(self, is_needed: bool) -> None:
         """A draining worker serves whatever comes over a link, and exits when it has none."""
         is_leaving = self.state == "draining" and not (self.retired or self._has_hung_up)
         self.is_kept = is_needed and is_leaving
         if is_leaving:
-            self._hang_up_if_done()
+            self.hang_up_if_done()
 
     def retire(self) -> None:
         """Takes no new requests, and ends when the running ones have."""
         self.retired, self.is_kept = True, False
         if self.state == "ready":
             self._set_state("draining")
-        self._hang_up_if_done()
+        self.hang_up_if_done()
 
     async def describe(self) -> ReplicaDescription:
         """With the replica's load as it is now, or as last known if it is too busy to say."""
@@ -117,7 +119,7 @@ class Replica:
         limit = self._stall_timeout
         while True:
             await asyncio.sleep(limit / 10)
-            if self.requests and await self._ask_status(limit) is grpc.StatusCode.DEADLINE_EXCEEDED:
+            if self.load() and await self._ask_status(limit) is grpc.StatusCode.DEADLINE_EXCEEDED:
                 if prompt.is_open():
                     continue
                 message = f"it was blocked for {limit:g} s (limits.stall_timeout)"
@@ -182,15 +184,14 @@ class Replica:
             )
         else:
             self._set_state("draining" if self.retired else status.replica.state)
-        self._hang_up_if_done()
+        self.hang_up_if_done()
 
     def _set_state(self, state: str, detail: str = "") -> None:
         self.state, self.detail = state, detail
         self._on_change(self)
 
-    def _hang_up_if_done(self) -> None:
-        if self.requests or self.is_kept:
-            return
-        if self.retired or self.status.replica.state == "draining":
+    def hang_up_if_done(self) -> None:
+        is_leaving = self.retired or self.status.replica.state == "draining"
+        if is_leaving and not (self.load() or self.is_kept):
             self._has_hung_up = True
             self.link.hang_up()

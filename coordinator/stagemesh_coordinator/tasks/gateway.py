@@ -29,7 +29,7 @@ from stagemesh_coordinator.tasks.bulk import gently, size_of
 from stagemesh_coordinator.tasks.claims import client_of, priority_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.memory import Memory
+from stagemesh_coordinator.tasks.memory import Memory, Texts
 from stagemesh_coordinator.tasks.options import Params, with_files
 from stagemesh_coordinator.tasks.roles import Roles, cannot
 
@@ -43,13 +43,19 @@ _STORED_RESPONSE_CHARACTERS = 128 * MIB
 _PIECE_BYTES = 64
 
 
+def new_memories() -> tuple[Memory, Memory]:
+    """For transcripts, and for stored responses."""
+    memory = Memory(REMEMBERED_SECONDS)
+    responses = Memory(_STORED_SECONDS, _STORED_RESPONSE_CHARACTERS)
+    BUDGET.caches += [responses.forget_oldest, memory.forget_oldest]
+    return memory, responses
+
+
 class Gateway:
-    def __init__(self, service: MeshService) -> None:
+    def __init__(self, service: MeshService, memories: tuple[Texts, Texts] | None = None) -> None:
         self.service = service
         # Of all the pipelines. A key whose text depends on the pipeline has to hold its name.
-        self.memory = Memory(REMEMBERED_SECONDS)
-        self.responses = Memory(_STORED_SECONDS, _STORED_RESPONSE_CHARACTERS)
-        BUDGET.caches += [self.responses.forget_oldest, self.memory.forget_oldest]
+        self.memory, self.responses = memories or new_memories()
         self.started = int(time.time())
 
     def caller(

@@ -6,12 +6,21 @@ import asyncio
 import sys
 import threading
 from collections import OrderedDict
+from typing import Protocol
 
 from stagemesh.budget import Hold
 
 _MAX_ENTRIES = 10_000
 _MAX_CHARACTERS = 4_000_000
 _ENTRY_BYTES = 300
+
+
+class Texts(Protocol):
+    """A Memory, or the way to one that another process keeps."""
+
+    def get(self, key: str) -> str | None: ...
+    def put(self, key: str, text: str) -> None: ...
+    def forget(self, key: str) -> None: ...
 
 
 class Memory:

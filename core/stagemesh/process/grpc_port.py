@@ -58,14 +58,14 @@ class GrpcPort:
         self._listeners: list[int] = []
         self._news = asyncio.Event()
 
-    async def start(self, listen: str, room: Room) -> None:
+    async def start(self, listen: str, room: Room, is_shared: bool) -> None:
         self._room = room
         # gRPC does not say why it cannot bind, so a socket of our own finds out first.
-        bind(listen).close()
+        bind(listen, is_shared).close()
         host = split_address(listen)[0]
         self._hosts = {peer_of(str(each[4][0]), 0)[0] for each in socket.getaddrinfo(host, 0)}
         self._hosts |= {"::1"} if host == "localhost" else set()
-        await self._listen(listen, room.for_grpc, shares_port=False)
+        await self._listen(listen, room.for_grpc, is_shared)
         self._watch_listeners()
         self._tasks += map(asyncio.create_task, (self._keep_searching(), self._keep_looking()))
 
@@ -182,8 +182,8 @@ class GrpcPort:
                 if each.calls or each.begun or (self.methods.is_draining and each.is_trusted):
                     each.look(now, step, self._can_count)
 
-    async def send_clients_away(self) -> None:
-        """Sends GOAWAY. A second server takes the port, for those who have nowhere else to go.
+    async def send_clients_away(self, keeps_port: bool) -> None:
+        """Sends GOAWAY. With `keeps_port` a second server takes those who have nowhere else to go.
 
         The core sends GOAWAY only as it stops, and a drain still serves Cancel and health.
         """
@@ -192,10 +192,11 @@ class GrpcPort:
                 return
             # First, since those who reach the second server get no GOAWAY.
             await first_of(self._lull(), timeout=_LULL_WAIT_SECONDS)
-            for listener in self._listeners:
-                Borrowed(listener).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-            working = sum(each.is_working for each in self.connections.values())
-            await self._listen(self.address, max(self._room.for_grpc - working, _NEWEST), True)
+            if keeps_port:
+                for listener in self._listeners:
+                    Borrowed(listener).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                working = sum(each.is_working for each in self.connections.values())
+                await self._listen(self.address, max(self._room.for_grpc - working, _NEWEST), True)
             self._unwatch_listeners()
             self._tasks.append(asyncio.create_task(self._servers[0].stop(_LONGEST_MS // 1000)))
 

@@ -192,9 +192,9 @@ class HttpPort:
         self._tasks: list[asyncio.Task[None]] = []
         app.on_response_prepare.append(self._on_response)
 
-    async def start(self, address: str, room: Room) -> None:
+    async def start(self, address: str, room: Room, is_shared: bool) -> None:
         self._room = room
-        self._listener = bind(address)
+        self._listener = bind(address, is_shared)
         self._listener.setblocking(False)
         self.address = join_address(split_address(address)[0], self._listener.getsockname()[1])
         self._runner = web.AppRunner(self._app, shutdown_timeout=1, handler_cancellation=True)
@@ -284,13 +284,18 @@ class HttpPort:
             connection.follow_answer(time.monotonic())
         return connection.is_handling or connection.is_sending or connection.is_receiving
 
+    async def stop_listening(self) -> None:
+        if self._tasks:
+            self._tasks[0].cancel()
+            await asyncio.wait(self._tasks[:1])
+            self._listener.close()
+
     async def stop(self) -> None:
         if self._runner is None:
             return
         for task in self._tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
-        self._listener.close()
+        await self.stop_listening()
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         while self.is_busy and time.monotonic() < deadline:
             await asyncio.sleep(0.02)

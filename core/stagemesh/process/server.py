@@ -72,16 +72,17 @@ class Server:
             tokens = self._peer_tokens
         self._grpc.methods.add(method, function, tokens, from_peers)
 
-    async def start(self, listen: str, http: str | None) -> None:
+    async def start(self, listen: str, http: str | None, is_shared: bool = False) -> None:
+        """With `is_shared`, other processes listen there too, and their parent has reserved it."""
         add, health = self._grpc.methods.add, self._health
         add(HEALTH.methods_by_name["Check"], health.check, None)
         add(HEALTH.methods_by_name["Watch"], health.watch, None)
         add(REFLECTION.methods[0], Reflection(health.services).answer, None)
         room = Room(has_http=bool(http))
-        await self._grpc.start(listen, room)
+        await self._grpc.start(listen, room, is_shared)
         try:
             if http:
-                await self._http.start(http, room)
+                await self._http.start(http, room, is_shared)
         except ListenError:
             await self._grpc.stop()
             raise
@@ -90,16 +91,21 @@ class Server:
     async def set_ready(self, ready: bool) -> None:
         self._health.set_ready(ready)
 
-    async def send_clients_away(self, tell_links: Callable[[], None]) -> None:
+    async def send_clients_away(
+        self, tell_links: Callable[[], None], keeps_ports: bool = True
+    ) -> None:
         """Tells them to use another server from now on. What they have begun goes on.
 
         A client that leaves its link makes plain calls, which must not cross the GOAWAY.
+        Without `keeps_ports`, new connections go to the other processes that share them.
         """
         grpc, http = self._grpc, self._http
         grpc.methods.is_draining = http.is_draining = True
+        if not keeps_ports:
+            await http.stop_listening()
         connections: list[Idle] = [*grpc.connections.values(), *http.connections]
-        if any(each.is_trusted for each in connections):
-            await grpc.send_clients_away()
+        if not keeps_ports or any(each.is_trusted for each in connections):
+            await grpc.send_clients_away(keeps_ports)
             await asyncio.sleep(_GOAWAY_SECONDS)
             tell_links()
             await asyncio.sleep(_MOMENT_SECONDS)

@@ -30,13 +30,31 @@ class ListenError(Exception):
     """An address could not be bound."""
 
 
-def bind(address: str) -> socket.socket:
+def bind(address: str, is_shared: bool = False) -> socket.socket:
     try:
         host, port = split_address(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=1024)
+        return socket.create_server((host, port), family=family, backlog=1024, reuse_port=is_shared)
     except (OSError, ValueError) as error:
         raise ListenError(f"cannot listen on {address}: {error}") from None
+
+
+def reserve(address: str) -> socket.socket:
+    """Keeps the address for those who `bind` it as shared. It takes no connection itself.
+
+    Any other `bind` fails, also while none of those listens, and so does a second `reserve`.
+    """
+    with bind(address) as first:
+        first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        kept = socket.socket(first.family)
+        if first.family == socket.AF_INET6:
+            kept.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        # The second is for connections that an earlier server has left in TIME_WAIT.
+        for option in (socket.SO_REUSEPORT, socket.SO_REUSEADDR):
+            kept.setsockopt(socket.SOL_SOCKET, option, 1)
+        kept.bind(first.getsockname())
+        kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        return kept
 
 
 def byte_counts(connection: socket.socket) -> tuple[int, int] | None:

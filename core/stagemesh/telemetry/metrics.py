@@ -14,26 +14,33 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
+from prometheus_client.registry import Collector
 
 from stagemesh.budget import BUDGET
 from stagemesh.telemetry.tallies import Distribution, Tally
 
 COORDINATOR = CollectorRegistry()
 WORKER = CollectorRegistry()
+# The coordinator's counters and histograms.
+TALLIES: list[Tally | Distribution] = []
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 # The first holds the chunks that were late.
 _SLACK = (0, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
-def prepare_to_serve(registry: CollectorRegistry) -> None:
-    """Not done on import: a program that only uses the client keeps its own Prometheus settings."""
+def prepare_to_serve(registry: CollectorRegistry, processes: Collector | None = None) -> None:
+    """Not done on import: a program that only uses the client keeps its own Prometheus settings.
+
+    `processes` gives the `process_` metrics, where they are not only this process's.
+    """
     disable_created_metrics()
-    ProcessCollector(registry=registry)
+    registry.register(processes or ProcessCollector(registry=None))
 
 
 def _counter(name: str, text: str, *labels: str) -> Tally:
     COORDINATOR.register(tally := Tally(name, text, ("pipeline", *labels)))
+    TALLIES.append(tally)
     return tally
 
 
@@ -45,6 +52,7 @@ def _seconds(
     name: str, text: str, *labels: str, bounds: Sequence[float] = _SECONDS
 ) -> Distribution:
     COORDINATOR.register(distribution := Distribution(name, text, ("pipeline", *labels), bounds))
+    TALLIES.append(distribution)
     return distribution
 
 
@@ -124,6 +132,6 @@ GPU_USED = Gauge(
 )
 GPU_TOTAL = Gauge("stagemesh_gpu_memory_total_bytes", "A GPU's memory.", ["gpu"], registry=WORKER)
 
-_HELD = Gauge("stagemesh_held_bytes", "What this process holds for clients.", registry=WORKER)
-_HELD.set_function(lambda: BUDGET.held)
-COORDINATOR.register(_HELD)
+HELD = Gauge("stagemesh_held_bytes", "What this process holds for clients.", registry=WORKER)
+HELD.set_function(lambda: BUDGET.held)
+COORDINATOR.register(HELD)

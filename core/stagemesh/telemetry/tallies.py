@@ -6,6 +6,7 @@ Its own take a lock and walk their buckets, and a request makes some twenty upda
 from __future__ import annotations
 
 import itertools
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,16 @@ class Tally(Collector):
     def __init__(self, name: str, text: str, labels: Labels) -> None:
         self._name, self._text, self._labels = name, text, labels
         self.totals: defaultdict[Labels, float] = defaultdict(float)
+
+    def hand_over(self) -> dict[Labels, float]:
+        """What has been counted since the last time, for another process to `take_over`."""
+        counted = {labels: total for labels, total in self.totals.items() if total}
+        self.totals.update(dict.fromkeys(counted, 0.0))
+        return counted
+
+    def take_over(self, counted: dict[Labels, float]) -> None:
+        for labels, total in counted.items():
+            self.totals[labels] += total
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._text, labels=self._labels)
@@ -47,6 +58,18 @@ class Distribution(Collector):
         series = self._series.get(labels) or self.declare(labels)
         series[bisect_left(self._bounds, value)] += 1
         series[-1] += value
+
+    def hand_over(self) -> dict[Labels, list[float]]:
+        """What has been counted since the last time, for another process to `take_over`."""
+        counted = {labels: series[:] for labels, series in self._series.items() if any(series)}
+        for labels, series in counted.items():
+            self._series[labels][:] = [0.0] * len(series)
+        return counted
+
+    def take_over(self, counted: dict[Labels, list[float]]) -> None:
+        for labels, more in counted.items():
+            series = self.declare(labels)
+            series[:] = map(operator.add, series, more)
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)

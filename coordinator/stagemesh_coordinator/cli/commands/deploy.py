@@ -12,7 +12,7 @@ from stagemesh.errors import unknown_name
 from stagemesh.pipeline.importing import check_target
 from stagemesh.pipeline.spec import Pipeline
 from stagemesh.wire.security import MESH_TOKEN_VARIABLE, TOKEN_VARIABLE
-from stagemesh_coordinator.cli.options import UsageError
+from stagemesh_coordinator.cli.options import UsageError, add_processes_argument
 from stagemesh_coordinator.deploy import compose, folder, kubernetes, plan
 
 # The flags that only one target reads, with their defaults.
@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     text = "a host's folder or a volume claim, in which the coordinators keep cloned voices"
     parser.add_argument("--voices", metavar="SOURCE", help=text)
+    add_processes_argument(parser)
     add = parser.add_argument_group("compose").add_argument
     add("--out", metavar="DIR", help="the project's folder (default: .)")
     add = parser.add_argument_group("kubernetes").add_argument
@@ -66,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         [_mount(text, args.target) for text in args.mount],
         args.grace or _GRACE_SECONDS[args.target],
         args.voices and _source(args.voices, args.target, "--voices"),
+        args.processes,
     )
     if len({path for _, path, _ in options.mounts}) < len(options.mounts):
         raise UsageError("two --mount flags name the same path in the container")

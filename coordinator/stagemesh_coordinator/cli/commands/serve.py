@@ -10,8 +10,10 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.telemetry.logs import start_logging
 from stagemesh_coordinator.cli.options import (
     DEFAULT_ADDRESS,
+    add_processes_argument,
     add_server_arguments,
     add_voices_argument,
+    processes_here,
     server_security,
     voices_folder,
 )
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 def add_coordinators_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_arguments(parser, DEFAULT_ADDRESS, "127.0.0.1:8000")
     add_voices_argument(parser)
+    add_processes_argument(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,16 +46,16 @@ def serve(
     # Here, so that the commands which serve nothing start sooner.
     import uvloop
 
-    from stagemesh.process.server import ListenError, Server
+    from stagemesh.process.server import ListenError
     from stagemesh_coordinator.process import coordinate
 
-    def on_ready(server: Server) -> None:
+    def on_ready(address: str, http_address: str) -> None:
         log.info(
             "%s %s ready: gRPC on %s, HTTP on %s",
             ", ".join(pipeline.name for pipeline in pipelines),
             "are" if len(pipelines) > 1 else "is",
-            server.address,
-            server.http_address,
+            address,
+            http_address,
         )
 
     security = server_security(args)
@@ -70,6 +73,7 @@ def serve(
                 reload,
                 starts_workers,
                 voices_folder(args),
+                processes_here(args),
             )
         )
     except ListenError as error:

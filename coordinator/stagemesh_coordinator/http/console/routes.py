@@ -57,9 +57,10 @@ async def state(gateway: Gateway, request: web.Request) -> web.Response:
     served = (named(every, request.query.get("model", "")) or every)[0]
     roles = Roles(served.membership)
     described = _json(await gateway.service.describe(DescribeRequest(model=served.name)))
+    totals = await gateway.service.totals(served.name)
     for stage in described["stages"]:
         spec = roles.pipeline.stages[stage["name"]]
-        stage |= {"runs": spec.model or spec.uses, **served.membership.recorder.totals(spec.name)}
+        stage |= {"runs": spec.model or spec.uses, **totals[spec.name]}
         stage["standalone"] = spec.standalone
         del stage["params"]
     takes = {f for edge in roles.pipeline.edges_from(INPUT) for f in edge.only or CONTENT_FIELDS}

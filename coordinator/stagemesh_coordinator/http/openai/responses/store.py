@@ -11,7 +11,7 @@ from stagemesh_coordinator.tasks.bulk import gently, size_of
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.json_limits import Count
 from stagemesh_coordinator.tasks.json_text import parse_json, write_json
-from stagemesh_coordinator.tasks.memory import Memory
+from stagemesh_coordinator.tasks.memory import Texts
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ class Store:
     A few bytes can ask for many entries, so `outputs` and `history` are for a thread.
     """
 
-    def __init__(self, memory: Memory, count: Callable[[int], object] = lambda _: None) -> None:
+    def __init__(self, memory: Texts, count: Callable[[int], object] = lambda _: None) -> None:
         """`count` is told of the memory that each entry takes once it has been read."""
         self._memory, self._count = memory, count
         self._room = _MAX_PARSED_MIB * MIB

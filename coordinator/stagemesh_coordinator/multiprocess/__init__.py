@@ -1,0 +1,1 @@
+"""A coordinator of several processes. Its fronts serve the clients, and its hub what they share."""

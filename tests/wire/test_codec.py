@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tracemalloc
 
 import ml_dtypes
@@ -69,6 +71,19 @@ BASE = np.arange(24, dtype=np.float32).reshape(4, 6)
 )
 def test_any_layout_arrives_in_row_major_order(tensor, expected):
     assert round_trip(Chunk(embeds=tensor)).embeds.tolist() == expected.tolist()
+
+
+def test_a_torch_stage_takes_bf16_without_waiting_for_ml_dtypes():
+    code = """
+import sys, torch
+from stagemesh.v1.chunk_pb2 import Tensor
+from stagemesh.wire.tensors import check_size, from_bytes, to_bytes, write_header
+write_header(sent := torch.tensor([1.5, -2], dtype=torch.bfloat16), header := Tensor())
+check_size(header, 4)
+assert from_bytes(header, to_bytes(sent), True).tolist() == [1.5, -2]
+assert "ml_dtypes" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_every_field():

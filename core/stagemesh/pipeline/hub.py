@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
+import huggingface_hub as hub  # Its HTTP client is imported when first used: not from a warm cache.
 from grpc import StatusCode
-from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub import constants
 
 from stagemesh.errors import MeshError, invalid
 
@@ -92,8 +92,9 @@ class Snapshot:
             self._ask(self.commit, _TIMEOUT_SECONDS)
             # The Hub's progress bars show only on a terminal, and a log should not fall silent.
             print(f"downloading {self._repo}: {len(wanted)} file(s)", file=sys.stderr, flush=True)
+            download = partial(hub.hf_hub_download, self._repo, revision=self.commit)
             with self._explained(), ThreadPoolExecutor(8) as pool:
-                list(pool.map(partial(hf_hub_download, self._repo, revision=self.commit), wanted))
+                list(pool.map(download, wanted))
 
     def _looks_whole(self) -> bool:
         if not self._lacking(["model_index.json"]):  # diffusers has a folder for each part.
@@ -112,7 +113,7 @@ class Snapshot:
         if self._failure:  # Asking again would only wait as long again.
             raise self._failure
         with self._explained():
-            info = model_info(self._repo, revision=revision, timeout=timeout)
+            info = hub.model_info(self._repo, revision=revision, timeout=timeout)
             self.commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
             _write(self.listing, json.dumps({"files": names}))
         return names
@@ -122,7 +123,7 @@ class Snapshot:
         try:
             yield
         except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-            vague = isinstance(error, LocalEntryNotFoundError)
+            vague = isinstance(error, hub.errors.LocalEntryNotFoundError)
             cause = (error.__cause__ or error) if vague else error
             raise invalid(
                 f"{self._repo} is not cached, or only in part, and the Hub did not give it: "
@@ -132,7 +133,7 @@ class Snapshot:
 
 def first_file(repo: str, names: Sequence[str]) -> Path:
     """The first of them that is cached, or else the first that the repository has."""
-    cached = [name for name in names if isinstance(try_to_load_from_cache(repo, name), str)]
+    cached = [name for name in names if isinstance(hub.try_to_load_from_cache(repo, name), str)]
     errors = []
     for name in cached or names:
         try:

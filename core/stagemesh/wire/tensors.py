@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from functools import cache
 from typing import Any
@@ -28,6 +29,13 @@ def _dtype(code: int) -> np.dtype[Any]:
     if not hasattr(np, _NAMES[code]):
         import ml_dtypes  # noqa: F401 - teaches NumPy bf16 and fp8, and is slow to import
     return np.dtype(_NAMES[code])
+
+
+@cache
+def _element_bytes(name: str) -> int:
+    """From the name, so that only whoever wants bf16 or fp8 in NumPy waits for `ml_dtypes`."""
+    bits = re.search(r"\d+", name)
+    return int(bits[0]) // 8 if bits else 1
 
 
 def is_tensor(value: Any) -> bool:
@@ -80,28 +88,28 @@ def check_size(message: chunk_pb2.Tensor, size: int) -> None:
     """Refuses a tensor that `size` bytes do not fill exactly. Allocates nothing."""
     if message.dtype not in _NAMES:
         raise invalid(f"a tensor has no valid dtype (got {message.dtype})")
-    dtype = _dtype(message.dtype)
+    dtype = _NAMES[message.dtype]
     if len(message.shape) > MAX_TENSOR_RANK:
         raise invalid(f"a tensor has rank {len(message.shape)}; the limit is {MAX_TENSOR_RANK}")
     shape = list(message.shape)
     if any(length < 0 for length in shape):
         raise invalid(f"a tensor has the negative shape {shape}")
-    needed = math.prod(shape) * dtype.itemsize
+    needed = math.prod(shape) * _element_bytes(dtype)
     if needed != size:
         raise invalid(f"a {dtype} tensor of shape {shape} needs {needed} bytes but has {size}")
     # An empty tensor can still name dimensions that no array can have.
-    if math.prod(filter(None, shape)) * dtype.itemsize > MAX_CHUNK_BYTES:
+    if math.prod(filter(None, shape)) * _element_bytes(dtype) > MAX_CHUNK_BYTES:
         raise invalid(f"a tensor of shape {shape} is over the limit of {MAX_CHUNK_BYTES} bytes")
 
 
 def from_bytes(message: chunk_pb2.Tensor, data: Any, as_torch: bool) -> Any:
     """A view of `data`, bytes in NumPy or on a GPU, as the tensor that `message` describes."""
-    dtype, shape = _dtype(message.dtype), tuple(message.shape)
+    shape = tuple(message.shape)
     if not as_torch:
-        return to_bytes(data).view(dtype).reshape(shape)
+        return to_bytes(data).view(_dtype(message.dtype)).reshape(shape)
     import torch
 
-    torch_dtype = getattr(torch, dtype.name)
+    torch_dtype = getattr(torch, _NAMES[message.dtype])
     if not len(data):
         return torch.empty(shape, dtype=torch_dtype)
     return torch.as_tensor(data).view(torch_dtype).reshape(shape)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import inspect
 import logging
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,10 +77,11 @@ def load_stage(pipeline: Pipeline, name: str, placement: Placement) -> LoadedSta
     # Transforms first: a typo there should not cost a model's loading time.
     into = {edge.source: edge.receive for edge in pipeline.edges_into(name) if edge.receive}
     out = {edge.target: edge.send for edge in pipeline.edges_from(name) if edge.send}
-    for transform in (*into.values(), *out.values()):
-        import_target(transform.uses, pipeline.folder)
-    target = import_target(stage.uses, pipeline.folder)
-    plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
+    with _imports_unscanned():
+        for transform in (*into.values(), *out.values()):
+            import_target(transform.uses, pipeline.folder)
+        target = import_target(stage.uses, pipeline.folder)
+        plugin = stage.plugin and import_target(stage.plugin.uses, pipeline.folder)
     if placement.fault:
         gpu_check.warn_of_cpu(placement.fault)
     if device == "cuda":
@@ -95,13 +98,25 @@ def load_stage(pipeline: Pipeline, name: str, placement: Placement) -> LoadedSta
     send = {consumer: load_transform(transform) for consumer, transform in out.items()}
     args = stage_args(stage, target, plugin)
     if isinstance(target, type):
-        import ml_dtypes  # noqa: F401 - a model will need it, and importing it takes a while
+        if not target.__module__.startswith("stagemesh_services."):  # Ours take bf16 as torch's.
+            import ml_dtypes  # noqa: F401 - a model may need it, and importing it takes a while
 
         args |= _engine_args(declared_by(target, "args"), plugin, args, device, placement)
         target = construct(target, model_location(pipeline, stage), device, args)
     if device == "cuda":
         gpu_check.warn_of_idle_torch()
     return LoadedStage(as_code(stage.uses, target, stage.params, plugin), receive, send, device)
+
+
+@contextmanager
+def _imports_unscanned() -> Iterator[None]:
+    """Imports leave next to no garbage, yet a third of their time goes to the search for it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _engine_args(

@@ -1,18 +1,28 @@
 # `make demo` and `make test` need only Python 3.11+ and make. Everything lands in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+FOR_DEMO := .venv/.installed-demo
 INSTALLED := .venv/.installed
 WITH_VLLM := .venv/.installed-vllm
 CLIENTS := .venv/clients
 QWEN_TTS := .venv/qwen-tts
 QWEN_TTS_NEEDS := tests/support/qwen_tts_reference/requirements
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
+DEMO_NEEDS := -e '.[models,talk]'
+TESTS_NEED := -e '.[diffusion,models,otel,talk]' --group dev
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python -c constraints.txt
+# With no NVIDIA driver, torch's CPU build spares gigabytes of CUDA. Not every network reaches it.
+ifeq ($(shell command -v nvidia-smi),)
+install = $(INSTALL) --torch-backend=cpu $(1) || { echo "No CPU build of torch; taking the usual one."; $(INSTALL) $(1); }
+else
+install = $(INSTALL) $(1)
+endif
 # uv compiles nothing, and without a cache every worker would compile torch again as it starts.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint format protos constraints
 
-demo: $(INSTALLED)
+demo: $(FOR_DEMO)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
 test: $(WITH_VLLM) $(CLIENTS)/.installed $(QWEN_TTS)/.installed lint
@@ -81,13 +91,17 @@ $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-$(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[diffusion,models,otel,talk]' --group dev
+$(FOR_DEMO): $(BIN)/uv pyproject.toml constraints.txt
+	$(call install,$(DEMO_NEEDS))
 	touch $@
 
-# Several gigabytes, so only the tests ask for it.
+$(INSTALLED): $(BIN)/uv pyproject.toml constraints.txt
+	$(call install,$(TESTS_NEED))
+	touch $(FOR_DEMO) $@
+
+# Several gigabytes, so only the tests ask for it. It is built against torch's usual build.
 $(WITH_VLLM): $(INSTALLED)
-	$(BIN)/uv pip install --python $(BIN)/python -c constraints.txt -e '.[vllm]'
+	$(INSTALL) -e '.[vllm]' --reinstall-package torch --reinstall-package torchvision
 	touch $@
 
 # Other people's clients, for tests/clients. Pipecat needs an older protobuf than ours.

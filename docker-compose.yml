@@ -51,7 +51,7 @@ services:
     build:
       context: "."
       dockerfile: deploy/Dockerfile
-      args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: models}
+      args: {BASE_IMAGE: '${STAGEMESH_BASE_IMAGE:-python:3.11-slim}', EXTRA: models, UV_TORCH_BACKEND: null}
     entrypoint: ['true']
     network_mode: none
     cap_drop: [ALL]

@@ -5,6 +5,8 @@ FROM ${BASE_IMAGE}
 # base: the coordinator and plain Python stages, with the audio extra and no torch.
 # Or models, diffusion or vllm.
 ARG EXTRA=base
+# `cpu` takes the build of torch that has no CUDA. vLLM does not run on it.
+ARG UV_TORCH_BACKEND
 # The user cannot write bytecode here, and would compile every module at every start.
 ENV PATH=/opt/stagemesh/bin:$PATH UV_COMPILE_BYTECODE=1
 WORKDIR /src

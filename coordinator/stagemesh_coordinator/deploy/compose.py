@@ -98,7 +98,12 @@ def _our_image(extra: str) -> Service:
 
 def _builder(context: str, extra: str) -> Service:
     """A service that is only there so that its image is built once, however many stages use it."""
-    arguments = {"BASE_IMAGE": "${STAGEMESH_BASE_IMAGE:-python:3.11-slim}", "EXTRA": extra}
+    arguments: dict[str, str | None] = {
+        "BASE_IMAGE": "${STAGEMESH_BASE_IMAGE:-python:3.11-slim}",
+        "EXTRA": extra,
+    }
+    if extra in ("models", "diffusion"):
+        arguments["UV_TORCH_BACKEND"] = None  # From the environment, if it is set there.
     build = {"context": context, "dockerfile": "deploy/Dockerfile", "args": arguments}
     run = {"entrypoint": ["true"], "network_mode": "none", **_CONFINED}
     return {**_our_image(extra), "build": build, **run}

@@ -7,9 +7,9 @@ import pytest
 from drivers import with_driver
 from meshes import events, serving, write_pipeline
 from stagemesh.pipeline.errors import PipelineError
-from stagemesh.pipeline.load import parse_pipeline
+from stagemesh.pipeline.load import load_pipeline, parse_pipeline
 from stagemesh.pipeline.placement import machine
-from stagemesh.pipeline.placement.devices import Placement, place, place_replica
+from stagemesh.pipeline.placement.devices import Placement, place, place_replica, place_served
 from stagemesh.pipeline.placement.machine import usable_cores
 
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -17,10 +17,11 @@ THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 @pytest.fixture
 def host(monkeypatch):
-    def pretend(gpus=0, cores=8, **env):
+    def pretend(gpus=0, cores=8, physical=None, **env):
         monkeypatch.setattr(machine, "gpu_count", lambda: gpus)
         monkeypatch.setattr(machine, "usable_cores", lambda: cores)
-        for name in (*THREADS, "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.setattr(machine, "physical_cores", lambda: physical or cores)
+        for name in (*THREADS, "CUDA_VISIBLE_DEVICES", "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
             monkeypatch.delenv(name, raising=False)
         for name, value in env.items():
             monkeypatch.setenv(name, value)
@@ -43,6 +44,49 @@ def test_cpu_replicas_share_the_cores(host, cores, shares):
     host(cores=cores)
     for variable in THREADS:
         assert placed(variable, a="[auto, cpu]", b="auto") == shares
+
+
+def of_voice(*overrides, variable="OMP_NUM_THREADS", beside=()):
+    pipelines = [load_pipeline("voice", overrides), *map(load_pipeline, beside)]
+    stages = place_served(pipelines)["voice"]
+    return [
+        each.env.get(variable) for name in ("listen", "think", "speak") for each in stages[name]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cores", "physical", "threads"),
+    [(1, 1, "111"), (2, 2, "222"), (8, 4, "444"), (16, 12, "888"), (3, 32, "333"), (27, 27, "999")],
+)
+def test_stages_that_take_turns_pool_their_cores(host, cores, physical, threads):
+    host(cores=cores, physical=physical)
+    assert of_voice() == of_voice(variable="MKL_NUM_THREADS") == [*threads]
+
+
+def test_what_works_at_the_same_time_keeps_its_own_cores(host):
+    host()
+    assert of_voice("stages.think.replicas=2") == [*"8448"]
+    assert of_voice("stages.speak.uses=mine:Speaker") == [*"662"]
+    assert of_voice(beside=["chat"]) == [*"666"]
+    assert of_voice(variable="OPENBLAS_NUM_THREADS") == [*"332"]
+
+
+def test_only_pooled_threads_stop_spinning_early(host):
+    host()
+    spins = of_voice("stages.speak.uses=mine:Speaker", variable="GOMP_SPINCOUNT")
+    assert spins == ["2000", "2000", None]
+    host(OMP_WAIT_POLICY="active")
+    assert of_voice(variable="GOMP_SPINCOUNT") == [None] * 3
+    host(OMP_NUM_THREADS="1")
+    assert (of_voice(), of_voice(variable="GOMP_SPINCOUNT")) == ([*"111"], [None] * 3)
+
+
+def test_two_threads_of_a_core_count_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 5})
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4"]):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings)
+    assert machine.physical_cores(tmp_path) == 3
 
 
 def test_only_the_stages_started_here_count(host):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,13 +11,12 @@ from typing import Any
 from stagemesh.errors import unknown_name
 from stagemesh.pipeline.errors import PipelineError
 from stagemesh.pipeline.fields import as_number
-from stagemesh.pipeline.placement import gpu_memory, machine, shares
+from stagemesh.pipeline.placement import cores, gpu_memory, machine, shares
 from stagemesh.pipeline.placement.gpu_memory import Tenant
 from stagemesh.pipeline.spec import Pipeline, Stage
 
 # A container's file names no GPU and no neighbours, so whoever starts it says these.
 SHARE_VARIABLE, NEEDS_GPU_VARIABLE = "STAGEMESH_GPU_SHARE", "STAGEMESH_NEEDS_GPU"
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -134,30 +133,17 @@ def _share(replicas: list[tuple[Tenant, str]], as_if_idle: bool = False) -> list
     fault = machine.driver_fault() if wants_gpus and not visible else ""
     placed = _choose_gpus(replicas, len(visible), fault)
     divided = shares.divide(placed, partial(_card, visible, as_if_idle))
-    cores = _share_cores([(tenant.stage, bool(indices)) for tenant, indices in placed])
+    threads = cores.thread_variables([(tenant, bool(indices)) for tenant, indices in placed])
     placements = []
     for (tenant, devices), (_, indices), share in zip(replicas, placed, divided, strict=True):
         gpus = ",".join(visible[index] for index in indices)
-        env = {"CUDA_VISIBLE_DEVICES": gpus, **_threads(next(cores))}
+        env = {"CUDA_VISIBLE_DEVICES": gpus, **next(threads)}
         placements.append(
             Placement("cuda", env, share, tenant.engine, needs_gpu=devices != "auto")
             if gpus
             else Placement("cpu", env, fault=fault if devices == "auto" else "")
         )
     return placements
-
-
-def _share_cores(replicas: list[tuple[Stage, bool]]) -> Iterator[int]:
-    """For pairs of a stage and whether it has a GPU. A standalone one takes none from the rest."""
-    cores = machine.usable_cores()
-    in_graph = [has_gpu for stage, has_gpu in replicas if not stage.standalone]
-    on_cpu = in_graph.count(False)
-    parts = iter(cores // on_cpu + (index < cores % on_cpu) for index in range(on_cpu))
-    for stage, has_gpu in replicas:
-        if stage.standalone:
-            yield cores // len(replicas)
-        else:
-            yield cores // len(in_graph) if has_gpu else next(parts)
 
 
 def _choose_gpus(
@@ -195,9 +181,3 @@ def _no_such_gpu(tenant: Tenant, index: int, count: int) -> str:
         f"stage '{tenant}' asks for GPU {index}, but {visible} visible here{why};"
         f" try --set {which}stages.{tenant.name}.devices=auto"
     )
-
-
-def _threads(share: int) -> dict[str, str]:
-    # The other two outrank OMP_NUM_THREADS, so they follow a value that the user gave it.
-    default = os.environ.get("OMP_NUM_THREADS") or str(max(1, share))
-    return {name: os.environ.get(name) or default for name in _THREAD_VARIABLES}

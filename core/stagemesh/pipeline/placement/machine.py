@@ -110,6 +110,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([cores or 1, *_quotas(root)])))
 
 
+def physical_cores(root: Path = Path("/")) -> int:
+    """Those on which this process may run. Two threads of one core compute no faster than one."""
+    if not hasattr(os, "sched_getaffinity"):
+        # On a Mac, about half are second threads or slow cores.
+        return (os.cpu_count() or 1) // 2 or 1
+    cpus = root / "sys/devices/system/cpu"
+    allowed = os.sched_getaffinity(0)
+    return len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+
+
 def _quotas(root: Path) -> list[float]:
     """The CPU quotas, in cores, of this process's control groups and those above them."""
     quotas = []

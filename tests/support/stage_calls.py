@@ -12,7 +12,8 @@ from stagemesh.wire.flow import parcel
 from stagemesh.wire.signal import Signal
 from stagemesh_services.worker.loading import as_code, construct
 from stagemesh_services.worker.outlet import Target
-from stagemesh_services.worker.task import StageTask, Ticket
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import StageTask
 
 
 def loaded(stage, model, device="cpu", **args):

@@ -151,7 +151,7 @@ def decode(
 ) -> Chunk:
     chunk = Chunk()
     for field, value in message.ListFields():
-        name = field.name
+        name = _FIELD_NAMES[field]
         if name == "token_ids" or name == "to":
             value = value[:]
         elif name in _NESTED:
@@ -180,6 +180,8 @@ def decode_part(decoder: Decoder, part: chunk_pb2.Part) -> Part:
     return part.text if kind == "text" else _NESTED[kind](decoder, getattr(part, kind))
 
 
+# Held here, since protobuf makes a field's Python object anew whenever the last has died.
+_FIELD_NAMES = {field: field.name for field in chunk_pb2.Chunk.DESCRIPTOR.fields}
 _NESTED: dict[str, Any] = {
     "embeds": Decoder.tensor,
     "audio": lambda _, audio: decode_audio(audio),

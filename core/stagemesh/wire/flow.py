@@ -63,7 +63,7 @@ class Outbound(Credit):
         super().__init__()
         self.link = link
         self.traffic = {"inline": 0, "fragments": 0, "shm": 0, "cuda_ipc": 0}
-        self._key = key
+        self.key = key
         self._opening: tuple[bytes, float] | None = None
         self._packer = Packer()
         self._blocks: list[Block] = []
@@ -143,7 +143,7 @@ class Outbound(Credit):
 
     def write_frame(self, frame: Frame) -> int:
         self._scheduled = False
-        frame.key = self._key
+        frame.key = self.key
         size = 16
         if self._opening is not None:
             (opening, admitted_at), self._opening = self._opening, None

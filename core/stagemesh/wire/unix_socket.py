@@ -119,8 +119,10 @@ class Shortcut(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         unread = self._unread
-        unread += data
         try:
+            if not unread and int.from_bytes(data[:4]) == len(data) - 4 and not self._over.done():
+                return self._receive(data[4:])  # One whole message, as most reads are.
+            unread += data
             while len(unread) >= 4 and not self._over.done():
                 size = int.from_bytes(unread[:4])
                 if size > _MAX_MESSAGE_BYTES:

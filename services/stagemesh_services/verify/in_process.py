@@ -12,7 +12,7 @@ from stagemesh_services.verify import Case
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.in_process import Tape, play
 from stagemesh_services.worker.loading import load_stage
-from stagemesh_services.worker.task import Ticket
+from stagemesh_services.worker.stage_request import Ticket
 
 Outputs = dict[str, list[Chunk]]
 

@@ -25,7 +25,8 @@ from stagemesh.wire.values import param_checks
 from stagemesh_services.worker.context import StageContext
 from stagemesh_services.worker.outlet import Target
 from stagemesh_services.worker.params import read_params
-from stagemesh_services.worker.task import Ticket, as_mesh_error, stalled
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import as_mesh_error, stalled
 
 
 class _ToCaller(Credit):

@@ -21,7 +21,8 @@ from stagemesh.wire.signal import Signal
 from stagemesh.wire.values import Decoder
 from stagemesh_services.worker.loading import LoadedStage, as_code, construct, explain
 from stagemesh_services.worker.outlet import Target
-from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import StageTask, as_mesh_error
 
 
 class Tape(list[splice.Payload]):

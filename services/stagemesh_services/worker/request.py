@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import sys
 import time
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
 
 from grpc import StatusCode
@@ -26,8 +28,9 @@ from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.lane import Lane
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Pipe, Target
-from stagemesh_services.worker.params import Params, passed_on, read_params
-from stagemesh_services.worker.task import StageTask, Ticket, as_mesh_error, stalled
+from stagemesh_services.worker.params import passed_on, read_params
+from stagemesh_services.worker.stage_request import Ticket
+from stagemesh_services.worker.task import StageTask, as_mesh_error, stalled
 
 
 class WorkerRequest:
@@ -35,74 +38,99 @@ class WorkerRequest:
 
     Only then does the last outbound edge end, carrying this stage's report and those from
     upstream. So when a client's outputs have all ended, no stage holds anything of the request.
+
+    It is made for a route, possibly before it has come, and `start` says which request it is.
     """
 
     def __init__(
-        self, context: StageContext, frame: Frame, coordinator: Link, on_over: Callable[[], None]
-    ):
+        self,
+        context: StageContext,
+        part: RoutePart,
+        coordinator: Link,
+        dial: Callable[[Consumer], Link],
+    ) -> None:
+        self.part = part
         self.coordinator = coordinator
         self.aborted = False
+        self.urgency = Urgency(is_heard="audio" in part.outputs)
         self._hold = Hold(self._evict)
         # Of the hold: the chunks that are not whole yet, and what interruptions say was heard.
         self._partial_bytes = self._heard_bytes = 0
-        self.main = context.new_task(context.stage.main, self._hold.add)
         self._context = context
-        self._key = frame.key
-        self._opening = frame.open
-        self._admitted_at = time.monotonic() - frame.elapsed_seconds
-        self.urgency = Urgency(admitted_at=self._admitted_at)
-        self._on_over: Callable[[], None] | None = on_over
+        self._key = 0
+        self._on_over: Callable[[], None] | None = None
         self._tasks: list[StageTask] = []
         self._lanes: dict[str, Lane] = {}
         self._inbound: dict[Link, Inbound] = {}
         self._outbound: dict[Link, tuple[str, Outbound, StageTask]] = {}
         self._open_edges: list[Outbound] = []
         self._reports: list[bytes] = []
-
-    def start(self, opening: Open, part: RoutePart, dial: Callable[[Consumer], Link]) -> None:
-        self.urgency.priority = PRIORITIES.get(opening.priority, self.urgency.priority)
-        self.urgency.is_heard = "audio" in part.outputs
-        given = opening.params.get(self._context.name)
-        try:
-            params = read_params(self.main.code, given.fields if given else {}, len(self._opening))
-        except MeshError as error:
-            return self.abort(as_mesh_error(error, self._context.name))
-        self._ticket = Ticket(opening.request_id, opening.traceparent, part.outputs)
-        # The stage's task is queued before any link's, so the route leaves with the first chunk.
-        self._start_task(self.main, params)
+        self.main = self._add_task(context.stage.main)
         for edge in part.edges_in:
             self._add_source(edge)
-        onward = passed_on(self._opening, self._context.name) if part.consumers else b""
         for consumer in part.consumers:
-            self._add_target(consumer.edge, dial(consumer)).open(onward, self._admitted_at)
+            self._add_target(consumer.edge, dial(consumer))
         if part.to_client is not None:
-            self._add_target(part.to_client, self.coordinator)
+            self._add_target(part.to_client, coordinator)
             if self.urgency.is_heard:
                 self.main.outlet.on_slack = self._tell_slack
-        if len(self._opening) >> UNIT_BITS:
-            self._hold.add(len(self._opening))
 
-    def _start_task(self, task: StageTask, params: Params) -> None:
+    @property
+    def is_linked(self) -> bool:
+        """Whether the links that it was made with are all still up."""
+        return not (self.coordinator.closed or any(link.closed for link in self._outbound))
+
+    def start(self, frame: Frame, opening: Open, on_over: Callable[[], None]) -> None:
+        self._key, self._on_over = frame.key, on_over
+        name, serialized, urgency = self._context.name, frame.open, self.urgency
+        urgency.admitted_at = time.monotonic() - frame.elapsed_seconds
+        urgency.priority = PRIORITIES.get(opening.priority, urgency.priority)
+        for outbound in self._open_edges:
+            outbound.key = self._key
+        given = opening.params.get(name)
+        try:
+            params = read_params(self.main.code, given.fields if given else {}, len(serialized))
+        except MeshError as error:
+            params = {}
+            self.abort(as_mesh_error(error, name))
+        ticket = Ticket(opening.request_id, opening.traceparent, self.part.outputs)
+        # The tasks are queued before any link's, so the route leaves with the first chunk.
+        for task in self._tasks:
+            own = params if task is self.main else task.code.params({})
+            task.start(ticket, own, self._task_done)
+        if self.aborted:
+            return
+        onward = passed_on(serialized, name) if self.part.consumers else b""
+        for target, outbound, _ in self._outbound.values():
+            if target != CLIENT:
+                outbound.open(onward, urgency.admitted_at)
+        if len(serialized) >> UNIT_BITS:
+            self._hold.add(len(serialized))
+
+    def discard(self) -> None:
+        """For one that will not be started."""
+        for task in self._tasks:
+            task.discard()
+        self._release()
+
+    def _add_task(self, code: Code) -> StageTask:
+        task = self._context.new_task(code, self._hold.add)
         self._tasks.append(task)
         task.meter.urgency = self.urgency
-        task.start(self._ticket, params, self._task_done)
-
-    def _transform(self, code: Code) -> StageTask:
-        task = self._context.new_task(code, self._hold.add)
-        self._start_task(task, code.params({}))
+        task.prepare()
         return task
 
     def _add_source(self, edge: Edge) -> None:
         reader = self.main
         if code := self._context.stage.receive.get(edge.source):
-            reader = self._transform(code)
+            reader = self._add_task(code)
             _pipe(reader, edge.target, self.main.inbox.add_lane(edge.source))
         self._lanes[edge.source] = reader.inbox.add_lane(edge.source, held=not edge.stream)
 
-    def _add_target(self, edge: Edge, link: Link) -> Outbound:
+    def _add_target(self, edge: Edge, link: Link) -> None:
         writer = self.main
         if code := self._context.stage.send.get(edge.target):
-            writer = self._transform(code)
+            writer = self._add_task(code)
             _pipe(self.main, edge.target, writer.inbox.add_lane(edge.source))
         outbound = Outbound(link, self._key)
         end = partial(self._end_edge, outbound)
@@ -110,10 +138,9 @@ class WorkerRequest:
         writer.outlet.targets[edge.target] = Target(outbound, end, edge.only, without)
         self._outbound[link] = (edge.target, outbound, writer)
         self._open_edges.append(outbound)
-        return outbound
 
     def receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
-        if self.aborted:
+        if self.aborted or self._on_over is None:
             return
         if frame.open:
             inbound = self._inbound[link] = Inbound(link, self._key)
@@ -222,24 +249,34 @@ class WorkerRequest:
             outbound.finish()
 
     def _settle(self) -> None:
-        if self._on_over is None or not all(task.finished for task in self._tasks):
+        if self._on_over is None or not self.main.finished:
+            return
+        if not all(task.finished for task in self._tasks):
             return
         if not self.aborted:
             if not all(lane.ended for lane in self._lanes.values()):
                 return
             self._open_edges[0].finish(self._all_reports())
+        # After the end has been written, and in none of the context that the stage's code has set.
+        asyncio.get_running_loop().call_soon(self._leave, self._on_over, context=Context())
+        self._on_over = None
+
+    def _leave(self, on_over: Callable[[], None]) -> None:
+        self._release()
+        on_over()
+
+    def _release(self) -> None:
         self._hold.release()
         for task in self._tasks:
             for lane in task.inbox.lanes.values():
                 lane.release()
             task.outlet.targets.clear()  # They refer to this request.
+            task.outlet.on_slack = None
         self._inbound.clear()
-        on_over, self._on_over = self._on_over, None
-        on_over()
 
     def _all_reports(self) -> list[bytes]:
         report = Report()
-        self.main.summarize(report.summary, self._admitted_at)
+        self.main.summarize(report.summary, self.urgency.admitted_at)
         for name, outbound, _ in self._outbound.values():
             for transport, size in outbound.traffic.items():
                 if size:

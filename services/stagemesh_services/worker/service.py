@@ -23,7 +23,7 @@ from stagemesh.wire.security import Security
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.tensors import Bytes
 from stagemesh.wire.values import Encoder
-from stagemesh_services.worker.context import Consumer, StageContext
+from stagemesh_services.worker.context import Consumer, RoutePart, StageContext
 from stagemesh_services.worker.direct import DirectCall
 from stagemesh_services.worker.loading import LoadedStage
 from stagemesh_services.worker.request import WorkerRequest
@@ -42,6 +42,8 @@ class Worker:
         self._state = "loading"
         self._context: StageContext | None = None
         self._requests: dict[int, WorkerRequest] = {}
+        # Made while there is nothing else to do, for the route that the last request took.
+        self._spare: WorkerRequest | None = None
         self._line = FairLine()
         self._calls: set[DirectCall] = set()
         self._cancelled: OrderedDict[int, None] = OrderedDict()
@@ -200,19 +202,29 @@ class Worker:
             link.send(Frame(key=key, failure=to_failure(error)))
             return None
 
+        request = self._requests[key] = self._take_spare(part) or WorkerRequest(
+            self._context, part, coordinator, self._link_to
+        )
         caller = opening.caller
-        place = self._line.join(caller)
-
-        def forget() -> None:
-            aborted = self._requests.pop(key).aborted
-            self._line.leave(caller, place, was_served=not aborted)
-            if aborted:
-                self._remember(key)  # Another producer of a join may open it yet.
-
-        request = self._requests[key] = WorkerRequest(self._context, frame, coordinator, forget)
-        request.urgency.place = place
-        request.start(opening, part, self._link_to)
+        request.urgency.place = self._line.join(caller)
+        request.start(frame, opening, partial(self._forget, key, caller))
         return request
+
+    def _take_spare(self, part: RoutePart) -> WorkerRequest | None:
+        spare, self._spare = self._spare, None
+        if spare is None or (spare.part is part and spare.is_linked):
+            return spare
+        spare.discard()
+        return None
+
+    def _forget(self, key: int, caller: int) -> None:
+        request = self._requests.pop(key)
+        self._line.leave(caller, request.urgency.place, was_served=not request.aborted)
+        if request.aborted:
+            self._remember(key)  # Another producer of a join may open it yet.
+        elif not self._requests and self._context is not None and request.is_linked:
+            part, coordinator = request.part, request.coordinator
+            self._spare = WorkerRequest(self._context, part, coordinator, self._link_to)
 
     def _remember(self, key: int) -> None:
         self._cancelled[key] = None

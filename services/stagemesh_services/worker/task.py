@@ -5,16 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Collection
 
 from grpc import StatusCode
 
 from stagemesh.chunk import Chunk
-from stagemesh.errors import MeshError, unknown_name
+from stagemesh.errors import MeshError
 from stagemesh.process import prompt
 from stagemesh.process.exits import end_if_forked
-from stagemesh.request import Kept
 from stagemesh.telemetry.logs import REQUEST
 from stagemesh.telemetry.meter import METER, CountHeld, Meter, uncounted
 from stagemesh.v1.mesh_pb2 import StageSummary
@@ -23,17 +21,10 @@ from stagemesh_services.worker.inbox import Inbox
 from stagemesh_services.worker.loading import Code
 from stagemesh_services.worker.outlet import Outlet
 from stagemesh_services.worker.params import Params
+from stagemesh_services.worker.stage_request import StageRequest, Ticket
 from stagemesh_services.worker.turns import TURN_SECONDS, loop_turn
 
 log = logging.getLogger(__name__)
-
-
-class Ticket(NamedTuple):
-    """What is the same for a request in every stage."""
-
-    id: str
-    traceparent: str = ""
-    outputs: frozenset[str] = frozenset()
 
 
 class StageTask:
@@ -62,6 +53,7 @@ class StageTask:
         self.failed: asyncio.Event | None = None
         self._interrupted = False
         self._task: asyncio.Task[None] | None = None
+        self._go: asyncio.Future[tuple[Ticket, Params]] | None = None
         self._on_done: Callable[[MeshError | None], None] | None = None
         self._running = False
         # What it waits on when a neighbour holds it up: first its input, then its consumers.
@@ -72,13 +64,26 @@ class StageTask:
         self._started_at: float | None = None
         self._ended_at: float | None = None
 
+    def prepare(self) -> asyncio.Future[tuple[Ticket, Params]]:
+        """The part of `start` that can be done before the request has come."""
+        if self._go is None:
+            loop = asyncio.get_running_loop()
+            self._go = loop.create_future()
+            self._task = loop.create_task(self._run(self._go))
+        return self._go
+
+    def discard(self) -> None:
+        """For one that was prepared, and will not be started."""
+        self.prepare().cancel()
+        self._task = None
+
     def start(
         self, ticket: Ticket, params: Params, on_done: Callable[[MeshError | None], None]
     ) -> None:
         """`on_done` gets the error, if any. Without one, the outlet has been ended."""
         self._on_done = on_done
         self.inbox.after_turn = self._close_turn
-        self._task = asyncio.create_task(self._run(StageRequest(self, ticket), params))
+        self.prepare().set_result((ticket, params))
 
     def drop_target(self, name: str) -> None:
         """A consumer wants no more. When none is left, the work stops."""
@@ -127,14 +132,16 @@ class StageTask:
         self._task.uncancel()  # type: ignore[union-attr]
         return True
 
-    async def _run(self, request: StageRequest, params: Params) -> None:
-        self._running = True
+    async def _run(self, go: asyncio.Future[tuple[Ticket, Params]]) -> None:
         METER.set(self.meter)
+        request = StageRequest(self)
+        sinks = [target.sink for target in self.outlet.targets.values()]
+        self._signals = [self.inbox.news, *(sink.granted for sink in sinks)]
+        (request.id, request.traceparent, request.outputs), params = await go
+        self._running = True
         REQUEST.set((request.id, request.traceparent))
         failure = None
         try:
-            sinks = [target.sink for target in self.outlet.targets.values()]
-            self._signals = [self.inbox.news, *(sink.granted for sink in sinks)]
             while not self._cancelled:  # Again after each interruption that the stage lets through.
                 with request.interruptible():
                     request.params = params = (
@@ -162,7 +169,7 @@ class StageTask:
         self._ended_at = time.monotonic()
         # These refer back to the task, and a cycle would keep its tensors until the next GC.
         on_done = self._on_done
-        self._task = self._on_done = self.inbox.after_turn = None
+        self._task = self._go = self._on_done = self.inbox.after_turn = None
         if self._cancelled:
             self.inbox.cut()  # A task that the stage started may still be reading.
         if error is None:
@@ -232,58 +239,6 @@ class StageTask:
             summary.working_seconds = max(summary.duration_seconds - waited, 0)
             if self.outlet.first_chunk_at is not None:
                 summary.first_chunk_seconds = self.outlet.first_chunk_at - self._started_at
-
-
-class StageRequest:
-    """A `stagemesh.Request`."""
-
-    def __init__(self, task: StageTask, ticket: Ticket) -> None:
-        self.id, self.traceparent, self.outputs = ticket
-        self.params: dict[str, Any] = {}
-        self.heard = task.heard
-        self.inputs: AsyncIterator[Chunk] = task.inbox
-        self._task = task
-        self._kept: dict[Hashable, Any] = {}
-
-    @property
-    def targets(self) -> frozenset[str]:
-        return frozenset(self._task.outlet.targets)
-
-    def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
-        if key not in self._kept:
-            self._kept[key] = make()
-        return self._kept[key]
-
-    def close(self) -> None:
-        while self._kept:
-            _, state = self._kept.popitem()
-            try:
-                if hasattr(state, "close"):
-                    state.close()
-            except BaseException:
-                log.exception("closing a request's state failed")  # The request is over.
-
-    def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:
-        if stage not in self._task.sources and stage not in self._task.inbox.lanes:
-            raise ValueError(unknown_name("source", stage, self._task.sources))
-        return self._task.inbox.read(stage)
-
-    async def gather(self) -> dict[str, list[Chunk]]:
-        return await self._task.inbox.gather()
-
-    def interruptible(self) -> _Interruptible:
-        return _Interruptible(self._task)
-
-
-class _Interruptible:
-    def __init__(self, task: StageTask) -> None:
-        self._task = task
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        return isinstance(error, asyncio.CancelledError) and self._task.absorb_interruption()
 
 
 def as_mesh_error(error: BaseException, stage: str) -> MeshError:

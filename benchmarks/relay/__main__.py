@@ -2,6 +2,7 @@
 
     make peers                    # once: a virtual environment for each peer
     python -m benchmarks.relay
+    python -m benchmarks.relay --systems stagemesh triton --measures round_trip --rounds 20
 
 Systems take turns within each round. stagemesh-grpc has STAGEMESH_SAME_HOST=0, as between hosts,
 and stagemesh-10 has ten stages. CPU is that of all of a system's processes, its client included.

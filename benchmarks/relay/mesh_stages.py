@@ -6,7 +6,7 @@ from stagemesh import Chunk
 async def source(request):
     params = request.params
     if "size" in params:
-        yield Chunk(data={"tensor": make_tensor(params["size"])})
+        yield Chunk(data={"tensor": make_tensor(params["size"], request.empty)})
         return
     start, interval = params["start"], params["interval"]
     for index in range(params["count"]):

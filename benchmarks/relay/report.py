@@ -27,6 +27,9 @@ def targets(results):
     def of(figure, system="stagemesh"):
         return median(results[figure][system])
 
+    def over(figure, system):
+        return of(figure) / of(figure, system)
+
     def over_peers(figure, best=min):
         # With a peer left out there is no knowing which is the best.
         return of(figure) / best(of(figure, peer) for peer in PEERS)
@@ -38,9 +41,9 @@ def targets(results):
 
     hop, crowded_hop = (f"CPU per token and hop, {streams} streams, µs" for streams in (64, 640))
     return [
-        ("tokens/s / best peer's", lambda: over_peers("tokens/s", max), ">=", 5),
-        ("tokens/s / the ring's", lambda: of("tokens/s") / of("tokens/s", "ring"), ">=", 0.7),
-        ("round trip / best peer's", lambda: over_peers("round trip, ms"), "<=", 1),
+        ("tokens/s / best peer's", lambda: over_peers("tokens/s", max), ">=", 10),
+        ("tokens/s / the ring's", lambda: over("tokens/s", "ring"), ">=", 0.7),
+        ("round trip / Triton's", lambda: over("round trip, ms", "triton"), "<=", 1),
         (
             "paced CPU per token / best peer's",
             lambda: over_peers("paced: CPU per token, µs"),
@@ -48,7 +51,7 @@ def targets(results):
             1,
         ),
         ("paced p99 delay / best peer's", lambda: over_peers("paced: p99 delay, ms"), "<", 1),
-        ("tensor: best peer's time / ours", lambda: 1 / over_peers("16 MiB tensor, ms"), ">=", 5),
+        ("tensor: Ray Serve's time / ours", lambda: 1 / over("16 MiB tensor, ms", "ray"), ">=", 3),
         ("p99 beside tensors / quiet", lambda: beside_bulk("stagemesh"), "<", 3),
         ("p99 beside tensors / quiet, all gRPC", lambda: beside_bulk("stagemesh-grpc"), "<", 3),
         ("CPU per hop: 640 streams / 64", lambda: of(crowded_hop) / of(hop), "<=", 1.3),

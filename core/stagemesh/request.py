@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -52,6 +52,13 @@ class Request(Protocol):
         """State that outlasts interruptions: what `make` gave when `key` was first asked for.
 
         If it has a `close` method, that is called when the request ends.
+        """
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """An uninitialised tensor on the CPU, which can be yielded without a copy.
+
+        It is torch's for a torch dtype, and otherwise NumPy's. It lies in memory that an outbound
+        edge shares, where one does, and behaves as any other tensor either way.
         """
 
     def inputs_from(self, stage: str) -> AsyncIterator[Chunk]:

@@ -124,15 +124,17 @@ class PoolOffer(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., fd: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("pool_accepted", "shortcut_accepted")
+    __slots__ = ("pool_accepted", "shortcut_accepted", "leases_accepted")
     POOL_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     SHORTCUT_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    LEASES_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     pool_accepted: bool
     shortcut_accepted: bool
-    def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ...) -> None: ...
+    leases_accepted: bool
+    def __init__(self, pool_accepted: _Optional[bool] = ..., shortcut_accepted: _Optional[bool] = ..., leases_accepted: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call", "listener", "cuda_returnable", "cuda_withdrawn")
+    __slots__ = ("key", "open", "elapsed_seconds", "blocks", "chunks", "fragment", "credit", "stop", "reports", "end", "failure", "cancel", "released", "status", "lost_link", "interrupt", "cuda_offer", "cuda_accepted", "cuda_released", "call", "listener", "cuda_returnable", "cuda_withdrawn", "copies_wanted")
     KEY_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +158,7 @@ class Frame(_message.Message):
     LISTENER_FIELD_NUMBER: _ClassVar[int]
     CUDA_RETURNABLE_FIELD_NUMBER: _ClassVar[int]
     CUDA_WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    COPIES_WANTED_FIELD_NUMBER: _ClassVar[int]
     key: int
     open: bytes
     elapsed_seconds: float
@@ -179,7 +182,8 @@ class Frame(_message.Message):
     listener: Listener
     cuda_returnable: bool
     cuda_withdrawn: bool
-    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ..., listener: _Optional[_Union[Listener, _Mapping]] = ..., cuda_returnable: _Optional[bool] = ..., cuda_withdrawn: _Optional[bool] = ...) -> None: ...
+    copies_wanted: bool
+    def __init__(self, key: _Optional[int] = ..., open: _Optional[bytes] = ..., elapsed_seconds: _Optional[float] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., chunks: _Optional[_Iterable[bytes]] = ..., fragment: _Optional[_Union[_chunk_pb2.Fragment, _Mapping]] = ..., credit: _Optional[int] = ..., stop: _Optional[bool] = ..., reports: _Optional[_Iterable[bytes]] = ..., end: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., cancel: _Optional[bool] = ..., released: _Optional[_Iterable[int]] = ..., status: _Optional[_Union[StatusResponse, _Mapping]] = ..., lost_link: _Optional[_Union[LostLink, _Mapping]] = ..., interrupt: _Optional[_Union[_mesh_pb2.Interrupt, _Mapping]] = ..., cuda_offer: _Optional[_Union[CudaOffer, _Mapping]] = ..., cuda_accepted: _Optional[bool] = ..., cuda_released: _Optional[_Iterable[int]] = ..., call: _Optional[_Union[ClientCall, _Mapping]] = ..., listener: _Optional[_Union[Listener, _Mapping]] = ..., cuda_returnable: _Optional[bool] = ..., cuda_withdrawn: _Optional[bool] = ..., copies_wanted: _Optional[bool] = ...) -> None: ...
 
 class Listener(_message.Message):
     __slots__ = ("slack_seconds",)
@@ -257,16 +261,18 @@ class Hop(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., address: _Optional[str] = ..., session: _Optional[int] = ..., sources: _Optional[_Iterable[str]] = ..., output: _Optional[str] = ..., server_name: _Optional[str] = ...) -> None: ...
 
 class Block(_message.Message):
-    __slots__ = ("chunk", "offset", "size", "cuda")
+    __slots__ = ("chunk", "offset", "size", "cuda", "leased")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
+    LEASED_FIELD_NUMBER: _ClassVar[int]
     chunk: int
     offset: int
     size: int
     cuda: bool
-    def __init__(self, chunk: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., cuda: _Optional[bool] = ...) -> None: ...
+    leased: bool
+    def __init__(self, chunk: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., cuda: _Optional[bool] = ..., leased: _Optional[bool] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("summary", "traffic")

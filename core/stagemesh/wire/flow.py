@@ -18,7 +18,7 @@ from stagemesh.wire import codec, splice, tensors
 from stagemesh.wire.fragments import FRAGMENT_BYTES, Assembler, Packer, check_chunk_size
 from stagemesh.wire.link import Link
 from stagemesh.wire.memory import cuda_pool
-from stagemesh.wire.memory.sharing import Place, free
+from stagemesh.wire.memory.sharing import Lender, Place, free
 from stagemesh.wire.signal import Signal
 
 WINDOW_BYTES = 1 * MIB
@@ -93,32 +93,43 @@ class Outbound(Credit):
             self._schedule()
 
     async def send(self, payload: bytes, detached: Sequence[Any] = ()) -> None:
-        """Queues a chunk once there is credit. Its tensors are copied before this returns."""
+        """Queues a chunk once there is credit. Its tensors may be changed once this returns."""
         await self.wait_for_credit()
         if detached and not self.closed:
-            sizes = [tensor.nbytes for tensor in detached]
-            check_chunk_size(sum(sizes))
+            size = sum([tensor.nbytes for tensor in detached])
+            check_chunk_size(size)
             await self.link.greeted.wait()
-            if self.link.lender and (places := await self.link.lender.reserve(detached)):
-                await _fill(places, detached)
-                self._announce(places, sizes)
-            else:
-                return self.put(await off_loop(sum(sizes), codec.inline, payload, detached))
+            if not (self.link.lender and await self._share(self.link.lender, detached)):
+                return self.put(await off_loop(size, codec.inline, payload, detached))
         self.put(payload)
+
+    async def _share(self, lender: Lender, detached: Sequence[Any]) -> bool:
+        """Announces a block for each tensor, or none if the pools are too full."""
+        sealed = [(tensor, lender.leases.seal(tensor)) for tensor in detached]
+        copied = [tensor for tensor, offset in sealed if offset is None]
+        if (places := await lender.reserve(copied)) is None:
+            return False
+        if copied:
+            await _fill(places, copied)
+        # Also on an edge that closed meanwhile: the consumer is the one that frees blocks.
+        for tensor, offset in sealed:
+            block, transport = Block(chunk=self._count, size=tensor.nbytes), "shm"
+            if offset is None:
+                pool, block.offset = places.pop(0)
+                block.cuda, transport = pool.transport == "cuda_ipc", pool.transport
+            else:
+                block.offset, block.leased = offset, True
+                lender.leases.note_sent(offset)
+            self._blocks.append(block)
+            self.credit -= block.size
+            self.traffic[transport] += block.size
+        self._schedule()
+        return True
 
     @property
     def held(self) -> int:
         """At least what is queued here: all that the consumer has not paid for."""
         return WINDOW_BYTES - self.credit if self._packer.queue else 0
-
-    def _announce(self, places: list[Place], sizes: list[int]) -> None:
-        # Also on an edge that closed meanwhile: the consumer is the one that frees blocks.
-        for (pool, offset), size in zip(places, sizes, strict=True):
-            cuda = pool.transport == "cuda_ipc"
-            self._blocks.append(Block(chunk=self._count, offset=offset, size=size, cuda=cuda))
-            self.credit -= size
-            self.traffic[pool.transport] += size
-        self._schedule()
 
     def interrupt(self, interrupt: Interrupt) -> None:
         """It overtakes what has been queued, and nothing sent later overtakes it."""

@@ -93,7 +93,7 @@ class Link:
                 if first is grpc.aio.EOF:
                     return "it closed the connection"
                 if pool is not None and first.welcome.pool_accepted:
-                    self.lender = Lender(pool, self.send)
+                    self.lender = Lender(pool, self.send, first.welcome.leases_accepted)
                 local = listener.accept() if listener and first.welcome.shortcut_accepted else None
             await self._run(call, local, LinkResponse, LinkRequest)
             return "it closed the connection"
@@ -123,6 +123,7 @@ class Link:
                 del borrower  # This frame too may outlive the link.
             local = unix_socket.connect(hello.shortcut) if hello.HasField("shortcut") else None
             welcome = Welcome(pool_accepted=bool(self._borrower), shortcut_accepted=bool(local))
+            welcome.leases_accepted = welcome.pool_accepted
             await context.write(LinkResponse(welcome=welcome))
             await self._run(context, local, LinkRequest, LinkResponse)
         finally:

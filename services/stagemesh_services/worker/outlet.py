@@ -58,6 +58,10 @@ class Target:
     turn: int = 0
 
 
+def _takes_tensors(target: Target) -> bool:
+    return target.only is None or any(name.startswith(("embeds", "data")) for name in target.only)
+
+
 class Outlet:
     """A task's output. `consumers` are the names that `Chunk.to` may use, on the route or not."""
 
@@ -99,6 +103,14 @@ class Outlet:
                 target.sink.put(payload)
             if chunk.segment_end:
                 target.turn += 1
+
+    def lease(self, size: int) -> tensors.Bytes | None:
+        """Memory that an edge shares. The last edge's, since the others' copies read it first."""
+        for target in reversed([*self.targets.values()]):
+            lender = target.sink.link.lender if isinstance(target.sink, Outbound) else None
+            if lender and _takes_tensors(target) and (block := lender.lease(size)) is not None:
+                return block
+        return None
 
     def skip_to(self, turn: int) -> None:
         """Closes the turns before it, whatever the credit. An `emit` in progress must not go on."""

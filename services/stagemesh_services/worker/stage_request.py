@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Hashable
+import sys
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from stagemesh.chunk import Chunk
 from stagemesh.errors import unknown_name
 from stagemesh.request import Kept
+from stagemesh.v1.chunk_pb2 import Tensor
+from stagemesh.wire import tensors
 from stagemesh_services.worker.inbox import Inbox
 from stagemesh_services.worker.outlet import Outlet
 
@@ -46,6 +51,14 @@ class StageRequest:
     @property
     def targets(self) -> frozenset[str]:
         return frozenset(self._task.outlet.targets)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        torch: Any = sys.modules.get("torch")
+        as_torch = torch is not None and isinstance(dtype, torch.dtype)
+        own = torch.empty(shape, dtype=dtype, device="cpu") if as_torch else np.empty(shape, dtype)
+        tensors.write_header(own, header := Tensor())
+        block = self._task.outlet.lease(own.nbytes)
+        return own if block is None else tensors.from_bytes(header, block, as_torch)
 
     def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
         if key not in self._kept:

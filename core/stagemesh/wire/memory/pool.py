@@ -51,7 +51,7 @@ class Blocks:
             start = used_end
         if start + size > POOL_BYTES:
             return None
-        end = _page_end(start + size)
+        end = page_end(start + size)
         bisect.insort(self._used, (start, end))
         self.reach = max(self.reach, end)
         return start
@@ -64,7 +64,7 @@ class Blocks:
         raise NotImplementedError
 
 
-def _page_end(offset: int) -> int:
+def page_end(offset: int) -> int:
     return offset + -offset % mmap.PAGESIZE
 
 
@@ -79,6 +79,17 @@ def _drop_pages(memory: mmap.mmap, start: int, end: int, spared: list[tuple[int,
         start = max(start, spared_end)
     if start < end:
         memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
+def _lock(fd: int) -> bool:
+    """Whether this end has the pool's lock now. The kernel takes it from a process that dies."""
+    import fcntl
+
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def check_bounds(offset: int, size: int, pool_size: int) -> None:
@@ -97,21 +108,37 @@ class Pool(Blocks):
             raise OSError("this system has no memfd")
         import fcntl
 
-        self._fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        weakref.finalize(self, os.close, self._fd)
-        os.ftruncate(self._fd, POOL_BYTES)
+        self.fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self.fd)
+        os.ftruncate(self.fd, POOL_BYTES)
         # A file that could shrink would let one side crash the other with SIGBUS.
-        fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        self._map = mmap.mmap(self._fd, POOL_BYTES)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self._map = mmap.mmap(self.fd, POOL_BYTES)
         self._memory = np.frombuffer(self._map, np.uint8)
+        self.address = self._memory.ctypes.data
+        self.is_claimed = False
         # No page above this and `reach` is in memory.
         self.filled = 0
         nonce = os.urandom(_NONCE_BYTES)
-        os.pwrite(self._fd, nonce, 0)
-        self.offer = PoolOffer(pid=os.getpid(), fd=self._fd, nonce=nonce)
+        os.pwrite(self.fd, nonce, 0)
+        self.offer = PoolOffer(pid=os.getpid(), fd=self.fd, nonce=nonce)
 
     def write(self, offset: int, tensor: Any) -> None:
         self._memory[offset : offset + tensor.nbytes] = to_bytes(tensor)
+
+    def view(self, offset: int, size: int) -> Bytes:
+        return np.frombuffer(self._map, np.uint8, size, offset)
+
+    def claim(self) -> bool:
+        """Keeps a consumer that leaves from dropping any pages, for as long as we have the pool."""
+        self.is_claimed = self.is_claimed or _lock(self.fd)
+        return self.is_claimed
+
+    def close(self) -> None:
+        """For when no more blocks can go. Of a pool that is claimed, only we can drop pages."""
+        if self.is_claimed:
+            with contextlib.suppress(OSError):  # Some sandboxes do not let pages go.
+                _drop_pages(self._map, 0, POOL_BYTES, self._used)
 
     def give_back(self) -> Iterator[None]:
         """Frees the free pages above all that was given out since the last call, a slice a step.
@@ -129,8 +156,10 @@ class Pool(Blocks):
 class PeerPool:
     """The consumer's side. `on_release` is called, on any thread, when a block's last view dies."""
 
-    def __init__(self, memory: mmap.mmap, on_release: Callable[[int], None]) -> None:
-        self._memory = memory
+    def __init__(self, fd: int, on_release: Callable[[int], None]) -> None:
+        self._memory = mmap.mmap(fd, 0)
+        self.fd = os.dup(fd)
+        weakref.finalize(self, os.close, self.fd)
         self._on_release = on_release
         # The end of each block that has a view, by its offset.
         self._viewed: dict[int, int] = {}
@@ -149,14 +178,14 @@ class PeerPool:
                 sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
                 if not sealed or file.read(_NONCE_BYTES) != offer.nonce:
                     return None
-                return cls(mmap.mmap(file.fileno(), 0), on_release)
+                return cls(file.fileno(), on_release)
         except (ImportError, AttributeError, OSError, ValueError):
             return None
 
     def view(self, offset: int, size: int) -> Bytes:
         check_bounds(offset, size, len(self._memory))
         block = np.frombuffer(self._memory, np.uint8, size, offset)
-        self._viewed[offset] = _page_end(offset + size)
+        self._viewed[offset] = page_end(offset + size)
         weakref.finalize(block, self._release, offset).atexit = False
         return block
 
@@ -168,4 +197,5 @@ class PeerPool:
         """For when no more blocks can come. A view that lives on then keeps only its own pages."""
         if viewed := sorted(self._viewed.copy().items()):
             with contextlib.suppress(OSError):  # Some sandboxes do not let pages go.
-                _drop_pages(self._memory, 0, len(self._memory), viewed)
+                if _lock(self.fd):  # Otherwise the producer's stage may have tensors in it.
+                    _drop_pages(self._memory, 0, len(self._memory), viewed)

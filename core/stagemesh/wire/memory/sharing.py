@@ -12,7 +12,9 @@ from typing import Any
 from stagemesh.v1.stage_pb2 import Block, CudaOffer, Frame, PoolOffer
 from stagemesh.wire.memory import cuda_pool
 from stagemesh.wire.memory.cuda_pool import CudaPool, PeerCudaPool
+from stagemesh.wire.memory.leases import Leases, PrivateViews, call_soon
 from stagemesh.wire.memory.pool import Blocks, PeerPool, Pool
+from stagemesh.wire.tensors import Bytes
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,8 @@ CUDA_IDLE_SECONDS = 30
 class Lender:
     """The producer's end. A GPU pool is made, and offered, when a tensor calls for one."""
 
-    def __init__(self, pool: Pool, send: Callable[[Frame], None]) -> None:
+    def __init__(self, pool: Pool, send: Callable[[Frame], None], may_lease: bool = False) -> None:
+        self.leases = Leases(pool, may_lease)
         self._pool = pool
         self._send = send
         self._cuda: CudaPool | None = None
@@ -38,14 +41,19 @@ class Lender:
         self._shrinking: asyncio.Task[None] | None = None
         self._is_closed = False
 
+    def lease(self, size: int) -> Bytes | None:
+        """Memory for a stage to fill, unless it would be copied anyway."""
+        if (block := self.leases.lease(size)) is not None:
+            self._shrink_later()
+        return block
+
     async def reserve(self, tensors: Sequence[Any]) -> list[Place] | None:
         """A place for every tensor, or None when the pools are too full."""
         if any(map(cuda_pool.is_worth_it, tensors)):
             self._offering = self._offering or asyncio.create_task(self._offer_cuda())
             if not self._offering.done():
                 await asyncio.shield(self._offering)
-        if self._shrinking is None and not self._is_closed:
-            self._shrinking = asyncio.create_task(self._shrink())
+        self._shrink_later()
         places: list[Place] = []
         for tensor in tensors:
             for pool in (self._cuda if cuda_pool.is_worth_it(tensor) else None, self._pool):
@@ -56,6 +64,10 @@ class Lender:
                 free(places)
                 return None
         return places
+
+    def _shrink_later(self) -> None:
+        if self._shrinking is None and not self._is_closed:
+            self._shrinking = asyncio.create_task(self._shrink())
 
     async def _shrink(self) -> None:
         """Runs while the host's pool has any pages."""
@@ -103,14 +115,17 @@ class Lender:
         return await self._answer
 
     def receive(self, frame: Frame) -> None:
-        self._pool.free(frame.released)
+        self.leases.release(frame.released)
+        if frame.copies_wanted:
+            self.leases.is_open = False
         if self._cuda is not None:
             self._cuda.free(frame.cuda_released)
         if frame.HasField("cuda_accepted") and not self._answer.done():
             self._answer.set_result(frame)
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self.leases.is_open = True, False
+        self._pool.close()
         self.receive(Frame(cuda_accepted=False))
         self._cuda = None
         for task in filter(None, (self._shrinking, self._withdrawing)):
@@ -134,6 +149,7 @@ class Borrower:
         # Not a method: a pool that referred back to us would outlive its link until the next GC.
         self._release = partial(_release, asyncio.get_running_loop(), send)
         self.pool = PeerPool.open(offer, partial(self._release, "released"))
+        self._private: PrivateViews | None = None
         self._cuda: PeerCudaPool | None = None
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -142,7 +158,13 @@ class Borrower:
         pool = self._cuda if block.cuda else self.pool
         if pool is None:
             raise ValueError("a block is in a pool that was not accepted")
-        return pool.view(block.offset, block.size)
+        view: Any = pool.view(block.offset, block.size)
+        if block.leased and isinstance(pool, PeerPool):
+            if self._private is None:
+                want_copies = partial(self._send, Frame(copies_wanted=True))
+                self._private = PrivateViews(pool.fd, want_copies)
+            return self._private.view(view, block.offset)
+        return view
 
     def receive(self, frame: Frame) -> None:
         if frame.HasField("cuda_offer") and self._opening is None:
@@ -176,8 +198,6 @@ class Borrower:
 def _release(
     loop: asyncio.AbstractEventLoop, send: Callable[[Frame], None], field: str, offset: int
 ) -> None:
-    """Runs on whichever thread drops a block's last view."""
     frame = Frame()
     getattr(frame, field).append(offset)
-    with contextlib.suppress(RuntimeError):  # The loop closed before the tensor died.
-        loop.call_soon_threadsafe(send, frame)
+    call_soon(loop, send, frame)

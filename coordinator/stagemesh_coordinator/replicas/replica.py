@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import math
 import secrets
@@ -18,8 +19,8 @@ from stagemesh.pipeline.spec import Pipeline
 from stagemesh.process import prompt
 from stagemesh.v1.mesh_pb2 import ReplicaDescription
 from stagemesh.v1.stage_pb2 import Frame, Hello, Report, StatusRequest, StatusResponse
-from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire.link import Link
+from stagemesh.wire.loop_channel import LoopChannel
 from stagemesh.wire.security import Security
 from stagemesh.wire.tensors import Bytes
 from stagemesh_coordinator.recording import Recorder
@@ -70,7 +71,7 @@ class Replica:
         self._title = title
         self._recorder = recorder
         self._on_change = on_change
-        self._channel: grpc.aio.Channel | None = None
+        self._channel: LoopChannel | None = None
         self._has_hung_up = False
         self.task = asyncio.create_task(self._keep_linked())
 
@@ -108,11 +109,19 @@ class Replica:
         if self._channel is None:
             return grpc.StatusCode.UNAVAILABLE
         metadata = self._security.peer_metadata(self.address)
-        stub = StageServiceStub(self._channel)
-        call = stub.Status(StatusRequest(), timeout=timeout, metadata=metadata)
-        if (code := await call.code()) is grpc.StatusCode.OK:
-            self.status.replica.CopyFrom((await call).replica)
-        return code
+        call = self._channel.call("Status", StatusResponse, metadata)
+        try:
+            async with asyncio.timeout(timeout):
+                await call.write(StatusRequest(), is_last=True)
+                if (status := await call.read()) is not grpc.aio.EOF:
+                    self.status.replica.CopyFrom(status.replica)
+        except TimeoutError:
+            return grpc.StatusCode.DEADLINE_EXCEEDED
+        except grpc.aio.AioRpcError as error:
+            return error.code()
+        finally:
+            call.cancel()
+        return grpc.StatusCode.OK
 
     async def _watch_event_loop(self) -> None:
         """A worker ends its own stalled requests, unless a stage has blocked its event loop."""
@@ -138,7 +147,8 @@ class Replica:
         while not self.retired:
             self.session = secrets.randbits(64)
             self.link, self._has_hung_up = Link(self.stage, self._receive), False
-            async with self._security.peer_channel(self.address, self.server_name) as channel:
+            channel = self._security.loop_channel(self.address, self.server_name)
+            with contextlib.closing(channel):
                 hello = Hello(source=INPUT, session=self.session)
                 metadata = self._security.peer_metadata(self.address)
                 self._channel, watching = channel, asyncio.create_task(self._watch_event_loop())

@@ -24,6 +24,7 @@ from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welc
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
 from stagemesh.wire import unix_socket
 from stagemesh.wire.fragments import FRAGMENT_BYTES
+from stagemesh.wire.loop_channel import LoopCall, LoopChannel
 from stagemesh.wire.memory.pool import Pool
 from stagemesh.wire.memory.sharing import Borrower, Lender
 from stagemesh.wire.security import Metadata
@@ -38,6 +39,8 @@ _HEAVY_FRAMES = 16
 _MAX_CLIENT_FRAMES = 1 << 16
 # With two, the peer has the next message at hand when it finishes one.
 _MAX_UNREAD = 2
+
+Channel = grpc.aio.Channel | LoopChannel
 
 
 class Writer(Protocol):
@@ -72,7 +75,7 @@ class Link:
             self._queue.append(item)
             self._wake()
 
-    async def dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
+    async def dial(self, channel: Channel, hello: Hello, metadata: Metadata) -> str:
         """Runs the link as its caller until it breaks, and returns why it did."""
         # A task to cancel, since cancelling a call that is still connecting strands its write.
         task = self._dialling = asyncio.create_task(self._dial(channel, hello, metadata))
@@ -83,8 +86,11 @@ class Link:
             task.cancel()
             self._close()
 
-    async def _dial(self, channel: grpc.aio.Channel, hello: Hello, metadata: Metadata) -> str:
-        call = StageServiceStub(channel).Link(metadata=metadata)
+    async def _dial(self, channel: Channel, hello: Hello, metadata: Metadata) -> str:
+        if isinstance(channel, LoopChannel):
+            call: Any = channel.call("Link", LinkResponse, metadata)
+        else:
+            call = StageServiceStub(channel).Link(metadata=metadata)
         try:
             with contextlib.ExitStack() as offers:
                 pool, listener = _make_offers(hello, offers)
@@ -145,6 +151,8 @@ class Link:
         await first_of(self._read(stream), fast.run(local))
 
     async def _read(self, stream: Any) -> None:
+        if isinstance(stream, LoopCall):
+            return await stream.hand_each(self._read_message)
         while (message := await stream.read()) is not grpc.aio.EOF:
             self._read_message(message)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import grpc
 
 from stagemesh.wire.channels import CHANNEL_OPTIONS, split_address
+from stagemesh.wire.loop_channel import LoopChannel
 
 TOKEN_VARIABLE = "STAGEMESH_TOKEN"
 MESH_TOKEN_VARIABLE = "STAGEMESH_MESH_TOKEN"
@@ -48,6 +49,8 @@ class Security:
             self.http_context()
             for path in filter(None, (self.tls_cert, self.tls_key, self.tls_ca)):
                 _pem(path)
+            if self.tls_ca:
+                _peer_context(self.tls_ca, self.tls_cert, self.tls_key)
         except OSError as error:
             files = ", ".join(filter(None, (self.tls_cert, self.tls_key, self.tls_ca)))
             raise SecurityError(f"cannot use the TLS files {files}: {error}") from None
@@ -108,6 +111,11 @@ class Security:
         options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", server_name)]
         return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
+    def loop_channel(self, address: str, server_name: str) -> LoopChannel:
+        """The same, for a coordinator."""
+        tls = _peer_context(self.tls_ca, self.tls_cert, self.tls_key) if self.tls_ca else None
+        return LoopChannel(address, server_name, tls)
+
     def server_credentials(self, mutual: bool) -> grpc.ServerCredentials | None:
         if not self.tls_cert:
             return None
@@ -120,8 +128,6 @@ class Security:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self.tls_cert, self.tls_key, password="")
-        if self.tls_ca:
-            context.load_verify_locations(self.tls_ca)  # Only so that a bad file is found now.
         return context
 
 
@@ -129,6 +135,15 @@ class Security:
 def _pem(path: str) -> bytes:
     """Read once, at start-up: a file that is being replaced must not break a later dial."""
     return Path(path).read_bytes()
+
+
+@cache
+def _peer_context(authority: str, certificate: str, key: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(authority)
+    context.load_cert_chain(certificate, key, password="")
+    context.set_alpn_protocols(["h2"])
+    return context
 
 
 def is_loopback(address: str) -> bool:

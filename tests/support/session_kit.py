@@ -124,7 +124,7 @@ class FakeStages:
                 raise errors.pop()
             return letters(audio).replace("#", "") + fields.get("language", "")
 
-    async def answer(self, messages, reply, receive):
+    async def answer(self, messages, reply, receive, take_text):
         self.prompts.append([_shown(each) for each in messages])
         self.replies.append(reply)
         with self._request():
@@ -139,7 +139,8 @@ class FakeStages:
                 await receive(Said(calls=[Item("call", ["{}"], call_id=f"c{number}", name="f")]))
             words = self.text.split()
             for at, word in enumerate(words):
-                await receive(Said(text=" " * bool(at) + word))
+                if not take_text(text := " " * bool(at) + word):
+                    await receive(Said(text=text))
                 await asyncio.sleep(WRITING_SECONDS)
                 if reply.spoken and at < self.most_spoken:
                     audio = sound("~", int(WORD_SECONDS * 1000))

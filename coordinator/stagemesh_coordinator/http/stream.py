@@ -13,6 +13,7 @@ from aiohttp import HttpVersion11, web
 
 from stagemesh.errors import MeshError
 from stagemesh_coordinator.http.outflow import OUTFLOW, PIECE_BYTES
+from stagemesh_coordinator.http.templates import template
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.json_text import json_bytes, write_json
@@ -37,6 +38,8 @@ class Stream:
         failure: Callable[[ApiError], list[Any]] | None = None,
     ) -> None:
         self._request = request
+        self._protocol = request.protocol
+        self._is_chunked = request.version >= HttpVersion11
         self._failure = failure
         self._writing = asyncio.Lock()  # A batch's requests share one stream.
         fixed = {
@@ -61,6 +64,24 @@ class Stream:
                     raise
                 finally:
                     outflow.count(-len(data))
+
+    def template(self, event: Any) -> str:
+        """Of an event with holes. Filled in, it is for `send_at_once`."""
+        return template(self._lines(event, json.dumps))
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it has begun, and a short write would not have to wait."""
+        transport = self._protocol.transport
+        is_open = transport is not None and not transport.is_closing()
+        is_free = not (self._writing.locked() or self._protocol.writing_paused)
+        return is_open and is_free and self.response.prepared
+
+    def send_at_once(self, lines: str) -> None:
+        """If it `has_room`. aiohttp has no write that needs no task."""
+        data, transport = lines.encode(), self._protocol.transport
+        assert transport is not None
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
 
     async def send(self, *events: Any) -> None:
         await self.write(self._joined(events, json.dumps))

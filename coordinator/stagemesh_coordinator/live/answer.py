@@ -107,7 +107,7 @@ class Answer:
                         await self._shown.wait()
                     await self._hearing.words(self._read)
                 self._heard_at = self._context.now()
-                return await self._prompting.ask(self._receive, only_if_asked)
+                return await self._prompting.ask(self._receive, self._take_text, only_if_asked)
             except ApiError:
                 if self._shown.is_set() or self._task is None:
                     raise
@@ -117,16 +117,11 @@ class Answer:
         await self._shown.wait()
         context = self._context
         await context.outbox.room()
-        self._characters += len(said.text) + sum(each.size for each in said.calls)
-        if self._characters > MAX_ANSWER_MIB * MIB:
-            raise ApiError(f"the answer's text is over {MAX_ANSWER_MIB} MiB", status=429)
+        self._count(len(said.text) + sum(each.size for each in said.calls))
         # A call is a deed, so only an answer that has ended well makes it.
         self._calls += said.calls
         if said.text:
-            message = self._open_message()
-            self._timeline.text += said.text
-            message.parts[0] = self._timeline.text
-            context.emit(events.Text(self.id, message.id, said.text))
+            self._write(self._open_message(), said.text)
         seconds = seconds_of(said.audio) if said.audio else 0
         if said.audio and seconds:
             context.emit(events.Speech(self.id, self._open_message().id, said.audio))
@@ -136,6 +131,24 @@ class Answer:
                 context.recorder.first_sound((*times, *ends))
         if (seconds or said.audio_text) and not self.aside:
             context.playback.add(self._timeline, said.audio_text, seconds, context.now())
+
+    def _take_text(self, text: str) -> bool:
+        """Only once `_receive` has opened the message, and so the answer is shown."""
+        if self.message is None or self._task is None or not self._context.outbox.has_room:
+            return False
+        self._count(len(text))
+        self._write(self.message, text)
+        return True
+
+    def _count(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > MAX_ANSWER_MIB * MIB:
+            raise ApiError(f"the answer's text is over {MAX_ANSWER_MIB} MiB", status=429)
+
+    def _write(self, message: Item, text: str) -> None:
+        self._timeline.text += text
+        message.parts[0] = self._timeline.text
+        self._context.emit(events.Text(self.id, message.id, text))
 
     def _open_message(self) -> Item:
         if self.message is None:

@@ -30,7 +30,7 @@ from stagemesh_coordinator.tasks.choices import Choices, counting_stage
 from stagemesh_coordinator.tasks.errors import ApiError, unsupported
 from stagemesh_coordinator.tasks.exchange import Exchange
 from stagemesh_coordinator.tasks.fields import BodyFields
-from stagemesh_coordinator.tasks.gateway import Caller, Gateway
+from stagemesh_coordinator.tasks.gateway import Caller, Gateway, TextTaker
 from stagemesh_coordinator.tasks.generation import generation_params
 from stagemesh_coordinator.tasks.message import Message, kind_of
 from stagemesh_coordinator.tasks.options import (
@@ -174,7 +174,11 @@ class MeshStages:
         return "".join(texts)
 
     async def answer(
-        self, messages: list[Message], reply: Reply, receive: Callable[[Said], Awaitable[None]]
+        self,
+        messages: list[Message],
+        reply: Reply,
+        receive: Callable[[Said], Awaitable[None]],
+        take_text: TextTaker,
     ) -> Outcome:
         exchange, params = self._exchange(reply)
         choices, speech_is_cut = Choices(params), False
@@ -191,7 +195,9 @@ class MeshStages:
                     await receive(Said(audio=audio, audio_text=chunk.text))
 
         messages = _sendable(messages, exchange.kinds)
-        summary, *_ = await exchange.run(self._caller(), messages, params, read, False)
+        summary, *_ = await exchange.run(
+            self._caller(), messages, params, read, False, take_text=take_text
+        )
         stage = counting_stage(summary, exchange.role)
         usage = Usage(stage.input_tokens, stage.output_tokens, stage.cached_tokens)
         return Outcome(usage, choices[0].reason == "length", stage.context_tokens, speech_is_cut)

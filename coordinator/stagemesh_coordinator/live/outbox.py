@@ -16,6 +16,9 @@ _PATIENT_BYTES = 1 * MIB
 # Its size is told in such steps, and so not for every token.
 STEP_BYTES = 64 * KIB
 
+# Sends the event without waiting, or says False and leaves it to its turn.
+AtOnce = Callable[[events.Text], bool]
+
 
 class Outbox:
     def __init__(self, on_full: Callable[[], None], on_size: Callable[[int], None]) -> None:
@@ -26,9 +29,14 @@ class Outbox:
         self._size = 0
         self._is_closed = False
         self._changed = Signal()
+        self._at_once: AtOnce | None = None
 
     def put(self, event: Event) -> None:
         if self._is_closed:
+            return
+        at_once = None if self._size else self._at_once  # An event counts until it is written.
+        if at_once and type(event) is events.Text and at_once(event):
+            self.delivered += 1
             return
         self._events.append((event, size := _size(event)))
         self._resize(size)
@@ -47,8 +55,12 @@ class Outbox:
             self._steps = steps
             self._on_size(steps * STEP_BYTES)
 
+    @property
+    def has_room(self) -> bool:
+        return self._size <= _PATIENT_BYTES
+
     async def room(self) -> None:
-        while self._size > _PATIENT_BYTES:
+        while not self.has_room:
             await self._changed.wait()
 
     async def read(self) -> None:
@@ -56,7 +68,7 @@ class Outbox:
             await self._changed.wait()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self._at_once = True, None
         self._changed.notify()
 
     def discard(self) -> None:
@@ -65,8 +77,11 @@ class Outbox:
         self.close()
         self._resize(-size)
 
-    async def deliver(self, write: Callable[[Event], Awaitable[None]]) -> None:
+    async def deliver(
+        self, write: Callable[[Event], Awaitable[None]], at_once: AtOnce | None = None
+    ) -> None:
         """Returns once it is closed and empty."""
+        self._at_once = None if self._is_closed else at_once
         while self._events or not self._is_closed:
             if not self._events:
                 await self._changed.wait()

@@ -39,7 +39,12 @@ class Prompting:
     def _items(self) -> list[Item]:
         return [each for each in self._all if not (each.dropped or each in self._left_out)]
 
-    async def ask(self, receive: Callable[[Said], Awaitable[None]], only_if_asked: bool) -> Outcome:
+    async def ask(
+        self,
+        receive: Callable[[Said], Awaitable[None]],
+        take_text: Callable[[str], bool],
+        only_if_asked: bool,
+    ) -> Outcome:
         """With `only_if_asked`, a noise in which no words were heard gets no answer."""
 
         async def note(said: Said) -> None:
@@ -57,7 +62,7 @@ class Prompting:
             self._has_asked = True
             try:
                 opening = [Message("user", [_OPENING], {})]
-                return await stages.answer(messages or opening, self._reply, note)
+                return await stages.answer(messages or opening, self._reply, note, take_text)
             except ApiError as error:
                 if self._has_output or not (culprits := self._culprits(error)):
                     raise

@@ -20,7 +20,7 @@ from stagemesh_coordinator.live.dialogue import Dialogue
 from stagemesh_coordinator.live.events import Event
 from stagemesh_coordinator.live.hearing import Hearing
 from stagemesh_coordinator.live.items import Item, check_input, new_id, no_room
-from stagemesh_coordinator.live.outbox import STEP_BYTES
+from stagemesh_coordinator.live.outbox import STEP_BYTES, AtOnce
 from stagemesh_coordinator.live.recording import LiveRecorder
 from stagemesh_coordinator.live.settings import Reply, Settings
 from stagemesh_coordinator.live.stages import Stages
@@ -58,6 +58,7 @@ class Session:
         read: Awaitable[None],
         write: Callable[[Event], Awaitable[None]],
         taken: Callable[[], int] = lambda: 0,
+        at_once: AtOnce | None = None,
     ) -> ApiError | None:
         """Runs a door's two halves. The result is why the session ended, unless `read` returned.
 
@@ -70,7 +71,7 @@ class Session:
         context = self._context
         context.holdings.set("session", STEP_BYTES)
         context.holdings.open()
-        writing = asyncio.ensure_future(context.outbox.deliver(write))
+        writing = asyncio.ensure_future(context.outbox.deliver(write, at_once))
         try:
             await first_of(
                 read,

@@ -68,5 +68,10 @@ class Stages(Protocol):
     async def transcribe(self, audio: Audio, fields: Mapping[str, Any]) -> str: ...
 
     async def answer(
-        self, messages: list[Message], reply: Reply, receive: Callable[[Said], Awaitable[None]]
-    ) -> Outcome: ...
+        self,
+        messages: list[Message],
+        reply: Reply,
+        receive: Callable[[Said], Awaitable[None]],
+        take_text: Callable[[str], bool],
+    ) -> Outcome:
+        """A piece that is only text may be offered to `take_text` first, which does not wait."""

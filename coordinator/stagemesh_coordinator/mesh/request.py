@@ -225,6 +225,17 @@ class MeshRequest:
     def end_input(self) -> None:
         self.intake.end()
 
+    def receive_alone(self, replica: Replica, payload: bytes) -> bool:
+        """Whether it passed on a chunk that was all of its frame. If not, call `receive`."""
+        inbound = self._outputs.get(replica.stage)
+        if inbound is None or not self.replies.put_at_once(payload):
+            return False
+        if not self.is_over:
+            inbound.grant(len(payload) + CHUNK_OVERHEAD)
+        if self._hold.size:
+            self._count_held()
+        return True
+
     def receive(self, replica: Replica, frame: Frame, reports: Sequence[Report]) -> None:
         name = replica.stage
         if (outbound := self._inputs.get(name)) is not None:

@@ -10,7 +10,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -24,6 +24,7 @@ from stagemesh.process.grpc_calls import Call
 from stagemesh.v1 import mesh_pb2
 from stagemesh.v1.mesh_pb2 import GenerateRequest
 from stagemesh.v1.stage_pb2 import Open
+from stagemesh.wire.replies import AtOnce, Write, begin_with
 from stagemesh.wire.values import param_checks
 from stagemesh_coordinator.mesh.callers import caller_id
 from stagemesh_coordinator.mesh.choosing import choose
@@ -63,7 +64,8 @@ class MeshService:
         self._keys = itertools.count(secrets.randbits(63) + 1)
 
     async def generate(self, request: GenerateRequest, context: Call) -> None:
-        await self.answer(request, *_call_details(context), context.write, context.turns)
+        writers = context.write, begin_with(context.write)
+        await self.answer(request, *_call_details(context), *writers, context.turns)
 
     async def answer(
         self,
@@ -71,7 +73,8 @@ class MeshService:
         traceparent: str,
         timeout: float | None,
         caller: int,
-        write: Callable[[Any], Awaitable[None]],
+        write: Write,
+        at_once: AtOnce,
         turns: Turns,
         share: float = 1,
     ) -> None:
@@ -79,7 +82,7 @@ class MeshService:
         await self.put_voices(request)
         with self.admitted(request, traceparent, timeout, caller) as call:
             call.put_whole_input(request.inputs)
-            await turns.waiting_if_cancelled(call.replies.deliver(write), share)
+            await turns.waiting_if_cancelled(call.replies.deliver(write, at_once), share)
 
     async def converse(self, requests: Any, context: Call) -> None:
         first = await context.read()
@@ -89,7 +92,8 @@ class MeshService:
         await self.put_voices(first)
         with self.admitted(first, *_call_details(context)) as call:
             call.feed(StreamedInput(call, context).feed(first))
-            await context.turns.waiting_if_cancelled(call.replies.deliver(context.write))
+            delivery = call.replies.deliver(context.write, begin_with(context.write))
+            await context.turns.waiting_if_cancelled(delivery)
 
     async def _check_params(self, request: Opening) -> None:
         """Params that the coordinator writes itself need only their size checked."""

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import resource
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -22,6 +21,7 @@ from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Failure, Frame, 
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
 from stagemesh.wire.parsing import parse_from_client
+from stagemesh.wire.replies import AtOnce, Write
 from stagemesh.wire.signal import Signal
 from stagemesh.wire.status import to_failure
 from stagemesh.wire.waiting import first_of
@@ -139,13 +139,23 @@ class _Client:
             else:
                 self._send(_Answer(self, key, payload))
 
+        def at_once(chunk: bytes) -> bool:
+            if credit.credit <= 0 or self._unsent.size >= _MAX_UNSENT_BYTES:
+                return False
+            payload = EncodedResponse(chunks=(chunk,)).SerializeToString()
+            credit.credit -= len(payload) + CHUNK_OVERHEAD
+            self._send(_Answer(self, key, payload))
+            return True
+
         try:
             await self._turns.wait(_SHARE)
             if len(data) <= UNCOUNTED_BYTES:
-                await self._answer(ClientCall.FromString(data), write)
+                await self._answer(ClientCall.FromString(data), write, at_once)
             else:
                 with Hold() as hold:
-                    await self._answer(await parse_from_client(ClientCall, data, hold), write)
+                    await self._answer(
+                        await parse_from_client(ClientCall, data, hold), write, at_once
+                    )
         except TimeoutError:
             last.failure = to_failure(MeshError(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"))
         except MeshError as error:
@@ -156,11 +166,18 @@ class _Client:
         finally:
             self._send(last)
 
-    async def _answer(self, call: ClientCall, write: Callable[[Any], Awaitable[None]]) -> None:
+    async def _answer(self, call: ClientCall, write: Write, at_once: AtOnce) -> None:
         timeout = call.timeout_seconds if call.HasField("timeout_seconds") else None
         async with contextlib.nullcontext() if timeout is None else asyncio.timeout(timeout):
             await self._service.answer(
-                call.request, call.traceparent, timeout, self._caller, write, self._turns, _SHARE
+                call.request,
+                call.traceparent,
+                timeout,
+                self._caller,
+                write,
+                at_once,
+                self._turns,
+                _SHARE,
             )
 
     def _send(self, answer: _Answer) -> None:

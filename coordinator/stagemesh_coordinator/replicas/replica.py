@@ -34,6 +34,7 @@ class Routed(Protocol):
     route: dict[str, Replica]
 
     def receive(self, replica: Replica, frame: Frame, reports: Sequence[Report]) -> None: ...
+    def receive_alone(self, replica: Replica, payload: bytes) -> bool: ...
     def finish(self, error: MeshError | None) -> None: ...
 
 
@@ -168,6 +169,11 @@ class Replica:
                 await asyncio.sleep(delay)
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
+        chunks = frame.chunks
+        if len(chunks) == 1 and len(frame.ListFields()) == 2:  # A key and a token, as a rule.
+            request = self.requests.get(frame.key)
+            if request is not None and request.receive_alone(self, chunks[0]):
+                return
         reports = list(map(Report.FromString, frame.reports[:]))
         for report in reports:
             self._recorder.report(report)

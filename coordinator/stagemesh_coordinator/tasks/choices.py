@@ -70,6 +70,11 @@ class Choices:
             why = "tool_calls must be a list of {id, name, arguments}, and choice and logprobs"
             raise ApiError(f"stage '{chunk.source}': {why} as `chat` gives", status=500) from None
 
+    def add_text(self, text: str) -> None:
+        """As `add` does for a chunk that has nothing else."""
+        if self._keeps_text:
+            self._choices[0].texts.append(text)
+
     def usage(self, summary: Summary, role: TaskRole) -> Json:
         stage = counting_stage(summary, role)
         # The engine read the prompt for each choice, but it counts once.

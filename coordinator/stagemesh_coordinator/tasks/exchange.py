@@ -13,7 +13,7 @@ from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh_coordinator.mesh.voice_choice import VOICE_PARAMS
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.errors import unsupported
-from stagemesh_coordinator.tasks.gateway import Caller, Receiver
+from stagemesh_coordinator.tasks.gateway import Caller, Receiver, TextTaker
 from stagemesh_coordinator.tasks.json_limits import check_json, one_document
 from stagemesh_coordinator.tasks.message import Message
 from stagemesh_coordinator.tasks.options import Params
@@ -57,6 +57,7 @@ class Exchange:
         receive: Receiver,
         holds: bool,
         with_transcript: bool = False,
+        take_text: TextTaker | None = None,
     ) -> list[Summary]:
         """The summary of the answer, and then that of reading it aloud if that came after."""
         await self._transcribe(caller, messages, params)
@@ -66,14 +67,19 @@ class Exchange:
             outputs.append(self.hearing.output)
         if self._reading is None:
             outputs += [self.speaker] if self.speaker else []
-            return [await caller.run(inputs, "", outputs, params, receive, holds)]
+            return [await caller.run(inputs, "", outputs, params, receive, holds, take_text)]
         said: list[str] = []
 
         async def keep(chunks: list[Chunk]) -> None:
             said.extend(chunk.text for chunk in chunks if chunk.source == self.answerer)
             await receive(chunks)
 
-        summaries = [await caller.run(inputs, "", outputs, params, keep, True)]
+        def keep_text(text: str) -> bool:
+            if is_taken := take_text is not None and take_text(text):
+                said.append(text)
+            return is_taken
+
+        summaries = [await caller.run(inputs, "", outputs, params, keep, True, keep_text)]
         if (text := "".join(said)).strip():
             # The answer's max_tokens, say, is not meant for its speech. Its seed and voice are.
             given = params.get(self.answerer, {})

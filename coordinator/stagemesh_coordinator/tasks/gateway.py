@@ -35,6 +35,9 @@ from stagemesh_coordinator.tasks.roles import Roles, cannot
 
 # Gets whatever output is ready. The stages are held back until it returns.
 Receiver = Callable[[list[Chunk]], Awaitable[None]]
+# Gets, without waiting and in no task, a chunk of the first output that says nothing but its text.
+# If it returns False, the chunk goes to the Receiver.
+TextTaker = Callable[[str], bool]
 
 REMEMBERED_SECONDS = 3600
 _STORED_SECONDS = 24 * 3600
@@ -120,6 +123,7 @@ class Caller:
         params: Params,
         receive: Receiver,
         holds: bool,
+        take_text: TextTaker | None = None,
     ) -> Summary:
         """`holds` says that `receive` keeps what it gets, which puts the output under a limit."""
         model = self.roles.pipeline.name
@@ -150,6 +154,17 @@ class Caller:
             if joined and not holds:
                 own.shrink(joined)
 
+        def at_once(payload: bytes) -> bool:
+            chunk = codec.parse(payload)
+            has_more = chunk.data or chunk.finish_reason or chunk.HasField("audio")
+            if has_more or chunk.source != outputs[0] or not (text := chunk.text):
+                return False
+            assert take_text is not None
+            if (is_taken := take_text(text)) and holds:
+                account.collect(len(payload))
+                (account.hold or own).grow(len(payload) + _PIECE_BYTES)
+            return is_taken
+
         try:
             service, given = self.gateway.service, (inputs, params)
             declared = named(service.served, model)[0].declared
@@ -164,7 +179,7 @@ class Caller:
                 del messages
                 account.replies.add(call.replies)
                 try:
-                    await call.replies.deliver(write)
+                    await call.replies.deliver(write, at_once if take_text else None)
                 finally:
                     account.replies.remove(call.replies)
         except MeshError as error:

@@ -1,4 +1,4 @@
-"""The client's side of an HTTP/2 connection (RFC 9113), as much of it as a call to a worker takes."""
+"""The client's side of an HTTP/2 connection (RFC 9113), for calls to a worker."""
 
 from __future__ import annotations
 

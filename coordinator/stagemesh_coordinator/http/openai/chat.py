@@ -12,6 +12,7 @@ from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.messages import read_messages, read_video_options
 from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.http.templates import HOLE, quoted
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, Json, Piece
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
@@ -55,11 +56,24 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         if streamed:
             await stream.send(*map(event, deltas))
 
+    def take_text(text: str) -> bool:
+        if streamed and not (stream.has_room and 0 in answer.opened):
+            return False
+        answer.choices.add_text(text)
+        if sound and sound.streamed:
+            caller.account.keep(len(text))
+        if streamed:
+            stream.send_at_once(token % quoted(text))
+        return True
+
     async with Stream(request, EVENTS, caller.headers) as stream:
+        token = stream.template(event(_choice(0, answer.text_delta(HOLE)))) if streamed else ""
         try:
             holds = answer.choices.have_logprobs or not (sound.streamed if sound else streamed)
             with in_clients_words(names, "messages"):
-                summaries = await exchange.run(caller, messages, params, receive, holds)
+                summaries = await exchange.run(
+                    caller, messages, params, receive, holds, take_text=take_text
+                )
         finally:
             # Also of an answer that the caller hung up on, since it may still refer to it.
             if sound is not None:
@@ -94,7 +108,8 @@ class _Answer:
         self._speech_is_cut = False
         self._exchange = exchange
         self._sound = sound
-        self._opened: set[int] = set()
+        # The choices whose first event has been made.
+        self.opened: set[int] = set()
 
     async def add(self, chunks: list[Chunk]) -> list[Json]:
         deltas = []
@@ -134,17 +149,19 @@ class _Answer:
             choices.append({"index": index, "message": message} | ending)
         return choices
 
+    def text_delta(self, text: str) -> Json:
+        return {"content": text} if self._sound is None else {"audio": {"transcript": text}}
+
     def _finish_reason(self, index: int) -> str:
         return "length" if self._speech_is_cut else self.choices[index].finish_reason
 
     def _streamed(self, index: int, delta: Json, logprobs: list[Json] | None = None) -> list[Json]:
         """The delta, after the one that opens its choice if this is the first."""
-        empty = {"index": index, "delta": {}, "logprobs": None, "finish_reason": None}
-        deltas = [empty | {"delta": delta, "logprobs": _logprobs(logprobs) if logprobs else None}]
-        if index not in self._opened:
-            self._opened.add(index)
+        deltas = [_choice(index, delta, logprobs)]
+        if index not in self.opened:
+            self.opened.add(index)
             rest = {"content": ""} if self._sound is None else {"audio": {"id": self.audio_id}}
-            deltas.insert(0, empty | {"delta": {"role": "assistant", **rest}})
+            deltas.insert(0, _choice(index, {"role": "assistant", **rest}))
         return deltas
 
     def _spoken(self, data: bytes) -> list[Json]:
@@ -154,14 +171,18 @@ class _Answer:
     def _written(self, piece: Piece) -> list[Json]:
         delta: Json = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
         if piece.text:
-            spoken = self._sound is not None
-            delta |= {"audio": {"transcript": piece.text}} if spoken else {"content": piece.text}
+            delta |= self.text_delta(piece.text)
         index = piece.index
         deltas = self._streamed(index, delta, piece.logprobs) if delta or piece.logprobs else []
         # Each has an event to itself, since some clients read nothing else in such an event.
         for at, call in enumerate(piece.calls, len(self.choices[index].calls) - len(piece.calls)):
             deltas += self._streamed(index, {"tool_calls": [{"index": at} | call]})
         return deltas
+
+
+def _choice(index: int, delta: Json, logprobs: list[Json] | None = None) -> Json:
+    shown = _logprobs(logprobs) if logprobs else None
+    return {"index": index, "delta": delta, "logprobs": shown, "finish_reason": None}
 
 
 def _logprobs(entries: list[Json]) -> Json:

@@ -12,6 +12,7 @@ from stagemesh.chunk import Chunk
 from stagemesh_coordinator.http.body import read_json
 from stagemesh_coordinator.http.openai.prompts import for_each, read_prompts
 from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.http.templates import HOLE, quoted
 from stagemesh_coordinator.tasks.bulk import gently
 from stagemesh_coordinator.tasks.choices import Choices, Json
 from stagemesh_coordinator.tasks.errors import ApiError, in_clients_words, unsupported
@@ -54,6 +55,7 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
         choices, prompt = Choices(params, keeps_text=not streamed), prompts[number]
         # By choice, where its next token stands in the prompt and its text.
         offsets: dict[int, int] = {}
+        token = ""
 
         def part(index: int, text: str, entries: list[Json], reason: str | None = None) -> Json:
             echoed = prompt.text if echo and index not in offsets else ""
@@ -74,8 +76,20 @@ async def completions(gateway: Gateway, request: web.Request) -> web.StreamRespo
             if streamed:
                 await send([part(each.index, each.text, each.logprobs) for each in pieces])
 
+        def take_text(text: str) -> bool:
+            nonlocal token
+            if streamed:
+                if not (stream.has_room and 0 in offsets) or choices.have_logprobs:
+                    return False
+                token = token or stream.template(head | {"choices": [part(0, HOLE, [])]})
+                stream.send_at_once(token % quoted(text))
+            choices.add_text(text)
+            return True
+
         holds = choices.have_logprobs or not streamed
-        summary = await own.run([prompt], role.entry, [role.output], params, receive, holds)
+        summary = await own.run(
+            [prompt], role.entry, [role.output], params, receive, holds, take_text
+        )
         usage.update(choices.usage(summary, role))
         if streamed:
             await send([part(at, "", [], each.reason) for at, each in choices.items()])

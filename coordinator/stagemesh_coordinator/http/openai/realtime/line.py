@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -20,7 +21,7 @@ from stagemesh_coordinator.http.body import MAX_BODY_MIB
 from stagemesh_coordinator.http.openai.realtime.frames import Frames
 from stagemesh_coordinator.http.openai.realtime.inflow import Inflow
 from stagemesh_coordinator.http.outflow import OUTFLOW, PIECE_BYTES
-from stagemesh_coordinator.live.items import new_id
+from stagemesh_coordinator.http.templates import HOLE, quoted, template
 from stagemesh_coordinator.tasks.errors import ApiError
 from stagemesh_coordinator.tasks.patience import while_moving
 
@@ -32,6 +33,13 @@ _SLOWEST_BYTES_PER_SECOND = 16 * KIB
 _LEAST_REST_SECONDS, _MOST_REST_SECONDS = 0.001, 0.5
 # The work around a block, which is most of what a tiny frame costs.
 _AROUND_SECONDS = 40e-6
+# Of a frame's head. What is sent at once is under _PING_BYTES, so two bytes hold its length.
+_WHOLE_TEXT, _TWO_BYTE_LENGTH = 0x81, 126
+
+
+def event_template(event: dict[str, Any]) -> str:
+    """Of an event with one hole, for `send_at_once`."""
+    return template(json.dumps({"event_id": HOLE, **event}))
 
 
 class Line:
@@ -44,6 +52,8 @@ class Line:
         # Bytes since the last ping, and the most that lie before any that is unanswered.
         self._unpinged = self._longest = 0
         self._has_said_close = False
+        self._protocol = request.protocol
+        self._event_number = secrets.randbits(95)
         if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
             # Or our answer to the client's own ping would wait behind megabytes.
             self._outflow.set_option(socket.IPPROTO_TCP, option, PIECE_BYTES)
@@ -121,7 +131,7 @@ class Line:
     async def send(self, event: dict[str, Any], waits: bool = True) -> None:
         await self._writing.rest()
         with self._writing:
-            data = json.dumps({"event_id": new_id("event"), **event}).encode()
+            data = json.dumps({"event_id": self._next_id(), **event}).encode()
             await self._response.send_frame(data, WSMsgType.TEXT)
         self._unpinged += (size := len(data))
         del data
@@ -129,6 +139,23 @@ class Line:
             await self._ping()
         if waits and max(size, self._outflow.buffered()) > PIECE_BYTES:
             await self._outflow.flush()
+
+    def send_at_once(self, template: str, text: str) -> bool:
+        """False if it would have to wait or to ping. aiohttp has no write that needs no task."""
+        data = (template % (quoted(self._next_id()), quoted(text))).encode()
+        size, transport = len(data), self._protocol.transport
+        if self._unpinged + size >= _PING_BYTES or self._has_said_close:
+            return False
+        if transport is None or transport.is_closing() or self._protocol.writing_paused:
+            return False
+        self._unpinged += size
+        length = (size,) if size < _TWO_BYTE_LENGTH else (_TWO_BYTE_LENGTH, *divmod(size, 256))
+        transport.write(bytes((_WHOLE_TEXT, *length)) + data)
+        return True
+
+    def _next_id(self) -> str:
+        self._event_number += 1
+        return f"event_{self._event_number:024x}"
 
     async def _write(self, data: bytes, kind: WSMsgType) -> None:
         await self._response.send_frame(data, kind)

@@ -16,7 +16,7 @@ from stagemesh_coordinator.http.openai.realtime.line import Line
 from stagemesh_coordinator.http.openai.realtime.reading import Reader
 from stagemesh_coordinator.http.openai.realtime.setup import Setup
 from stagemesh_coordinator.http.openai.realtime.writing import Writer, error_event
-from stagemesh_coordinator.live.events import Event
+from stagemesh_coordinator.live.events import Event, Text
 from stagemesh_coordinator.live.session import Session
 from stagemesh_coordinator.live.sessions import Sessions
 from stagemesh_coordinator.mesh.choosing import named
@@ -127,8 +127,11 @@ async def _converse(gateway: Gateway, session: Session, line: Line) -> ApiError 
         for each in await writer.render(event):
             await line.send(each)
 
+    def at_once(event: Text) -> bool:
+        return line.send_at_once(writer.text_template(event), event.text)
+
     await line.send({"type": "session.created", "session": setup.shown()})
-    return await session.serve(read(), write, line.progress)
+    return await session.serve(read(), write, line.progress, at_once)
 
 
 async def _close(line: Line, error: ApiError | None) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 from stagemesh.media import Audio
 from stagemesh_coordinator.http.openai.realtime.answering import Answering, Json
 from stagemesh_coordinator.http.openai.realtime.items import shown_item, whole_item
+from stagemesh_coordinator.http.openai.realtime.line import event_template
 from stagemesh_coordinator.http.openai.realtime.setup import Setup
+from stagemesh_coordinator.http.templates import HOLE
 from stagemesh_coordinator.live import events
 from stagemesh_coordinator.live.items import Item, new_id
 from stagemesh_coordinator.tasks.errors import ApiError
@@ -77,6 +79,13 @@ class Writer:
                 cut = {"item_id": event.item_id, "content_index": 0, "audio_end_ms": event.ms}
                 return [{"type": "conversation.item.truncated", **cut}]
 
+    def text_template(self, event: events.Text) -> str:
+        """What `render` would give, for the line to fill in."""
+        response = self._responses[event.answer_id]
+        if not response.text_template:
+            response.text_template = event_template(response.text(event.item_id, HOLE))
+        return response.text_template
+
     def _start(self, event: events.AnswerStarted) -> Json:
         assert self._setup.answering is not None
         asked = event.tag or Asked(replace(self._setup.answering, spoken=event.reply.spoken))
@@ -106,6 +115,7 @@ class _Response:
         self._spoken = asked.answering.spoken
         self._sound = asked.answering.format.resampler()
         self._index = -1
+        self.text_template = ""  # of the item that was added last
         # Why the sound cannot be sent, which the session does not know.
         self._error: ApiError | None = None
 
@@ -127,6 +137,7 @@ class _Response:
 
     def item_added(self, event: events.ItemAdded) -> list[Json]:
         self._index += 1
+        self.text_template = ""
         item = event.item
         sent = [self._of_item("output_item.added", item=shown_item(item))]
         sent += [_placed(event, item)] if self._conversation_id else []

@@ -14,6 +14,7 @@ from stagemesh_coordinator.http.openai.responses import reading
 from stagemesh_coordinator.http.openai.responses.store import Json, Store
 from stagemesh_coordinator.http.openai.responses.writing import Writer
 from stagemesh_coordinator.http.stream import EVENTS, Stream, whole
+from stagemesh_coordinator.http.templates import quoted
 from stagemesh_coordinator.tasks.bulk import gently, on_thread
 from stagemesh_coordinator.tasks.choices import Choices
 from stagemesh_coordinator.tasks.errors import in_clients_words, unsupported
@@ -55,6 +56,7 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
         "previous_response_id": previous,
     }
     choices, writer = Choices(params), Writer(head | settings)
+    token_event, token = None, ""
 
     async def receive(chunks: list[Chunk]) -> None:
         for piece in map(choices.add, chunks):
@@ -65,9 +67,22 @@ async def create(gateway: Gateway, request: web.Request) -> web.StreamResponse:
             is_first = not events[0]["sequence_number"]  # They repeat the settings.
             await (stream.send_large(events) if is_first else stream.send(*events))
 
+    def take_text(text: str) -> bool:
+        nonlocal token_event, token
+        if writer.text_event is None or (streamed and not stream.has_room):
+            return False
+        number = writer.add_text(text)
+        if streamed:
+            if token_event is not writer.text_event:
+                token_event, token = writer.text_event, stream.template(writer.text_event)
+            stream.send_at_once(token % (number, quoted(text)))
+        return True
+
     async with Stream(request, EVENTS, caller.headers, writer.failure) as stream:
         with in_clients_words(names, "input"):
-            (summary,) = await exchange.run(caller, messages, params, receive, holds=True)
+            (summary,) = await exchange.run(
+                caller, messages, params, receive, holds=True, take_text=take_text
+            )
         usage = choices.usage(summary, exchange.role)
         cached = choices.cached_tokens(summary, exchange.role)
         writer.finish(choices[0].reason == "length", usage, cached, choices.reasoning_tokens)

@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 from stagemesh_coordinator.http.openai.responses.store import Json, item_id
+from stagemesh_coordinator.http.templates import HOLE
 from stagemesh_coordinator.tasks.choices import Piece
 from stagemesh_coordinator.tasks.errors import ApiError
 
@@ -21,6 +22,8 @@ class Writer:
         self._open: Json | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
+        # The event of `add_text`, with holes for its number and its text, while that may be called.
+        self.text_event: Json | None = None
         for kind in ("created", "in_progress"):
             self._tell(kind, response=self.response | {"output": []})
 
@@ -36,6 +39,7 @@ class Writer:
             self._write("message", piece.text, piece.logprobs)
         elif not (piece.reasoning or piece.calls):
             self._logprobs += piece.logprobs  # of half a character, say
+            self.text_event = None if self._logprobs else self.text_event
         for call in piece.calls:
             self._close()
             arguments, name = call["function"]["arguments"], call["function"]["name"]
@@ -45,6 +49,11 @@ class Writer:
             done = {"name": name, "arguments": arguments}
             self._tell("function_call_arguments.done", **self._place(), **done)
             self._end("completed")
+
+    def add_text(self, text: str) -> int:
+        """Goes on with the open message. It gives the number of the event, and makes none."""
+        self._texts.append(text)
+        return next(self._numbers)
 
     def finish(self, is_cut: bool, usage: Json, cached_tokens: int, reasoning_tokens: int) -> None:
         if not self.response["output"]:
@@ -90,8 +99,12 @@ class Writer:
         self._logprobs = []
         self._texts.append(text)
         self._tell(f"{part['type']}.delta", **self._place(0), delta=text, **more)
+        if kind == "message" and self.text_event is None:
+            holes = {"sequence_number": HOLE, "delta": HOLE, "logprobs": []}
+            self.text_event = self._events[-1] | holes
 
     def _close(self, status: str = "completed") -> None:
+        self.text_event = None
         if self._open is not None:
             part = self._open["content"][0]
             part["text"], self._texts, self._open = "".join(self._texts), [], None

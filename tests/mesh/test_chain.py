@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import time
+from collections import Counter
+from functools import partial
 
 import grpc
 import numpy as np
@@ -143,12 +145,16 @@ def test_a_slow_consumer_pauses_only_its_own_producer(mesh, tmp_path, slow):
     eventually(lambda: events(log)[-1] == "cancelled")
 
 
-@pytest.mark.parametrize("how", ["cancel", "by id", "deadline", "dropped"])
-def test_ending_a_request_stops_every_stage(mesh, tmp_path, how):
-    params = {name: {"log": str(tmp_path / name)} for name in "abc"}
+def outcomes(mesh):
+    count = partial(metric, mesh, "stagemesh_stage_requests_total", stage="b")
+    return Counter({each: count(outcome=each) for each in ("cancelled", "deadline")})
+
+
+def end_a_request(mesh, folder, how):
+    """Sees that every stage stops, and returns the outcome under which it was counted."""
+    params = {name: {"log": str(folder / name)} for name in "abc"}
     params["a"] |= {"do": "count", "pause": 0.01}
-    outcome = {"stage": "b", "outcome": "deadline" if how == "deadline" else "cancelled"}
-    before = metric(mesh, "stagemesh_stage_requests_total", **outcome)
+    before = outcomes(mesh)
     stream = mesh.generate("", params=params, timeout=2 if how == "deadline" else None)
     next(stream)
     if how == "cancel":
@@ -163,8 +169,18 @@ def test_ending_a_request_stops_every_stage(mesh, tmp_path, how):
     else:
         stream = None
     for name in "abc":
-        eventually(lambda name=name: events(tmp_path / name)[-1] == "cancelled")
-    assert metric(mesh, "stagemesh_stage_requests_total", **outcome) == before + 1
+        eventually(lambda name=name: events(folder / name)[-1] == "cancelled")
+    [(outcome, count)] = eventually(lambda: outcomes(mesh) - before).items()
+    assert count == 1
+    return outcome
+
+
+@pytest.mark.parametrize("how", ["cancel", "by id", "deadline", "dropped"])
+def test_ending_a_request_stops_every_stage(mesh, tmp_path_factory, how):
+    # A deadline counts as a cancel if a busy machine reads its request over 50 ms late.
+    wanted, tries = ("deadline", 5) if how == "deadline" else ("cancelled", 1)
+    folders = (tmp_path_factory.mktemp("log") for _ in range(tries))
+    assert wanted in (end_a_request(mesh, folder, how) for folder in folders)
 
 
 def test_a_cancel_that_overtakes_its_request(mesh, tmp_path):

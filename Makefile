@@ -7,6 +7,7 @@ WITH_VLLM := .venv/.installed-vllm
 CLIENTS := .venv/clients
 QWEN_TTS := .venv/qwen-tts
 QWEN_TTS_NEEDS := tests/support/qwen_tts_reference/requirements
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iprotos protos/stagemesh/v1/*.proto
 DEMO_NEEDS := -e '.[models,talk]'
 TESTS_NEED := -e '.[diffusion,models,otel,talk]' --group dev
@@ -26,11 +27,11 @@ demo: $(FOR_DEMO)
 	$(BIN)/stagemesh run voice --audio examples/question.wav --out out
 
 test: $(WITH_VLLM) $(CLIENTS)/.installed $(QWEN_TTS)/.installed lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 # Needs no vLLM and no weights. tests/conftest.py says which tests are slow.
 quick: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,5 +1,7 @@
+import gc
 import os
 import re
+from collections import Counter
 
 import pytest
 
@@ -67,6 +69,17 @@ SLOW_IDS = (
 )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """A quarter of its time would go to looking for garbage among the imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -76,6 +89,14 @@ def pytest_collection_modifyitems(items):
             or re.search("|".join(SLOW_IDS), item.nodeid)
         ):
             item.add_marker(pytest.mark.slow)
+    items.sort(key=_short_files_last(items))
+
+
+def _short_files_last(items):
+    """So that no worker is left alone with a long file at the end. xdist goes by counts alone."""
+    counts = Counter(item.path for item in items)
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    return lambda item: (item.path not in slow and counts[item.path] < 16, -counts[item.path])
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,6 +5,7 @@ python fenced.py LIST PROGRAM [ARGUMENT ...]
 It sees Python's sockets, but not those of a native library.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -28,6 +29,7 @@ def fence(event, args):
         raise PermissionError(f"{address} is not the test's server")
 
 
+gc.set_threshold(100_000)  # Or a third of the imports' time would go to the collector.
 sys.path[0] = os.path.dirname(sys.argv[0])
 sys.addaudithook(fence)
 runpy.run_path(sys.argv[0], run_name="__main__")

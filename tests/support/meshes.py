@@ -56,10 +56,12 @@ def mesh_fixture(stages, edges=(), **more):
 
 def eventually(check, seconds=30):
     """Returns check()'s first true result. The limit is against hangs, not a measure of speed."""
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (result := check()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - start
+        assert waited < seconds, f"still false after {seconds} s"
+        # Asking often would take a tenth of a core from a model that loads.
+        time.sleep(0.02 if waited < 5 else 0.1)
     return result
 
 

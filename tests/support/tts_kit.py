@@ -24,7 +24,8 @@ needs_authors = pytest.mark.skipif(
 def write_checkpoints(folder, **kinds):
     """Each in the folder of its name. `kinds` has the arguments of `write_checkpoint`."""
     calls = [f"write_checkpoint(Path({str(folder / n)!r}), *{k!r})" for n, k in kinds.items()]
-    code = "; ".join(["from examples.tiny_qwen3_tts import Path, write_checkpoint", *calls])
+    imports = "from examples.tiny_qwen3_tts import Path, write_checkpoint"
+    code = "; ".join(["import gc", "gc.disable()", imports, *calls])
     subprocess.run([PYTHON, "-c", code], cwd=ROOT, check=True, capture_output=True)
     return {name: folder / name for name in kinds}
 

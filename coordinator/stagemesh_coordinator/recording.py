@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from grpc import StatusCode
 from prometheus_client import Metric
@@ -23,6 +25,22 @@ class Recorder:
 
     def __init__(self, label: str) -> None:
         self._label = label
+        self._put_off: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+
+    def after_answer(self, record: Callable[..., None], *args: Any) -> None:
+        """Calls it two turns of the loop from now: in the next, a woken handler queues its write.
+
+        That is sooner than the client can have asked for the metrics.
+        """
+        if not self._put_off:
+            call_soon = asyncio.get_running_loop().call_soon
+            call_soon(call_soon, self._catch_up)
+        self._put_off.append((record, args))
+
+    def _catch_up(self) -> None:
+        put_off, self._put_off = self._put_off, []
+        for record, args in put_off:
+            record(*args)
 
     def declare(self, stages: Iterable[str]) -> None:
         """Starts counters at 0, so that rate() sees their first increase."""
@@ -43,7 +61,11 @@ class Recorder:
             for counter in (metrics.STAGE_CACHED, metrics.STAGE_AUDIO, metrics.STAGE_UNDERRUNS):
                 counter.totals[labels] += 0
 
-    def report(self, report: Report) -> None:
+    def reports(self, reports: Iterable[Report]) -> None:
+        for report in reports:
+            self._report(report)
+
+    def _report(self, report: Report) -> None:
         summary = report.summary
         stage = summary.stage
         labels = (self._label, stage)

@@ -298,10 +298,8 @@ class MeshRequest:
             return self.replies.finish(error)
         if error is not None and error.code is StatusCode.UNAVAILABLE and error.stage in self.route:
             self.route[error.stage].failed_at = time.monotonic()
-        for name, outbound in self._inputs.items():
+        for outbound in self._inputs.values():
             outbound.discard()
-            for transport, size in outbound.traffic.items():
-                self._membership.recorder.traffic(INPUT, name, transport, size)
         for replica in self.route.values():
             if error is not None:
                 replica.link.send(Frame(key=self._key, cancel=True))
@@ -309,6 +307,12 @@ class MeshRequest:
         duration = time.monotonic() - self._admitted_at
         stages = [self._summaries[name] for name in self.route if name in self._summaries]
         self.replies.finish(error or Summary(stages=stages, duration_seconds=duration))
+        self._membership.recorder.after_answer(self._record, duration, stages, error)
+
+    def _record(self, duration: float, stages: list[StageSummary], error: MeshError | None) -> None:
+        for name, outbound in self._inputs.items():
+            for transport, size in outbound.traffic.items():
+                self._membership.recorder.traffic(INPUT, name, transport, size)
         self._membership.recorder.end(self.route, error, duration)
         self._log(duration, error)
         if self._tracer is not None:

@@ -170,13 +170,12 @@ class Replica:
 
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
         chunks = frame.chunks
-        if len(chunks) == 1 and len(frame.ListFields()) == 2:  # A key and a token, as a rule.
+        # A key and a token, as a rule.
+        if len(chunks) == 1 and not frame.end and len(frame.ListFields()) == 2:
             request = self.requests.get(frame.key)
             if request is not None and request.receive_alone(self, chunks[0]):
                 return
         reports = list(map(Report.FromString, frame.reports[:]))
-        for report in reports:
-            self._recorder.report(report)
         if (request := self.requests.get(frame.key)) is not None:
             request.receive(self, frame, reports)
         elif frame.HasField("status"):
@@ -187,6 +186,8 @@ class Replica:
                 for other in request.route.values():
                     if other.address == frame.lost_link.address:
                         request.finish(other.error(grpc.StatusCode.UNAVAILABLE, message))
+        if reports:
+            self._recorder.after_answer(self._recorder.reports, reports)
 
     def _read_status(self, status: StatusResponse) -> None:
         self.status.CopyFrom(status)

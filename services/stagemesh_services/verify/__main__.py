@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -14,6 +15,7 @@ from stagemesh_services.verify.session import verify
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Or a third of the imports' time would go to the collector.
     parent = Parent()
     request = parent.settings["request"]
     request["inputs"] = [codec.load(bytes.fromhex(c)) for c in request["inputs"]]

@@ -7,6 +7,7 @@ It reads FOLDER/cases.json, and writes the codes and the sound of each case to F
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -62,6 +63,7 @@ def speak(model: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(folder: Path) -> None:
+    gc.set_threshold(100_000)  # Or a third of the imports' time would go to the collector.
     torch.backends.cudnn.allow_tf32 = False
     models: dict[tuple[str, ...], Any] = {}
     for number, (place, options) in enumerate(json.loads((folder / "cases.json").read_bytes())):

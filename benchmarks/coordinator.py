@@ -34,6 +34,7 @@ from stagemesh.v1.mesh_pb2 import DescribeRequest
 from stagemesh.v1.mesh_pb2_grpc import MeshServiceStub
 
 CALLERS = 64
+REPLICAS = 16
 SCRAPE_SECONDS = 15
 SETTLE_SECONDS = 0.2
 
@@ -208,14 +209,13 @@ async def main(args):
     pythons, tokens, speech = [sys.executable, *args.against], {}, {}
     head = "door      streams  version   a second     CPU  median     p99  CPU over the other's"
     if "tokens" in args.parts:
-        async with start(pythons, DECODERS, a=args.replicas) as meshes:
-            replica = (await asyncio.gather(*map(rest, meshes)))[0] / args.replicas
-            print(f"{replica * 1e6:,.0f} us a second for each of {args.replicas} replicas")
+        async with start(pythons, DECODERS, a=REPLICAS) as meshes:
+            resting, *_ = await asyncio.gather(*map(rest, meshes))
             print(f"A token's CPU time in us, and its delay from stage to client in ms\n{head}")
             for door in args.doors:
                 # Spread over many processes, a replica's batch leaves each about one stream.
-                tokens[door] = await compare(meshes, door, args.replicas, args)
-                await compare(meshes, door, 8 * args.replicas, args)
+                tokens[door] = await compare(meshes, door, REPLICAS, args)
+                await compare(meshes, door, 8 * REPLICAS, args)
     if "speech" in args.parts:
         async with start(pythons, VOICE, think=1, speak=2) as meshes:
             print(f"The CPU time in us of a second of speech, in frames of 80 ms\n{head}")
@@ -223,11 +223,16 @@ async def main(args):
                 speech[door] = await compare(meshes, door, CALLERS, args, spoken=True)
     if "requests" in args.parts:
         async with start(pythons[:1], CHAIN, a=1, b=1, c=1) as (mesh,):
+            resting_with_three = await rest(mesh)
             answers, took, cpu = await measure(mesh, "grpc", CALLERS, 3 * args.seconds, len)
         rate, request = len(answers) / took, cpu / len(answers)
         print(f"{rate:,.0f} requests/s through three stages, on {cpu / took:.2f} of a core")
         print(f"{request * 1e6:,.0f} us a request, or {1 / request:,.0f} a second on a whole core")
     if {"tokens", "requests"} <= set(args.parts):
+        replica = (resting - resting_with_three) / (REPLICAS - 3)
+        print(
+            f"{resting * 1e6:,.0f} us a second at rest, {replica * 1e6:,.0f} for each replica more"
+        )
         streams = GPUS * STREAMS_PER_GPU
         print(f"{GPUS:,} GPUs with {streams:,} streams, at {UTILISATION:.0%} of a core a process:")
         for door, cost in tokens.items():
@@ -245,7 +250,6 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--doors", nargs="+", choices=list(DOORS), default=list(DOORS))
     parser.add_argument("--same-host", action="store_true", help="let links use Unix sockets")
-    parser.add_argument("--replicas", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="of each measurement")
     uvloop.run(main(parser.parse_args()))

@@ -98,7 +98,7 @@ def test_what_a_handler_raises_ends_its_call_and_no_other():
             call, other = (channel.call("Link", Fragment, ()) for _ in range(2))
             await call.write(Fragment())
             with pytest.raises(ZeroDivisionError):
-                await call.hand_each(lambda message: 1 / message.total_size)
+                await call.hand_each(lambda message: 1 / len(message))
             assert await echoed(other, b"x") == b"x"
 
     asyncio.run(main())
@@ -124,7 +124,7 @@ async def answers_of(reply):
         with contextlib.closing(LoopChannel(address, "", None)) as channel:
             call, answers = channel.call("Link", Fragment, ()), []
             await call.write(Fragment())
-            await call.hand_each(answers.append)
+            await call.hand_each(lambda data: answers.append(Fragment.FromString(data)))
             return answers
 
 

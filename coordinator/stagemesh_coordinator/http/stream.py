@@ -42,6 +42,7 @@ class Stream:
         self._is_chunked = request.version >= HttpVersion11
         self._failure = failure
         self._writing = asyncio.Lock()  # A batch's requests share one stream.
+        self._is_between_writes = False
         fixed = {
             "Content-Type": content_type,
             "Cache-Control": "no-store",
@@ -52,18 +53,23 @@ class Stream:
     async def write(self, data: bytes) -> None:
         if data:
             async with self._writing:
-                await self.response.prepare(self._request)
-                if len(data) <= PIECE_BYTES:
-                    return await self.response.write(data)
-                outflow = self._request[OUTFLOW]
-                outflow.count(len(data))
-                try:
-                    await outflow.write(data)
-                except asyncio.CancelledError:
-                    outflow.abort()  # Whatever came next would be read as the rest of this.
-                    raise
-                finally:
-                    outflow.count(-len(data))
+                self._is_between_writes = False
+                await self._write(data)
+                self._is_between_writes = True
+
+    async def _write(self, data: bytes) -> None:
+        await self.response.prepare(self._request)
+        if len(data) <= PIECE_BYTES:
+            return await self.response.write(data)
+        outflow = self._request[OUTFLOW]
+        outflow.count(len(data))
+        try:
+            await outflow.write(data)
+        except asyncio.CancelledError:
+            outflow.abort()  # Whatever came next would be read as the rest of this.
+            raise
+        finally:
+            outflow.count(-len(data))
 
     def template(self, event: Any) -> str:
         """Of an event with holes. Filled in, it is for `send_at_once`."""
@@ -74,14 +80,13 @@ class Stream:
         """Whether it has begun, and a short write would not have to wait."""
         transport = self._protocol.transport
         is_open = transport is not None and not transport.is_closing()
-        is_free = not (self._writing.locked() or self._protocol.writing_paused)
-        return is_open and is_free and self.response.prepared
+        return is_open and self._is_between_writes and not self._protocol.writing_paused
 
     def send_at_once(self, lines: str) -> None:
         """If it `has_room`. aiohttp has no write that needs no task."""
-        data, transport = lines.encode(), self._protocol.transport
-        assert transport is not None
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        assert self._protocol.transport is not None
+        framed = f"{len(lines):x}\r\n{lines}\r\n" if self._is_chunked else lines
+        self._protocol.transport.write(framed.encode("ascii"))
 
     async def send(self, *events: Any) -> None:
         await self.write(self._joined(events, json.dumps))

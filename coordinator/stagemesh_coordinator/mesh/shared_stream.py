@@ -18,6 +18,7 @@ from stagemesh.limits import MIB
 from stagemesh.pacing import Turns
 from stagemesh.process.grpc_calls import Call
 from stagemesh.v1.stage_pb2 import ClientCall, EncodedResponse, Failure, Frame, Hello
+from stagemesh.wire import tokens
 from stagemesh.wire.flow import CHUNK_OVERHEAD, Credit
 from stagemesh.wire.link import Link
 from stagemesh.wire.parsing import parse_from_client
@@ -142,7 +143,7 @@ class _Client:
         def at_once(chunk: bytes) -> bool:
             if credit.credit <= 0 or self._unsent.size >= _MAX_UNSENT_BYTES:
                 return False
-            payload = EncodedResponse(chunks=(chunk,)).SerializeToString()
+            payload = tokens.response_with(chunk)
             credit.credit -= len(payload) + CHUNK_OVERHEAD
             self._send(_Answer(self, key, payload))
             return True

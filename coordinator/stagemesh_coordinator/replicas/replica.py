@@ -147,7 +147,10 @@ class Replica:
         delay = 0.05
         while not self.retired:
             self.session = secrets.randbits(64)
-            self.link, self._has_hung_up = Link(self.stage, self._receive), False
+            self.link, self._has_hung_up = (
+                Link(self.stage, self._receive, self._receive_alone),
+                False,
+            )
             channel = self._security.loop_channel(self.address, self.server_name)
             with contextlib.closing(channel):
                 hello = Hello(source=INPUT, session=self.session)
@@ -168,13 +171,11 @@ class Replica:
             if not self.retired:
                 await asyncio.sleep(delay)
 
+    def _receive_alone(self, key: int, payload: bytes) -> bool:
+        request = self.requests.get(key)
+        return request is not None and request.receive_alone(self, payload)
+
     def _receive(self, link: Link, frame: Frame, blocks: list[Bytes]) -> None:
-        chunks = frame.chunks
-        # A key and a token, as a rule.
-        if len(chunks) == 1 and not frame.end and len(frame.ListFields()) == 2:
-            request = self.requests.get(frame.key)
-            if request is not None and request.receive_alone(self, chunks[0]):
-                return
         reports = list(map(Report.FromString, frame.reports[:]))
         if (request := self.requests.get(frame.key)) is not None:
             request.receive(self, frame, reports)

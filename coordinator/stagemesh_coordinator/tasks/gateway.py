@@ -16,7 +16,7 @@ from stagemesh.limits import MIB
 from stagemesh.v1 import chunk_pb2
 from stagemesh.v1.mesh_pb2 import PRIORITY_UNSPECIFIED, GenerateRequest, Priority, Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
-from stagemesh.wire import codec, splice
+from stagemesh.wire import codec, splice, tokens
 from stagemesh.wire.fragments import Assembler
 from stagemesh.wire.values import Encoder
 from stagemesh_coordinator.mesh.choosing import listed, named, undecided
@@ -131,6 +131,7 @@ class Caller:
             request_id=self.id, entry=entry, outputs=outputs, model=model, priority=self.priority
         )
         assembler, summary, account = Assembler(), Summary(), self.account
+        signature = tokens.signature(outputs[0]) if take_text else b""
 
         async def write(response: EncodedResponse) -> None:
             payloads: list[splice.Payload] = list(response.chunks)
@@ -155,15 +156,13 @@ class Caller:
                 own.shrink(joined)
 
         def at_once(payload: bytes) -> bool:
-            chunk = codec.parse(payload)
-            has_more = chunk.data or chunk.finish_reason or chunk.HasField("audio")
-            if has_more or chunk.source != outputs[0] or not (text := chunk.text):
-                return False
             assert take_text is not None
-            if (is_taken := take_text(text)) and holds:
+            if not ((text := tokens.only_text(payload, signature)) and take_text(text)):
+                return False
+            if holds:
                 account.collect(len(payload))
                 (account.hold or own).grow(len(payload) + _PIECE_BYTES)
-            return is_taken
+            return True
 
         try:
             service, given = self.gateway.service, (inputs, params)

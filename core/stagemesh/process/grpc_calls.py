@@ -214,4 +214,4 @@ async def _end(call: Call, context: Any, failure: MeshError) -> None:
 
 
 def _serialize(message: Any) -> bytes:
-    return message.SerializeToString()
+    return message if type(message) is bytes else message.SerializeToString()

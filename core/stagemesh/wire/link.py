@@ -14,6 +14,7 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import grpc
@@ -22,7 +23,7 @@ from stagemesh.chunk import CLIENT, INPUT
 from stagemesh.errors import invalid
 from stagemesh.v1.stage_pb2 import Frame, Hello, LinkRequest, LinkResponse, Welcome
 from stagemesh.v1.stage_pb2_grpc import StageServiceStub
-from stagemesh.wire import unix_socket
+from stagemesh.wire import tokens, unix_socket
 from stagemesh.wire.fragments import FRAGMENT_BYTES
 from stagemesh.wire.loop_channel import LoopCall, LoopChannel
 from stagemesh.wire.memory.pool import Pool
@@ -51,14 +52,20 @@ class Writer(Protocol):
 class Link:
     """One end of a link. `peer` is the stage at the other, or "input" for a coordinator."""
 
-    def __init__(self, peer: str, on_frame: Callable[[Link, Frame, list[Bytes]], None]) -> None:
+    def __init__(
+        self,
+        peer: str,
+        on_frame: Callable[[Link, Frame, list[Bytes]], None],
+        on_chunk: Callable[[int, bytes], bool] | None = None,
+    ) -> None:
+        """For a dialler, `on_chunk` may take a frame that is only a key and a chunk, unparsed."""
         self.peer = peer
         self.closed = False
         # Set once it is known whether the peer shares memory, or that it never will.
         self.greeted = asyncio.Event()
         self.lender: Lender | None = None
         self._borrower: Borrower | None = None
-        self._on_frame = on_frame
+        self._on_frame, self._on_chunk = on_frame, on_chunk
         self._queue: deque[Frame | Writer] = deque()
         # Tells whatever writes that there may be a message.
         self._wake: Callable[[], None] = _nobody
@@ -146,15 +153,21 @@ class Link:
             message = self._next_message(outbound)
             return None if message is None else message.SerializeToString()
 
-        fast = unix_socket.Shortcut(lambda data: self._read_message(inbound.FromString(data)), take)
+        fast = unix_socket.Shortcut(partial(self._read_serialized, inbound), take)
         self._wake = fast.wake
         await first_of(self._read(stream), fast.run(local))
 
     async def _read(self, stream: Any) -> None:
         if isinstance(stream, LoopCall):
-            return await stream.hand_each(self._read_message)
+            return await stream.hand_each(partial(self._read_serialized, LinkResponse))
         while (message := await stream.read()) is not grpc.aio.EOF:
             self._read_message(message)
+
+    def _read_serialized(self, kind: Any, data: bytes) -> None:
+        if self._on_chunk is not None:
+            data = tokens.read_frames(data, self._on_chunk, self._receive)
+        if data:
+            self._read_message(kind.FromString(data))
 
     def _read_message(self, message: Any) -> None:
         frames = message.frames

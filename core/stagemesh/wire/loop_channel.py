@@ -84,8 +84,8 @@ class LoopCall(Stream):
         self._channel, self._request_headers, self._parse = channel, headers, parse
         self._connection: Connection | None = None
         self._unread = bytearray()
-        self._messages: deque[Any] = deque()
-        self._handle: Callable[[Any], object] = self._keep
+        self._messages: deque[bytes] = deque()
+        self._handle: Callable[[bytes], object] = self._keep
         self._code: StatusCode | None = None
         self._details = ""
         self._error: Exception | None = None
@@ -106,7 +106,7 @@ class LoopCall(Stream):
         while not self._messages and self._code is None:
             await self._news.wait()
         if self._messages:
-            return self._messages.popleft()
+            return self._parse(self._messages.popleft())
         if self._error is not None:
             raise self._error
         if self._code is not None and self._code is not StatusCode.OK:
@@ -114,8 +114,8 @@ class LoopCall(Stream):
             raise grpc.aio.AioRpcError(self._code, none, none, self._details, "")
         return grpc.aio.EOF
 
-    async def hand_each(self, handle: Callable[[Any], None]) -> None:
-        """Calls it with every message from now on, and raises what it raises."""
+    async def hand_each(self, handle: Callable[[bytes], None]) -> None:
+        """Calls it with every message from now on, unparsed, and raises what it raises."""
         while self._messages:
             handle(self._messages.popleft())
         self._handle = handle
@@ -133,8 +133,11 @@ class LoopCall(Stream):
 
     def receive(self, data: bytes) -> None:
         unread = self._unread
-        unread += data
         try:
+            if not unread and int.from_bytes(data[:_PREFIX_BYTES]) == len(data) - _PREFIX_BYTES:
+                self._handle(data[_PREFIX_BYTES:])  # One whole message, as a token is.
+                return
+            unread += data
             while len(unread) >= _PREFIX_BYTES and self._code is None:
                 # We offer no compression, so that flag too makes it too large.
                 end = _PREFIX_BYTES + int.from_bytes(unread[:_PREFIX_BYTES])
@@ -142,7 +145,7 @@ class LoopCall(Stream):
                     raise ValueError("a message is compressed or too large")
                 if len(unread) < end:
                     return
-                message = self._parse(bytes(unread[_PREFIX_BYTES:end]))
+                message = bytes(unread[_PREFIX_BYTES:end])
                 del unread[:end]
                 self._handle(message)
         except Exception as error:
@@ -155,6 +158,6 @@ class LoopCall(Stream):
         self._handle = id  # Whoever handled the messages refers to us.
         self._news.notify()
 
-    def _keep(self, message: Any) -> None:
+    def _keep(self, message: bytes) -> None:
         self._messages.append(message)
         self._news.notify()

@@ -14,7 +14,7 @@ from stagemesh.limits import KIB
 from stagemesh.v1.chunk_pb2 import Chunk
 from stagemesh.v1.mesh_pb2 import Summary
 from stagemesh.v1.stage_pb2 import EncodedResponse
-from stagemesh.wire import codec
+from stagemesh.wire import codec, tokens
 from stagemesh.wire.begun import Begun
 from stagemesh.wire.fragments import Packer
 
@@ -26,9 +26,9 @@ AtOnce = Callable[[bytes], bool | Begun]
 _AT_ONCE_BYTES = 32 * KIB
 
 
-def begin_with(write: Write) -> AtOnce:
-    """For the write of a gRPC call."""
-    return lambda payload: Begun(write(EncodedResponse(chunks=(payload,))))
+def begin_with(write: Callable[[bytes], Awaitable[None]]) -> AtOnce:
+    """For the write of a gRPC call, which also takes a serialized message."""
+    return lambda payload: Begun(write(tokens.response_with(payload)))
 
 
 class Replies:

@@ -2,6 +2,10 @@
 name: vision
 stages:
   see: {uses: smolvlm_encoder, model: HuggingFaceTB/SmolVLM-256M-Instruct}
-  answer: {uses: smolvlm_language, model: HuggingFaceTB/SmolVLM-256M-Instruct, output: text}
+  answer:
+    uses: smolvlm_language
+    model: HuggingFaceTB/SmolVLM-256M-Instruct
+    cpu_weights: int8
+    output: text
 edges:
   - {from: see, to: answer}

@@ -2,7 +2,12 @@
 name: voice-gpu
 stages:
   listen: {uses: whisper, model: openai/whisper-large-v3-turbo, output: text}
-  think: {uses: chat, model: Qwen/Qwen3-4B-Instruct-2507, engine: torch, output: text}
+  think:
+    uses: chat
+    model: Qwen/Qwen3-4B-Instruct-2507
+    engine: torch
+    cpu_weights: int8
+    output: text
   talker: {uses: qwen3_tts_talker, model: Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice}
   vocoder: {uses: qwen3_tts_vocoder, model: Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice, output: audio}
   detect: {uses: detector, devices: cpu, output: data, standalone: true}

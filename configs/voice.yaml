@@ -2,7 +2,7 @@
 name: voice
 stages:
   listen: {uses: whisper, model: openai/whisper-base, output: text}
-  think: {uses: chat, model: HuggingFaceTB/SmolLM2-360M-Instruct, output: text}
+  think: {uses: chat, model: HuggingFaceTB/SmolLM2-360M-Instruct, cpu_weights: int8, output: text}
   speak: {uses: piper, model: en_US-ljspeech-medium, devices: cpu, output: audio}
   detect: {uses: detector, devices: cpu, output: data, standalone: true}
 edges:

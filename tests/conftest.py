@@ -23,7 +23,7 @@ SLOW_IDS = (
     "mesh/test_any_language.py",
     "engines/test_gpu_interpreted.py",
     # Each test starts engines of its own.
-    "engines/test_prefix_cache.py",
+    "engines/test_(prefix_cache|int8).py",
     # Torch in other processes, each of which takes seconds to import it.
     r"models/test_\w+_mesh.py",
     "models/test_conversations.py",

@@ -83,7 +83,8 @@ class Manifests:
             if value != getattr(Limits(), key) and key not in _COORDINATORS_LIMITS
         }
         meaning = fingerprint(self._pipeline, stage.name)
-        return _digest(self._pods.stage(stage), self._pipeline.name, meaning, stage.engine, limits)
+        parts = [self._pods.stage(stage), self._pipeline.name, meaning, stage.engine, limits]
+        return _digest(*parts) if stage.cpu_weights == "float" else _digest(*parts, "int8")
 
     def _names(self, stage: Stage) -> Object:
         host, suffix = self._hosts[stage.name], f"-{self._versions[stage.name]}"

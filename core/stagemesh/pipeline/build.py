@@ -14,7 +14,16 @@ from stagemesh.pipeline import graph
 from stagemesh.pipeline.document import Document, Keys
 from stagemesh.pipeline.errors import Origin
 from stagemesh.pipeline.fields import Fields, as_number, shown
-from stagemesh.pipeline.spec import ENGINES, OUTPUT_TYPES, CodeSpec, Edge, Limits, Pipeline, Stage
+from stagemesh.pipeline.spec import (
+    CPU_WEIGHTS,
+    ENGINES,
+    OUTPUT_TYPES,
+    CodeSpec,
+    Edge,
+    Limits,
+    Pipeline,
+    Stage,
+)
 
 VERSION = 1
 MAX_REPLICAS = 1024
@@ -25,6 +34,7 @@ _STAGE_KEYS = (
     "model",
     "revision",
     "engine",
+    "cpu_weights",
     "plugin",
     "devices",
     "replicas",
@@ -112,6 +122,7 @@ def _stages(top: Fields, mentions: dict[str, Origin]) -> dict[str, Stage]:
             model=fields.text("model"),
             revision=fields.text("revision"),
             engine=fields.choice("engine", ENGINES) or "auto",
+            cpu_weights=fields.choice("cpu_weights", CPU_WEIGHTS) or "float",
             devices=_devices(fields),
             args=fields.values("args"),
             params=fields.values("params"),

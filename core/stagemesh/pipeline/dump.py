@@ -44,6 +44,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "model": stage.model,
         "revision": stage.revision,
         "engine": stage.engine,
+        "cpu_weights": stage.cpu_weights,
         "plugin": _transform(stage.plugin),
         "devices": stage.devices[0] if alike else list(stage.devices),
         "replicas": stage.replicas if alike else 1,
@@ -53,8 +54,9 @@ def _stage(stage: Stage) -> dict[str, Any]:
         "address": stage.addresses[0] if len(stage.addresses) == 1 else list(stage.addresses),
         "standalone": stage.standalone,
     }
-    defaults = {"engine": "auto", "devices": "auto", "replicas": 1, "address": []}
-    return _without(data, {**defaults, "args": {}, "params": {}, "standalone": False})
+    defaults: dict[str, Any] = {"engine": "auto", "devices": "auto", "replicas": 1, "address": []}
+    defaults |= {"cpu_weights": "float", "args": {}, "params": {}, "standalone": False}
+    return _without(data, defaults)
 
 
 def _written_edges(pipeline: Pipeline) -> tuple[Edge, ...]:

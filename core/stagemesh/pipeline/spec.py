@@ -10,6 +10,7 @@ from stagemesh.pipeline.document import Document
 from stagemesh.pipeline.errors import Origin
 
 ENGINES = ("auto", "torch", "vllm")
+CPU_WEIGHTS = ("float", "int8")
 OUTPUT_TYPES = ("text", "audio", "image", "video", "data")
 
 
@@ -50,6 +51,8 @@ class Stage:
     output_only: tuple[str, ...] | None = None
     # Outside the graph: only a request's `entry` reaches it, and the mesh can do without it.
     standalone: bool = False
+    # A wish for its language model on a CPU. Like `engine`, it is not in the fingerprint.
+    cpu_weights: str = "float"
 
     @property
     def replicas(self) -> int:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from stagemesh import Chunk, ModelPlugin, Param, Request, invalid
-from stagemesh.pipeline.spec import ENGINES
+from stagemesh.pipeline.spec import CPU_WEIGHTS, ENGINES
 from stagemesh.plugin import PluginRequest
 from stagemesh.telemetry.meter import current_meter
 from stagemesh_services.engines.choice import TORCH_HOOKS, has_vllm, wants_vllm
@@ -30,6 +30,7 @@ from stagemesh_services.engines.interface import (
     shared_start,
 )
 from stagemesh_services.engines.torch.engine import ARGS, TorchEngine
+from stagemesh_services.engines.torch.runner import NotInt8
 from stagemesh_services.kit.checkpoint import Checkpoint
 from stagemesh_services.kit.prompt import Positions, Prompt
 from stagemesh_services.kit.sampling import (
@@ -57,6 +58,7 @@ class LanguageModel:
     args: ClassVar[dict[str, Param]] = {
         "engine": Param(str, "auto", choices=ENGINES),
         "plugin": Param(dict, None, "The stage's `plugin` key."),
+        "cpu_weights": Param(str, "float", "The stage's `cpu_weights` key.", choices=CPU_WEIGHTS),
         **Checkpoint.args,
         "load_format": replace(Checkpoint.args["load_format"], default=None),  # the engine's own
         "hidden_states": Param(bool, False, "Streams the hidden state of every position."),
@@ -101,9 +103,7 @@ class LanguageModel:
         else:
             if wants_vllm(args["engine"], checkpoint.device):  # Its stage has logged otherwise.
                 log.warning("engine torch after all, since vLLM cannot run this model")
-            network = (load or checkpoint.load)().to(checkpoint.device)
-            sizes = {name: args[name] for name in ARGS}
-            self._engine = TorchEngine(network, **sizes, hooks=hooks, grammars=self._grammars)
+            self._engine = _on_torch(checkpoint, args, load, hooks, self._grammars)
         self.context_length = self._engine.context_length
         self.watch, self.close = self._engine.watch, self._engine.close
 
@@ -227,6 +227,40 @@ async def _feed(session: Session, inputs: AsyncIterator[Chunk]) -> None:
     session.feed(Chunk(segment_end=True))
 
 
+def _on_torch(
+    checkpoint: Checkpoint,
+    args: dict[str, Any],
+    load: Callable[[], Any] | None,
+    hooks: HookSettings,
+    grammars: Grammars,
+) -> Engine:
+    load = load or checkpoint.load
+    options: dict[str, Any] = {name: args[name] for name in ARGS}
+    options |= {"hooks": hooks, "grammars": grammars}
+    if (args["cpu_weights"], args["dtype"], checkpoint.device) == ("int8", "auto", "cpu"):
+        try:
+            if hooks.plugin or hooks.own or hooks.hidden_layer is not None:
+                raise NotInt8("a plugin or hidden_layer needs the model's own layers")
+            engine = TorchEngine(_as_stored(checkpoint, load), **options, int8=True)
+            log.info("the weights are in 8 bits")
+            return engine
+        except NotInt8 as reason:
+            dtype = str(checkpoint.dtype).removeprefix("torch.")
+            log.warning("the weights are in %s and not in 8 bits: %s", dtype, str(reason))
+    return TorchEngine(load().to(checkpoint.device), **options)
+
+
+def _as_stored(checkpoint: Checkpoint, load: Callable[[], Any]) -> Any:
+    """The model with its weights as its files have them, so that none is copied."""
+    wanted, stated = checkpoint.dtype, checkpoint.json("config.json")
+    name = str(stated.get("dtype") or stated.get("torch_dtype"))
+    checkpoint.dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, wanted)
+    try:
+        return load()
+    finally:
+        checkpoint.dtype = wanted
+
+
 def _on_vllm(
     checkpoint: Checkpoint,
     args: dict[str, Any],
@@ -241,7 +275,7 @@ def _on_vllm(
             raise invalid(f"vLLM cannot run a plugin that defines {hook}; use `engine: torch`")
     from stagemesh_services.engines.vllm.engine import VllmEngine
 
-    ours = ("engine", "plugin", "revision", "hidden_states", "hidden_layer")
+    ours = ("engine", "plugin", "cpu_weights", "revision", "hidden_states", "hidden_layer")
     unset = {name for name, param in LanguageModel.args.items() if args[name] == param.default}
     given = {name: value for name, value in args.items() if name not in (*ours, *unset)}
     models = {model.rpartition(":")[2]: model} if model else {}

@@ -146,6 +146,11 @@ def stage_args(stage: Stage, target: Any, plugin: Any) -> dict[str, Any]:
     args = dict(stage.args)
     if stage.engine != "auto":
         args["engine"] = stage.engine
+    if stage.cpu_weights != "float":
+        if "cpu_weights" in declared_by(target, "args"):
+            args.setdefault("cpu_weights", stage.cpu_weights)
+        else:  # No error, since an override may have put it in a built-in's place.
+            log.warning("cpu_weights has no effect, since '%s' does not take it", stage.uses)
     if stage.revision and args.setdefault("revision", stage.revision) != stage.revision:
         raise invalid(f"`revision` is '{stage.revision}' but `args.revision` differs; keep one")
     if stage.plugin:  # It has been imported, so it needs no folder.

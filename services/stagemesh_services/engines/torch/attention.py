@@ -74,7 +74,7 @@ class PackedBatch:
     def __init__(
         self, pieces: list[Piece], cache: KVCache, windows: list[int | None], device: torch.device
     ) -> None:
-        self._cache = cache
+        self.cache = cache
         self._windows = windows
         self._device = device
         self._first_rows = [0, *accumulate(len(piece.token_ids) for piece in pieces)]
@@ -85,11 +85,11 @@ class PackedBatch:
         self.positions = self._tensor([at for p in pieces for at in range(p.start, p.end)])
         self.last_rows = self._tensor([row - 1 for row in self._first_rows[1:]])
         # For each of the cache's groups of layers, the pieces with the pages that it has for them.
-        self._paged = [pieces] + [
+        self.paged = [pieces] + [
             [replace(each, blocks=cache.pages[each.blocks, group].tolist()) for each in pieces]
             for group in range(1, cache.groups)
         ]
-        self._cells = [self._tensor([at for p in own for at in p.cells]) for own in self._paged]
+        self._cells = [self._tensor([at for p in own for at in p.cells]) for own in self.paged]
 
     def rows(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise(self._first_rows)]
@@ -105,13 +105,13 @@ class PackedBatch:
     ) -> torch.Tensor:
         """Stores the new keys and values, then attends. All are [rows, heads, width]."""
         window = self._windows[layer]
-        keys, values, own = self._cache.layer(self.attention_calls, key, value, window)
+        keys, values, own = self.cache.layer(self.attention_calls, key, value, window)
         self.attention_calls += 1
         keys.index_copy_(0, self._cells[own], key)
         values.index_copy_(0, self._cells[own], value)
 
         if (window, own) not in self._plans:
-            self._plans[window, own] = self._plan(self._paged[own], window, query.dtype)
+            self._plans[window, own] = self._plan(self.paged[own], window, query.dtype)
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for rows, cells, mask in self._plans[window, own]:
             attended = _attend_group(

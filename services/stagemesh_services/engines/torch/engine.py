@@ -70,8 +70,9 @@ class TorchEngine:
         hooks: HookSettings | None = None,
         grammars: Grammars | None = None,
         enable_prefix_caching: bool | None = None,
+        int8: bool = False,
     ) -> None:
-        self._runner = runner = Runner(model, stays=not (hooks and hooks.plugin))
+        self._runner = runner = Runner(model, stays=not (hooks and hooks.plugin), int8=int8)
         self._grammars = grammars
         self.vocab_size, self.output_size = runner.vocab_size, runner.output_size
         self.hidden_size = runner.hidden_size

@@ -30,13 +30,21 @@ logger = logging.getLogger(__name__)
 # Not cuDNN's, which compiles a plan for every new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PROBE_TOKENS = 12
+_INT8_TOLERANCE = 0.1
+
+
+class NotInt8(Exception):
+    """Why a model cannot have 8-bit weights. The attempt has spoilt it."""
 
 
 class Runner:
     """Runs `model` on packed batches. From then on, that works only through `forward`."""
 
-    def __init__(self, model: Any, stays: bool = True) -> None:
-        """`stays` is false where a user's plugin will get the model, and may change it."""
+    def __init__(self, model: Any, stays: bool = True, int8: bool = False) -> None:
+        """`stays` is false where a user's plugin will get the model, and may change it.
+
+        `int8` is for a CPU, and for hooks that leave the model's inputs and layers alone.
+        """
         self._model = model.eval().requires_grad_(False)
         self.device: torch.device = model.device
         self.vocab_size, self.hidden_size = model.get_input_embeddings().weight.shape
@@ -51,9 +59,11 @@ class Runner:
         self._batch_class: Callable[..., Any] = PackedBatch
         try:
             self._windows = _windows(config)
-            check = self._adopt()
+            check = self._adopt(int8)
             self._longest = _longest_context(config)
         except Exception as error:
+            if int8:
+                raise NotInt8(str(error)) from error
             name = type(model).__name__
             raise invalid(f"the torch engine cannot run {name}: {error}") from error
         self.stand_in = max(self.vocab_size, self.output_size)
@@ -221,33 +231,40 @@ class Runner:
             raise NotImplementedError("not all of its layers use transformers' attention interface")
         return output.logits[0].float()
 
-    def _adopt(self) -> Callable[[], None]:
+    def _adopt(self, int8: bool) -> Callable[[], None]:
         """Switches the model to packed attention. Returns the check that it has just passed."""
         model = self._model
         if not model.is_backend_compatible():
             raise NotImplementedError("it does not use transformers' attention interface")
         random = torch.Generator().manual_seed(0)
         tokens = torch.randint(self.vocab_size, (2, _PROBE_TOKENS), generator=random)
-        model.set_attn_implementation("eager")
-        with torch.inference_mode():
-            expected = model(input_ids=tokens.to(self.device), use_cache=False).logits.float()
-        self.output_size: int = expected.shape[-1]
-        model.set_attn_implementation(IMPLEMENTATION)
-        if self.device.type == "cpu" and not _wants_kernels(self.device):
-            prepack_linears(model, model.dtype)
-        self._check_logits(tokens, expected)
-        return partial(self._check_logits, tokens, expected)
+        if int8:
+            from stagemesh_services.engines.torch.int8.model import converted
 
-    def _check_logits(self, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+            with converted(model, self._windows, tokens) as expected:
+                self._check_logits(tokens, expected, int8)
+        else:
+            model.set_attn_implementation("eager")
+            with torch.inference_mode():
+                expected = model(input_ids=tokens.to(self.device), use_cache=False).logits.float()
+            model.set_attn_implementation(IMPLEMENTATION)
+            if self.device.type == "cpu" and not _wants_kernels(self.device):
+                prepack_linears(model, model.dtype)
+            self._check_logits(tokens, expected, int8)
+        self.output_size: int = expected.shape[-1]
+        return partial(self._check_logits, tokens, expected, int8)
+
+    def _check_logits(self, tokens: torch.Tensor, expected: torch.Tensor, int8: bool) -> None:
         errors = []
         for start, end in ((0, 5), (5, 9), (9, 10), (10, 11), (11, _PROBE_TOKENS)):
             pieces = [Piece(row[start:end], start, [i]) for i, row in enumerate(tokens.tolist())]
             wanted = expected[:, end - 1]
             errors.append((self.forward(pieces) - wanted).norm(dim=1) / wanted.norm(dim=1))
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.2
+        cause, tolerance = ("rounding", _INT8_TOLERANCE) if int8 else ("batching", tolerance)
         # The median, since rounding alone can send a token to another expert.
         if not (error := float(torch.cat(errors).median())) < tolerance:
-            raise NotImplementedError(f"batching changes its logits by {error:.1%}")
+            raise NotImplementedError(f"{cause} changes its logits by {error:.1%}")
 
     def _use_kernels(self, check: Callable[[], None], stays: bool) -> None:
         """Triton may be missing, or lack a C compiler, or not know this GPU."""

@@ -1,0 +1,1 @@
+"""A model's steps on a CPU with 8-bit weights, as graphs that onnxruntime runs."""

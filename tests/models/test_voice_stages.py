@@ -6,6 +6,8 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
+from sounds import not_speech
 from stage_calls import loaded
 from stagemesh import Audio, Chunk, MeshError, Video
 from stagemesh_services.kit import Checkpoint
@@ -25,6 +28,7 @@ from voice_kit import RATE, call, collect, encode, likeness, run, steady_voice
 pytestmark = pytest.mark.models
 
 TINY = "openai/whisper-tiny"
+QUESTION = Path(__file__).parents[2] / "examples" / "question.wav"
 STORY = (
     "The old farmer opened the gate early in the morning. His daughter carried water to the "
     "horses. A cold wind came down from the mountains. They worked together until the middle of "
@@ -306,3 +310,38 @@ def test_a_voice_is_a_name_or_a_file(tmp_path):
         voice_files(str(tmp_path / "lone.onnx"))
     with pytest.raises(ValueError, match="such as en_US"):
         voice_files("ljspeech")
+
+
+def test_sampled_padding_keeps_the_words_and_leaves_doubts_to_the_whole_window(listen, monkeypatch):
+    network, tries = listen._network, []
+    read = network.read
+    monkeypatch.setattr(network, "read", lambda job: tries.append(bool(job.kept)) or read(job))
+
+    def passes(inputs, **params):
+        whole = text_of(run(listen, inputs, **params))
+        assert tries and not any(tries)
+        tries.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(listen, "_sample", network.sample)
+            assert text_of(run(listen, inputs, **params)) == whole
+        found, tries[:] = tries[:2], []
+        return found
+
+    question = [Chunk(audio=Audio(file=QUESTION.read_bytes()))]
+    assert passes(question) == [True]
+    assert passes(question, prompt="Paris") == [False]
+    assert passes(spoken(not_speech("melody", 2))) == [True, False]
+
+
+def test_padding_is_sampled_by_default_only_for_a_known_checkpoint(monkeypatch):
+    monkeypatch.setattr("stagemesh_services.models.whisper.stage.Network", Mock())
+
+    def is_sampled(model, **args):
+        with loaded(whisper.Whisper, model, **args) as stage:
+            return bool(stage._sample)
+
+    assert is_sampled(TINY) and not is_sampled(TINY, sample_padding=False)
+    assert is_sampled(TINY, dtype="float32", sample_padding=True)
+    assert not is_sampled(TINY, dtype="float32")
+    monkeypatch.setattr("stagemesh_services.models.whisper.stage._KEEP_THEIR_WORDS", ())
+    assert not is_sampled(TINY)

@@ -1,6 +1,7 @@
 """Whisper's passes and steps on random weights, against transformers: plain, and under graphs."""
 
 import asyncio
+import copy
 import math
 import threading
 from contextlib import closing
@@ -16,6 +17,7 @@ from gpu_kit import DEVICE, needs_gpu
 from stagemesh.telemetry.meter import METER, Meter
 from stagemesh.urgency import HIGH, LOW
 from stagemesh_services.kit import Checkpoint
+from stagemesh_services.models.whisper import padding
 from stagemesh_services.models.whisper.alignment import places, timings
 from stagemesh_services.models.whisper.network import Network
 from stagemesh_services.models.whisper.phrases import Phrase
@@ -257,3 +259,30 @@ def test_every_pass_is_a_graph_and_half_precision_is_close(saved, dtype, monkeyp
     assert (reading.encoded.cpu() - states).norm() < 0.02 * states.norm()
     logits = model(mel, decoder_input_ids=torch.tensor([[network.vocabulary.start]])).logits[0, 0]
     assert reading.guesses[0].languages == pytest.approx(chances(model, logits), rel=0.15)
+
+
+def test_a_sample_of_the_padding_stands_for_every_position_once():
+    for length in range(1, 30 * RATE, 7919):
+        if not (kept := padding.sample(length, 1500)):
+            assert length > 12 * RATE
+            continue
+        stops, sound = kept.counts.cumsum(0), length // 320 + 5
+        assert (stops[-1], kept.positions[-1], kept.positions[sound]) == (1500, 1499, sound)
+        assert ((stops - kept.counts <= kept.positions) & (kept.positions < stops)).all()
+
+
+def test_a_kept_position_counts_as_that_many_copies_of_it(saved, monkeypatch):
+    monkeypatch.setattr("stagemesh_services.models.whisper.writer._SURE_LOGPROB", -math.inf)
+    with closing(Network(Checkpoint(saved[0], "cpu", {"dtype": "float32"}), 1)) as network:
+        kept = network.sample(len(JOBS[0].samples))
+        # They take one slot in turn, so each would see what the last left there.
+        before, short, after = read(network, JOBS[0], replace(JOBS[0], kept=kept), JOBS[0])
+    assert before.logprobs == after.logprobs
+    model = copy.deepcopy(saved[1])
+    table = model.model.encoder.embed_positions.weight
+    table.copy_(table[kept.positions.repeat_interleave(kept.counts)])
+    states = model.model.encoder(features(saved, JOBS[0])).last_hidden_state
+    assert (short.encoded - states[0, kept.positions]).abs().max() < 1e-3
+    start = torch.tensor([[model.generation_config.decoder_start_token_id]])
+    logits = model(encoder_outputs=(states,), decoder_input_ids=start).logits[0, 0]
+    assert short.guesses[0].languages == pytest.approx(chances(model, logits), rel=1e-3)

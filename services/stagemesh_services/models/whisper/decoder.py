@@ -59,6 +59,7 @@ class Decoder:
             size, positions = config.d_model // count, config.max_target_positions
             self._sound = silence.new_empty(depth, slots + 1, 2, count, self._states, size)
             self._past = silence.new_empty(depth, slots + 1, 3, count, positions, size)
+            self._bias = None if silence.is_cuda else silence.new_zeros(slots + 1, self._states)
             self._noise = torch.zeros(slots + 1, vocabulary.size, device=device)
             self._bars = vocabulary.bars().to(device)
             self._telling = torch.tensor(vocabulary.telling, device=device)
@@ -111,7 +112,10 @@ class Decoder:
         for writer in newcomers:
             if not free:  # Then one is held by a writer that has given way to the more urgent.
                 free.append(self._slots.pop(next(w for w in self._slots if w not in writers)))
-            self._layers.listen(writer.encoded, self._sound[:, free[-1]])
+            slot, states, kept = free[-1], len(writer.encoded), writer.job.kept
+            self._layers.listen(writer.encoded, self._sound[:, slot, :, :, :states])
+            if self._bias is not None:
+                self._bias[slot, :states] = kept.bias if kept else 0
             self._slots[writer], writer.fed = free.pop(), 0
 
     def _passes(self, writers: list[Writer]) -> Iterator[tuple[_Lines, _Lines, list[int]]]:
@@ -131,7 +135,7 @@ class Decoder:
         yield rows, asks, counts
 
     def _rows(self, writer: Writer) -> _Lines:
-        slot, fed, states = self._slots[writer], writer.fed, self._states
+        slot, fed, states = self._slots[writer], writer.fed, len(writer.encoded)
         if not writer.ids:
             return [(self._start, slot, 0, 0, *view) for view in writer.views()]
         tokens = enumerate(writer.ids[fed:])
@@ -155,7 +159,7 @@ class Decoder:
         return tables
 
     def _step(self, rows: torch.Tensor, asks: torch.Tensor) -> torch.Tensor:
-        logits = self._layers(rows, asks[:, 0], self._sound, self._past)
+        logits = self._layers(rows, asks[:, 0], self._sound, self._past, self._bias)
         return self._ops.choose(logits, asks, self._bars, self._noise, self._telling)
 
 

@@ -15,6 +15,9 @@ import torch
 
 from stagemesh import Stepper
 from stagemesh_services.kit import graphed
+from stagemesh_services.models.whisper.alignment import SAMPLES_A_STATE
+from stagemesh_services.models.whisper.padding import Sample
+from stagemesh_services.models.whisper.reading import Job
 from stagemesh_services.models.whisper.streams import Stream
 
 # A larger pass is no faster for each window, and its first window waits for its last.
@@ -26,6 +29,7 @@ _Launched = tuple[Future[None] | None]
 @dataclass(eq=False)
 class _Window:
     samples: np.ndarray
+    kept: Sample | None
     is_over: bool = False
     encoded: torch.Tensor | None = None
 
@@ -77,9 +81,9 @@ class Encoder:
         self._stepper = Stepper(self._encode, _outcome, most, name="batch")
 
     @asynccontextmanager
-    async def __call__(self, samples: np.ndarray) -> AsyncIterator[torch.Tensor]:
+    async def __call__(self, job: Job) -> AsyncIterator[torch.Tensor]:
         """The window's states. It counts as being with the decoder until the block ends."""
-        window = _Window(samples)
+        window = _Window(job.samples, job.kept)
         try:
             [(done,)] = [each async for each in self._stepper(window)]
             if done:
@@ -106,7 +110,8 @@ class Encoder:
         wanted = [each for each in windows if not each.is_over]
         try:
             with self._stream.entered():
-                states = self._launch([each.samples for each in wanted])
+                whole = iter(self._launch([each.samples for each in wanted if not each.kept]))
+                states = [self._short(w.samples, w.kept) if w.kept else next(whole) for w in wanted]
         except BaseException:
             self._stream.wait()  # The staging may still be read.
             raise
@@ -138,6 +143,10 @@ class Encoder:
             # Copies, since the next pass writes over these, and a view would keep all of them.
             states += torch.ops.aten.unbind_copy(found)
         return states
+
+    def _short(self, sound: np.ndarray, kept: Sample) -> torch.Tensor:
+        samples = np.pad(sound, (0, len(kept.positions) * SAMPLES_A_STATE - len(sound)))
+        return self._layers(torch.from_numpy(samples).float()[None], kept)[0]
 
     def _pass(self, samples: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
         """Pads on the device, so that only real sound is sent there."""

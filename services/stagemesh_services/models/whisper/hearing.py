@@ -11,6 +11,7 @@ import numpy as np
 
 from stagemesh_services.models.whisper import judgement
 from stagemesh_services.models.whisper.judgement import Part
+from stagemesh_services.models.whisper.padding import Sample
 from stagemesh_services.models.whisper.phrases import RATE, Phrase, find_phrases
 from stagemesh_services.models.whisper.reading import Job, Reading
 
@@ -29,10 +30,18 @@ class Passage:
 
 
 class Hearing:
-    """One turn. `wishes` is a job without sound, that has what the caller asked for."""
+    """One turn. `wishes` is a job without sound, that has what the caller asked for.
 
-    def __init__(self, read: Callable[[Job], Awaitable[Reading]], wishes: Job) -> None:
-        self._read, self._wishes = read, wishes
+    `sample` gives the positions with which to try so many samples first, before the whole window.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[Job], Awaitable[Reading]],
+        wishes: Job,
+        sample: Callable[[int], Sample | None] | None = None,
+    ) -> None:
+        self._read, self._wishes, self._sample = read, wishes, sample
         self._language: str | None = None
         self.samples = 0
 
@@ -41,16 +50,25 @@ class Hearing:
         if not (phrases := find_phrases(samples)):
             return []
         job = replace(self._wishes, samples=samples, phrases=phrases, last=self._language)
-        if passages := await self._part(start, job, 0, len(samples)):
+        passages = await self._quickly(start, job) or await self._part(start, job, 0, len(samples))
+        if passages:
             self._language = passages[-1].reading.language
         return passages
 
+    async def _quickly(self, start: int, job: Job) -> list[Passage]:
+        """With little of the padding. Nothing, unless that leaves no doubt."""
+        first, job = _trimmed(job, 0, len(job.samples))
+        is_plain = not job.prompt and not job.temperature and job.task == "transcribe"
+        if not (is_plain and self._sample and (kept := self._sample(len(job.samples)))):
+            return []
+        reading = await self._read(replace(job, kept=kept))
+        is_sure = judgement.is_beyond_doubt(job, reading)
+        return [Passage(start + first, job.samples, reading)] if is_sure else []
+
     async def _part(self, start: int, job: Job, first: int, last: int) -> list[Passage]:
         """Hears the job's phrases, which lie between its samples `first` and `last`."""
-        first = max(first, job.phrases[0].start - _MARGIN)
-        last = min(last, job.phrases[-1].stop + _MARGIN)
-        phrases = [Phrase(each.start - first, each.stop - first) for each in job.phrases]
-        start, job = start + first, replace(job, samples=job.samples[first:last], phrases=phrases)
+        first, job = _trimmed(job, first, last)
+        start += first
         reading = await self._read(job)
         if job.prompt and judgement.prompt_may_harm(job, reading):
             plain = await self._read(replace(job, prompt=(), earlier=reading))
@@ -91,6 +109,14 @@ class Hearing:
         if sound or not judgement.loops(job, first):
             return max(sound, key=lambda each: each.logprob, default=first)
         return _before_the_loop(first) if any(map(judgement.is_a_language, first.guesses)) else None
+
+
+def _trimmed(job: Job, first: int, last: int) -> tuple[int, Job]:
+    """Where its phrases' margin starts, and the job for the sound from there on."""
+    first = max(first, job.phrases[0].start - _MARGIN)
+    last = min(last, job.phrases[-1].stop + _MARGIN)
+    phrases = [Phrase(each.start - first, each.stop - first) for each in job.phrases]
+    return first, replace(job, samples=job.samples[first:last], phrases=phrases)
 
 
 def _before_the_loop(reading: Reading) -> Reading:

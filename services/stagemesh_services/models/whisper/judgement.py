@@ -10,7 +10,13 @@ from typing import Literal, NamedTuple
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.alignment import Timing
 from stagemesh_services.models.whisper.phrases import RATE, Phrase, quietest_near
-from stagemesh_services.models.whisper.reading import NO_SPEECH_PROBABILITY, Guess, Job, Reading
+from stagemesh_services.models.whisper.reading import (
+    MARKS,
+    NO_SPEECH_PROBABILITY,
+    Guess,
+    Job,
+    Reading,
+)
 
 # These two limits are those of Whisper's authors.
 MAX_COMPRESSION_RATIO = 2.4
@@ -61,6 +67,17 @@ def loops(job: Job, reading: Reading) -> bool:
 
 def failed(job: Job, reading: Reading) -> bool:
     return loops(job, reading) or reading.logprob < FAILED_LOGPROB or not _has_words(reading)
+
+
+def is_beyond_doubt(job: Job, reading: Reading) -> bool:
+    """Plain speech in one language, all of which got its words."""
+    chances = [guess.languages[reading.language] for guess in reading.guesses]
+    return (
+        not failed(job, reading)
+        and all(map(is_speech, reading.guesses))
+        and (len(job.allowed) == 1 or min(chances) > _LIKE_A_LANGUAGE)
+        and [part.verdict for part in parts(job, reading)] == ["heard"]
+    )
 
 
 def prompt_may_harm(job: Job, prompted: Reading) -> bool:
@@ -158,7 +175,7 @@ def _up_to_the_words(job: Job, reading: Reading, cuts: list[int]) -> list[Phrase
 def _said(reading: Reading) -> Iterator[tuple[Timing, float]]:
     """The timing and the log probability of each token that has a sound."""
     tokens = zip(reading.spellings, reading.timings, reading.logprobs, strict=False)
-    return ((timing, logprob) for text, timing, logprob in tokens if text.strip(b" .,?!-"))
+    return ((timing, logprob) for text, timing, logprob in tokens if text.strip(MARKS))
 
 
 def _words(job: Job, reading: Reading) -> list[list[tuple[int, float]]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stagemesh_services.models.whisper import plain
+from stagemesh_services.models.whisper.padding import Sample
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +49,24 @@ class EncoderLayers(nn.Module):
         for layer in self.layers:
             layer.self_attn.qkv = _fused([layer.self_attn], "qkv")
 
-    def forward(self, samples: Tensor) -> Tensor:
+    def forward(self, samples: Tensor, kept: Sample | None = None) -> Tensor:
+        """With `kept`, the windows are only as long as its positions are many."""
         ops, batch = self._ops, len(samples)
+        positions, attend = self._positions, ops.attend_all
+        if kept:
+            bias = kept.bias.to(positions.dtype)[None]
+            attend = partial(functional.scaled_dot_product_attention, attn_mask=bias)
+            positions = positions[kept.positions]
         x = self._features(samples).to(self._positions.dtype)
         for stride, convolution in enumerate(self.convolutions, 1):
             taps = functional.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).transpose(2, 3)
             x = ops.expand(taps.contiguous().view(-1, 3 * x.shape[2]), convolution)
             x = x.unflatten(0, (batch, -1))
         norms = [*(layer.self_attn_layer_norm for layer in self.layers), self.norm]
-        x, normed = ops.add_norm(x.flatten(0, 1), self._positions.repeat(batch, 1), norms[0])
+        x, normed = ops.add_norm(x.flatten(0, 1), positions.repeat(batch, 1), norms[0])
         for layer, next_norm in zip(self.layers, norms[1:], strict=True):
-            qkv = layer.self_attn.qkv(normed).view(batch, len(self._positions), 3, self._heads, -1)
-            found = ops.attend_all(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).reshape(x.shape)
+            qkv = layer.self_attn.qkv(normed).view(batch, len(positions), 3, self._heads, -1)
+            found = attend(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).reshape(x.shape)
             x, normed = ops.add_product(x, found, layer.self_attn.out_proj, layer.final_layer_norm)
             x, normed = ops.add_product(x, ops.expand(normed, layer.fc1), layer.fc2, next_norm)
         return normed.unflatten(0, (batch, -1))
@@ -93,16 +101,19 @@ class DecoderLayers(nn.Module):
         found = self.hearing(encoded).view(len(encoded), len(self.layers), 2, self._heads, -1)
         self._ops.copy(sound, found.permute(1, 2, 3, 0, 4))
 
-    def forward(self, rows: Tensor, asked: Tensor, sound: Tensor, past: Tensor) -> Tensor:
+    def forward(
+        self, rows: Tensor, asked: Tensor, sound: Tensor, past: Tensor, bias: Tensor | None
+    ) -> Tensor:
         """The logits after the rows that are `asked`. `plain.py` describes the others."""
         ops = self._ops
+        attend = ops.attend_sound if bias is None else partial(plain.attend_sound, bias=bias)
         x, delta = self.tokens(rows[:, 0]), functional.embedding(rows[:, 2], self.positions)
         for layer, heard, kept in zip(self.layers, sound, past, strict=True):
             own, cross = layer.self_attn, layer.encoder_attn
             x, normed = ops.add_norm(x, delta, layer.self_attn_layer_norm)
             delta = own.out_proj(ops.attend_text(own.qkv(normed), kept, rows))
             x, normed = ops.add_norm(x, delta, layer.encoder_attn_layer_norm)
-            delta = cross.out_proj(ops.attend_sound(cross.q_proj(normed), heard, kept, rows))
+            delta = cross.out_proj(attend(cross.q_proj(normed), heard, kept, rows))
             x, normed = ops.add_norm(x, delta, layer.final_layer_norm)
             delta = layer.fc2(ops.expand(normed, layer.fc1))
         return self.head(ops.add_norm(x, delta, self.norm)[1].index_select(0, asked))

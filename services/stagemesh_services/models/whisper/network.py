@@ -10,6 +10,7 @@ from transformers import WhisperForConditionalGeneration
 
 from stagemesh import Stepper, invalid
 from stagemesh_services.kit import Checkpoint, prepack_linears
+from stagemesh_services.models.whisper import padding
 from stagemesh_services.models.whisper.decoder import Decoder, slot_bytes
 from stagemesh_services.models.whisper.encoder import Encoder
 from stagemesh_services.models.whisper.layers import DecoderLayers, EncoderLayers, operations
@@ -49,7 +50,7 @@ class Network:
         self._stepper = Stepper(self.decoder.forward, self.decoder.advance, slots, name="decoder")
 
     async def read(self, job: Job) -> Reading:
-        states = nullcontext(job.earlier.encoded) if job.earlier else self._encoder(job.samples)
+        states = nullcontext(job.earlier.encoded) if job.earlier else self._encoder(job)
         async with states as encoded:
             writer = Writer(job, encoded, self.vocabulary, self.config)
             try:
@@ -57,6 +58,11 @@ class Network:
             finally:
                 writer.is_abandoned = True
         return reading
+
+    def sample(self, length: int) -> padding.Sample | None:
+        """A GPU reads whole windows, for which it has graphs."""
+        is_on_gpu = self._encoder.silence.is_cuda
+        return None if is_on_gpu else padding.sample(length, self.config.max_source_positions)
 
     def close(self) -> None:
         self._encoder.close()

@@ -56,12 +56,22 @@ def attend_text(qkv: Tensor, past: Tensor, rows: Tensor) -> Tensor:
     for run, (_, slot, start, *_) in _runs(rows):
         stop = start + run.stop - run.start
         past[slot, :2, :, start:stop] = parts[1:, :, run]
-        found.append(_attend(parts[0, :, run], past[slot, :2, :, :stop], start))
+        later = (
+            qkv.new_full((stop - start, stop), -torch.inf).triu(start + 1)
+            if stop - start > 1
+            else None
+        )
+        found.append(_attend(parts[0, :, run], past[slot, :2, :, :stop], later))
     return torch.cat(found, 1).transpose(0, 1).flatten(1)
 
 
-def attend_sound(q: Tensor, sound: Tensor, past: Tensor, rows: Tensor) -> Tensor:
-    """Notes the queries in `past`, and has each attend to its view."""
+def attend_sound(
+    q: Tensor, sound: Tensor, past: Tensor, rows: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Notes the queries in `past`, and has each attend to its view.
+
+    `bias` is `[slots, states]`, for the windows whose padding is sampled. A GPU has none.
+    """
     _, _, heads, states, size = sound.shape
     queries, found = q.view(-1, heads, size).transpose(0, 1), []
     for run, (_, slot, start, _, first, count, total) in _runs(rows):
@@ -69,7 +79,9 @@ def attend_sound(q: Tensor, sound: Tensor, past: Tensor, rows: Tensor) -> Tensor
         seen = sound[slot, :, :, first : first + count]
         if count < total:
             seen = torch.cat([seen, sound[-1, :, :, states - total + count :]], 2)
-        found.append(_attend(queries[:, run], seen))
+        # A view that ends in silence holds none of the window's padding.
+        extra = bias[slot, first : first + count] if bias is not None and count == total else None
+        found.append(_attend(queries[:, run], seen, extra))
     return torch.cat(found, 1).transpose(0, 1).flatten(1)
 
 
@@ -102,9 +114,9 @@ def _runs(rows: Tensor) -> Iterator[tuple[slice, list[int]]]:
     return ((slice(a, b), lines[a]) for a, b in pairwise([*starts, len(lines)]))
 
 
-def _attend(queries: Tensor, seen: Tensor, position: int | None = None) -> Tensor:
+def _attend(queries: Tensor, seen: Tensor, bias: Tensor | None) -> Tensor:
     # For one bfloat16 query on a CPU, the fused kernel takes seven times as long as two matmuls.
     scores = queries * queries.shape[-1] ** -0.5 @ seen[0].mT
-    if position is not None and queries.shape[1] > 1:
-        scores += torch.full_like(scores[0], -torch.inf).triu(position + 1)
+    if bias is not None:
+        scores += bias
     return scores.softmax(-1) @ seen[1]

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from stagemesh_services.models.whisper.alignment import Timing
+from stagemesh_services.models.whisper.padding import Sample
 from stagemesh_services.models.whisper.phrases import Phrase
 
 NO_SPEECH_PROBABILITY = 0.6
+# A token made only of these has no sound.
+MARKS = b" .,?!-"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Job:
     passed_over: bool = False
     # An earlier reading of the same sound, whose encoding serves again.
     earlier: Reading | None = None
+    # The positions to encode, if not the whole window.
+    kept: Sample | None = None
 
 
 @dataclass

@@ -20,6 +20,8 @@ from stagemesh_services.models.whisper.reading import Job
 from stagemesh_services.models.whisper.transcript import segments, timed_words
 
 DEFAULT_MODEL = "openai/whisper-base"
+# With their padding sampled, as benchmarks/padding.py shows.
+_KEEP_THEIR_WORDS = ("openai/whisper-tiny", "openai/whisper-base", "openai/whisper-small")
 GRANULARITIES = ("segment", "word")
 # The model reads only a prompt's last 223 tokens, and these characters hold more.
 _PROMPT_CHARACTERS = 4096
@@ -38,6 +40,12 @@ class Whisper:
             None,
             "The most windows at once. By default, what suits the device.",
             minimum=1,
+        ),
+        "sample_padding": Param(
+            bool,
+            None,
+            "On a CPU, tries a short window with little of its padding first. By default, only for"
+            " the checkpoints that are known to keep their words, and with no `dtype`.",
         ),
     }
     params: ClassVar[dict[str, Param]] = {
@@ -60,9 +68,15 @@ class Whisper:
             model or DEFAULT_MODEL, device, args, model_type="whisper", auto_dtype=auto
         )
         self._network = Network(checkpoint, args["max_batch_size"])
+        if (samples_padding := args["sample_padding"]) is None:
+            # Whoever names a dtype cares for the exact numbers.
+            samples_padding = checkpoint.name in _KEEP_THEIR_WORDS and args["dtype"] == "auto"
+        self._sample = self._network.sample if samples_padding else None
 
     async def warmup(self) -> None:
-        job = Job(np.zeros(RATE // 10, np.float32), [Phrase(0, RATE // 10)], temperature=1)
+        size = RATE // 10
+        kept = self._sample(size) if self._sample else None
+        job = Job(np.zeros(size, np.float32), [Phrase(0, size)], temperature=1, kept=kept)
         await self._network.read(job)
 
     def close(self) -> None:
@@ -76,7 +90,7 @@ class Whisper:
                 raise invalid("this stage takes no video; send the file as audio", "video")
             turn = turn or _Turn(
                 Windows(RATE, self._network.window_seconds),
-                Hearing(self._network.read, wishes),
+                Hearing(self._network.read, wishes, self._sample),
                 request.params,
             )
             if chunk.audio is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,21 @@ import torch
 from stagemesh_services.models.whisper import languages
 from stagemesh_services.models.whisper.alignment import SAMPLES_A_STATE
 from stagemesh_services.models.whisper.phrases import MAX_PHRASE_SECONDS, RATE, Phrase
-from stagemesh_services.models.whisper.reading import NO_SPEECH_PROBABILITY, Guess, Job, Reading
+from stagemesh_services.models.whisper.reading import (
+    MARKS,
+    NO_SPEECH_PROBABILITY,
+    Guess,
+    Job,
+    Reading,
+)
 from stagemesh_services.models.whisper.vocabulary import Vocabulary
 
 # Above fast speech in the scripts that take the most tokens.
 MAX_TOKENS_PER_SECOND = 40
 # So many tokens of so few kinds are a loop, and it is no use to go on.
 _LOOP_TOKENS, _LOOP_KINDS = 48, 8
+# With its padding sampled, the model must find each token likelier than all others together.
+_SURE_LOGPROB = math.log(0.5)
 # A phrase is judged with two seconds or more of silence after it.
 _PHRASE_STATES = (MAX_PHRASE_SECONDS + 2) * RATE // SAMPLES_A_STATE
 
@@ -54,7 +63,8 @@ class Writer:
     def views(self) -> list[View]:
         """To guess at: the whole, and each phrase's own states, for far less than encoding it."""
         phrases = self.job.phrases if len(self.job.phrases) > 1 else []
-        return [View(0, self._states, self._states), *map(self._view, phrases)]
+        states = len(self.encoded)
+        return [View(0, states, states), *map(self._view, phrases)]
 
     def next_chance(self) -> torch.Generator:
         """The generator for its next token. A step that runs again draws the same."""
@@ -73,6 +83,8 @@ class Writer:
         reading, tokens = self.reading, self.reading.tokens
         self.fed = len(self.ids)
         reading.logprobs.append(logprob)
+        if self.job.kept and logprob < _SURE_LOGPROB and not self._is_mark(token):
+            return True
         reading.complete = token == self._vocabulary.end
         loops = len(tokens) >= _LOOP_TOKENS and len(set(tokens[-_LOOP_TOKENS:])) <= _LOOP_KINDS
         plausible = 8 + MAX_TOKENS_PER_SECOND * len(self.job.samples) // RATE
@@ -82,6 +94,9 @@ class Writer:
         tokens.append(token)
         self.ids.append(token)
         return False
+
+    def _is_mark(self, token: int) -> bool:
+        return token != self._vocabulary.end and not self._vocabulary.spellings[token].strip(MARKS)
 
     def _view(self, phrase: Phrase) -> View:
         first = max(0, phrase.start // SAMPLES_A_STATE - 3)

@@ -67,10 +67,15 @@ class SharedCount(Count):
         self.cells[self._seat] += amount
 
     def take(self, most: int) -> bool:
+        # Far from the limit it needs no turn: there is room for what any other is adding just now.
+        self.add(1)
+        if self.total() + len(self.cells) <= most:
+            return True
+        self.add(-1)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1)
         try:
-            if has_room := sum(self.cells) < most:
-                self.cells[self._seat] += 1
+            if has_room := self.total() < most:
+                self.add(1)
             return has_room
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN, 1)

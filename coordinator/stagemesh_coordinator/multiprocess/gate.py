@@ -48,7 +48,9 @@ class Listeners:
         entry = self._by_number.pop(self.entries.pop(ticket).number)
         if entry.waiter:
             entry.waiter[1].add(-1)
-        self.line.tell("leave", entry.number)
+            self.line.tell("leave", entry.number)
+        else:
+            self.line.mention("leave", entry.number)
 
     def decide(self, number: int, refusal: MeshError | None) -> None:
         if (entry := self._by_number.get(number)) and entry.waiter:
@@ -62,7 +64,7 @@ class Listeners:
     def update(self, entry: _Entry) -> None:
         if (is_held := entry.ticket.is_held()) != entry.is_held:
             entry.is_held = is_held
-            self.line.tell("hold", entry.number, is_held)
+            self.line.mention("hold", entry.number, is_held)
 
     def _keep_time(self) -> None:
         if self._timer is None and self.entries:
@@ -94,9 +96,8 @@ class RemoteKeeper:
         # The gate lets the others in whatever its state, so they need not wait for its word.
         may_wait = self._is_on and ticket.priority != LOW and not ticket.is_turn
         who = (ticket.caller, ticket.priority, ticket.is_turn)
-        self._listeners.line.tell(
-            "arrive", entry.number, self._pipeline, who, entry.is_held, may_wait
-        )
+        send = self._listeners.line.tell if may_wait else self._listeners.line.mention
+        send("arrive", entry.number, self._pipeline, who, entry.is_held, may_wait)
         if may_wait:
             entry.waiter = entrant, self._waiting
             self._waiting.add(1)
@@ -105,7 +106,7 @@ class RemoteKeeper:
 
     def hear(self, ticket: Ticket, listener: Listener) -> None:
         self._listeners.update(entry := self._listeners.entries[ticket])
-        self._listeners.line.tell("hear", entry.number, slack_of(listener))
+        self._listeners.line.mention("hear", entry.number, slack_of(listener))
 
     def leave(self, ticket: Ticket) -> None:
         self._listeners.remove(ticket)

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 # A number, a function's name and its arguments. Number 0 wants no answer, and an answer no name.
 Message = tuple[int, str, Any]
 _LENGTH_BYTES = 8
+_MENTION_SECONDS = 0.01
 
 
 class Line:
@@ -35,13 +36,19 @@ class Line:
         self._answering: set[asyncio.Task[None]] = set()
         self._unsent: list[Message] = []
         self._writer: asyncio.StreamWriter | None = None
-        self._is_over = False
+        self._is_over = self._is_flush_due = False
 
     def serve(self, *functions: Callable[..., Any]) -> None:
         self._functions |= {each.__name__: each for each in functions}
 
     def tell(self, name: str, *arguments: Any) -> None:
         self._send((0, name, arguments))
+
+    def mention(self, name: str, *arguments: Any) -> None:
+        """As `tell`, but it waits a moment for company, so that the other is woken less often."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_later(_MENTION_SECONDS, self._flush)
+        self._unsent.append((0, name, arguments))
 
     async def ask(self, name: str, *arguments: Any) -> Any:
         """Raises the function's MeshError. The answer of a process that has gone is None."""
@@ -95,11 +102,13 @@ class Line:
         self._send((number, "", result))
 
     def _send(self, message: Message) -> None:
-        if not self._unsent:
+        if not self._is_flush_due:
+            self._is_flush_due = True
             asyncio.get_running_loop().call_soon(self._flush)
         self._unsent.append(message)
 
     def _flush(self) -> None:
+        self._is_flush_due = False
         if self._writer and self._unsent:
             messages, self._unsent = self._unsent, []
             if not self._writer.is_closing():

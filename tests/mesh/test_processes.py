@@ -159,13 +159,13 @@ def test_there_is_one_line_at_the_gate(mesh):
     one, two = mesh.client(1), mesh.client(2)
     with fill_the_gate(mesh, one):
         waiters = []
-        for priority in ("normal", "high", "normal"):
+        for priority in ("normal", "normal", "high"):
             waiters.append(two.generate("hi", model="test", priority=priority))
             mesh.wait_for("stagemesh_callers_waiting", len(waiters))
         assert mesh.metric("stagemesh_listeners") == 1
-        # All the places are taken, so the last in line makes way for another client.
+        # All the places are taken, so the last in line, which is not the last to come, makes way.
         newcomer = one.generate("hi", model="test")
-        assert failure(waiters.pop()).retry_after >= 1
+        assert failure(waiters.pop(1)).retry_after >= 1
     for stream in (*waiters, newcomer):
         assert any(chunk.audio for chunk in list(stream))
 

@@ -112,7 +112,7 @@ _PANELS = [
         "CPU",
         "percentunit",
         'rate(process_cpu_seconds_total{pipeline=~"$pipeline", pipeline!=""}[$__rate_interval])',
-        "{{stage}} {{instance}}",
+        "{{stage}} {{instance}} {{process}}",
         "Of one core. Lines without a stage are coordinators, which are full at about 100%.",
     ),
     (

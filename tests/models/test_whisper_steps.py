@@ -197,7 +197,7 @@ def test_an_urgent_window_passes_those_that_wait_for_room(saved):
     async def encode(name, priority):
         METER.set(meter := Meter())
         meter.urgency.priority = priority
-        async with network._encoder(JOBS[0].samples):
+        async with network._encoder(JOBS[0]):
             order.append(name)
             await may_end.wait()
 

@@ -195,14 +195,24 @@ async def _fill(places: list[Place], detached: Sequence[Any]) -> None:
     pairs = list(zip(places, detached, strict=True))
     on_gpu = [pair for pair in pairs if pair[0][0].transport == "cuda_ipc"]
     on_host = [pair for pair in pairs if pair[0][0].transport != "cuda_ipc"]
+    size = sum([tensor.nbytes for _, tensor in on_host])
 
     async def copy() -> None:
         _write(on_gpu)  # This only starts them.
-        await off_loop(sum(tensor.nbytes for _, tensor in on_host), _write, on_host)
-        if on_gpu:
-            await cuda_pool.copies_done()
+        await off_loop(size, _write, on_host)
+        await cuda_pool.copies_done()
 
-    copying = asyncio.ensure_future(copy())
+    copying: asyncio.Future[None]
+    if on_gpu:
+        copying = asyncio.ensure_future(copy())
+    elif size >= MIB:
+        copying = asyncio.get_running_loop().run_in_executor(None, _write, on_host)
+    else:
+        try:
+            return _write(on_host)
+        except BaseException:
+            free(places)
+            raise
     try:
         await asyncio.shield(copying)
     except BaseException:

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+# What one page table covers. From such a boundary, the kernel moves whole tables and not entries.
+TABLE_BYTES = mmap.PAGESIZE**2 // 8
 # From sys/mman.h.
 _MAP_FIXED = 0x10
 _MREMAP_MAYMOVE, _MREMAP_FIXED, _MREMAP_DONTUNMAP = 1, 2, 4

@@ -57,7 +57,8 @@ class Leases:
             return None
         if threading.get_ident() != self._thread or not self._pool.claim():
             return None
-        if (offset := self._pool.allocate(size)) is None:
+        boundary = copy_on_write.TABLE_BYTES if size >= copy_on_write.TABLE_BYTES else mmap.PAGESIZE
+        if (offset := self._pool.allocate(size, boundary)) is None:
             return None
         self._by_offset[offset] = _Lease(pages)
         self._bytes += pages
@@ -108,7 +109,7 @@ class Leases:
 
 
 class PrivateViews:
-    """The consumer's side. `want_copies` is called once, if its stage writes to such a block.
+    """The consumer's side. `want_copies` is called if its stage writes to such a block.
 
     A write costs a page fault for each page, which is ten times a copy.
     """
@@ -127,10 +128,11 @@ class PrivateViews:
 
     def view(self, shared: Bytes, offset: int) -> Bytes:
         """The same bytes as `shared`, which is kept for as long as they are read in place."""
-        if self._memory is None:
+        if (memory := self._memory) is None:
             return shared.copy()
-        block = np.frombuffer(self._memory, np.uint8, len(shared), offset)
-        check = self._check, self._memory, offset, shared
+        block = np.frombuffer(memory, np.uint8, len(shared), offset)
+        # On a thread, since looking at the pages takes about half as long as copying them.
+        check = self._loop.run_in_executor, None, self._check, memory, offset, shared
         weakref.finalize(block, call_soon, self._loop, *check).atexit = False
         return block
 
@@ -140,13 +142,12 @@ class PrivateViews:
             address = np.frombuffer(memory, np.uint8, 1, offset).ctypes.data
             if not copy_on_write.was_written(address, len(shared)):
                 return
-        if self._memory is not None:
-            self._memory = None
-            self._want_copies()
-        memory.madvise(mmap.MADV_DONTNEED, offset, len(shared))
+            memory.madvise(mmap.MADV_DONTNEED, offset, len(shared))  # Only to free them.
+        self._memory = None
+        call_soon(self._loop, self._want_copies)
 
 
-def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: Any) -> None:
+def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> None:
     """From whichever thread drops a block's last view."""
     with contextlib.suppress(RuntimeError):  # The loop closed before the tensor died.
         loop.call_soon_threadsafe(function, *args)

@@ -42,13 +42,13 @@ class Blocks:
     def is_empty(self) -> bool:
         return not self._used
 
-    def allocate(self, size: int) -> int | None:
-        """The lowest offset with room, or None."""
-        start = mmap.PAGESIZE
+    def allocate(self, size: int, boundary: int = mmap.PAGESIZE) -> int | None:
+        """The lowest multiple of `boundary` with room, or None."""
+        start = boundary
         for used_start, used_end in self._used:
             if used_start - start >= size:
                 break
-            start = used_end
+            start = used_end + -used_end % boundary
         if start + size > POOL_BYTES:
             return None
         end = page_end(start + size)

@@ -157,3 +157,14 @@ def test_a_server_that_does_not_serve_is_unavailable(reply, why, monkeypatch):
     with pytest.raises(grpc.aio.AioRpcError, match=why) as caught:
         asyncio.run(answers_of(reply))
     assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_status_in_huffmans_code_is_read_as_a_proxy_writes_it():
+    # The package hpack encoded these.
+    block = bytes.fromhex(
+        "2040889acac8b21234da8f820b9f40899acac8b5254207317fdd53f8fe7febff2afc7fafebfbf9ff7f4b2ec002"
+        "265a6dc75e7ee7dfffc83feffcffd4376f5fc187163c997367d1a756bd9b776fe1c797e73fdffdffff0ffe7ff9"
+        "17ffd1c6490b2cd39ba75a29a8f5f6b109b7bf8f3ebdfffeff9ffefff7"
+    )
+    printable = bytes(range(32, 127)).decode()
+    assert http2_headers.decode(block) == {"grpc-status": "16", "grpc-message": printable}

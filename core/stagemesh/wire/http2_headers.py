@@ -7,6 +7,20 @@ from itertools import islice
 
 _INDEXED, _HUFFMAN, _MORE = 0x80, 0x80, 0x80
 _TO_BE_INDEXED, _TABLE_SIZE, _NEVER_INDEXED = 0x40, 0x20, 0x10
+# Huffman's code is canonical: the codes of one length count up in the order of their signs.
+_SIGNS_BY_BITS = {
+    5: "012aceiost",
+    6: " %-./3456789=A_bdfghlmnpru",
+    7: ":BCDEFGHIJKLMNOPQRSTUVWYjkqvwxyz",
+    8: "&*,;XZ",
+    10: '!"()?',
+    11: "'+|",
+    12: "#>",
+    13: "\0$@[]~",
+    14: "^}",
+    15: "<`{",
+    19: "\\",
+}
 
 
 def encode(headers: Iterable[tuple[str, str]]) -> bytes:
@@ -24,10 +38,7 @@ def encode(headers: Iterable[tuple[str, str]]) -> bytes:
 
 
 def decode(block: bytes) -> dict[str, str]:
-    """The headers that are spelled out, as a worker's status and its message are.
-
-    A proxy may write them in Huffman's code. Those are left out, which costs a failure its reason.
-    """
+    """The headers whose names are spelled out, as a worker's status and its message are."""
     headers, rest = {}, iter(block)
     try:
         for first in rest:
@@ -58,4 +69,20 @@ def _number(first: int, mask: int, rest: Iterator[int]) -> int:
 def _text(rest: Iterator[int]) -> str:
     first = next(rest)
     text = bytes(islice(rest, _number(first, 0x7F, rest)))
-    return "" if first & _HUFFMAN else text.decode(errors="replace")
+    return _from_huffman(text) if first & _HUFFMAN else text.decode(errors="replace")
+
+
+def _from_huffman(data: bytes) -> str:
+    """As a proxy writes. The text ends before a sign that is not printable ASCII."""
+    text, code, first, length = [], 0, 0, 0
+    for bit in "".join(f"{byte:08b}" for byte in data):
+        code, first, length = 2 * code + int(bit), 2 * first, length + 1
+        signs = _SIGNS_BY_BITS.get(length, "")
+        if code - first < len(signs):
+            text.append(signs[code - first])
+            code = first = length = 0
+        elif length == max(_SIGNS_BY_BITS):
+            break
+        else:
+            first += len(signs)
+    return "".join(text)

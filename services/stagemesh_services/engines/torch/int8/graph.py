@@ -80,7 +80,9 @@ class Graph:
     def session(self, folder: Path, threads: int) -> onnxruntime.InferenceSession:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        # Its threads spin between operators, and sleep as soon as a run is over.
+        # A thread that spins for longer loses its core to another stage, and holds up the step.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
+        # Versions without that setting at least sleep as soon as a run is over.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = False  # It would keep a plan for each shape of a step.
         options.log_severity_level = 4  # Errors are raised too.

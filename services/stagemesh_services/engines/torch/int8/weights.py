@@ -83,13 +83,13 @@ class Weights:
 
     def _kept(self, run_trial: Callable[[], Tensor]) -> Path | None:
         try:
-            home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
             path = Path(home, "stagemesh", "int8", self.name)
             if not _is_whole(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _remove_unused(path.parent)
                 self._write(path, run_trial())
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # The second is for a user with no home.
             logger.info("the 8-bit weights cannot be kept for the next start: %s", error)
             return None
         with suppress(OSError):

@@ -1,8 +1,12 @@
 """A coordinator of several processes, with clients whose process the test chooses."""
 
+import contextlib
+import json
 import os
+import resource
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -14,9 +18,12 @@ import admission_stages
 import clone_kit
 from meshes import (
     Talk,
+    all_ready,
+    background,
     cli,
     eventually,
     failure,
+    free_address,
     http_get,
     is_alive,
     replicas,
@@ -28,10 +35,12 @@ from process_kit import two_processes
 from raw_http import MIB, head, outcome
 from realtime_kit import connected
 from stagemesh import Client, MeshError
+from upgrade_load import said_by, take_turn, write_version
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="--processes needs Linux")
 
 MOST = 4
+FILES = resource.RLIMIT_NOFILE
 LIMITS = {"max_requests": MOST, "max_sessions": 2, "max_wait": 600, "max_held_mb": 24}
 PUPPETS = {"puppet": {"output": "data", "standalone": True, "replicas": 2}}
 
@@ -191,6 +200,23 @@ def test_responses_and_voices_are_known_to_every_process(mesh):
     assert "anna" not in clone_kit.names(one, "clone")
 
 
+def test_a_client_that_leaves_as_its_history_is_fetched_mixes_up_no_responses(mesh):
+    api, link = mesh.api(1), mesh.socket(1)
+    long, short = (api.responses.create(model="test", input=text) for text in ("x" * MIB, "hi"))
+    body = json.dumps({"model": "test", "input": "so", "previous_response_id": long.id}).encode()
+    mesh.process.send_signal(signal.SIGSTOP)
+    try:
+        link.sendall(head(len(body), "/v1/responses") + body)
+        time.sleep(0.2)
+        link.close()
+        time.sleep(0.2)
+    finally:
+        mesh.process.send_signal(signal.SIGCONT)
+    for made in (short, long):
+        assert api.with_options(timeout=5, max_retries=0).responses.retrieve(made.id) == made
+        api.responses.delete(made.id)
+
+
 def begin_upload(link, size):
     link.sendall(head(size + 1) + b" " * size)
     return link
@@ -204,6 +230,38 @@ def test_the_largest_holder_pays_for_what_another_process_holds(mesh):
     status, message = outcome(large)
     assert status == 429 and "limits.max_held_mb" in message
     eventually(lambda: 10 * MIB < mesh.metric("stagemesh_held_bytes") < 14 * MIB)
+
+
+def test_a_sum_that_creeps_over_the_limit_is_noticed(mesh):
+    def held():
+        return mesh.metric("stagemesh_held_bytes")
+
+    large, small, before = mesh.socket(1), mesh.socket(2), held()
+    begin_upload(large, 14 * MIB)
+    small.sendall(head(12 * MIB) + b" " * (9 * MIB))
+    eventually(lambda: held() >= before + 23 * MIB)
+    # Each scrape has the fronts report, so none grows by a whole step between two reports.
+    for _ in range(2 * MIB // (piece := 64 * 1024)):
+        small.sendall(b" " * piece)
+        held()
+    large.settimeout(5)
+    assert "limits.max_held_mb" in outcome(large)[1]
+
+
+def test_a_process_that_is_slow_to_answer_ends_no_more_than_it_has_to(mesh):
+    large, modest, other = mesh.socket(1), mesh.socket(1), mesh.socket(2)
+    begin_upload(large, 14 * MIB)
+    begin_upload(modest, MIB)
+    eventually(lambda: mesh.metric("stagemesh_held_bytes") >= 15 * MIB)
+    os.kill(mesh.pid(1), signal.SIGSTOP)
+    try:
+        begin_upload(other, 10 * MIB)
+        time.sleep(3.5)  # For the hub to give up waiting, and ask again.
+    finally:
+        os.kill(mesh.pid(1), signal.SIGCONT)
+    assert "limits.max_held_mb" in outcome(large)[1]
+    modest.sendall(b" ")
+    assert outcome(modest)[0] == 400  # It was read, and is no JSON.
 
 
 def test_the_places_for_uploads_are_shared_and_a_stalled_one_is_freed(mesh):
@@ -294,12 +352,39 @@ def test_sigterm_drains_every_process_and_leaves_nothing(mesh):
     assert not any(is_alive(pid) for _, pid in children)
 
 
-def test_killing_the_first_process_leaves_nothing(tmp_path):
-    with two_processes(write_pipeline(tmp_path, {"a": {"output": "text"}})) as mesh:
+def test_the_hub_raises_its_limit_of_descriptors_and_its_death_leaves_nothing(tmp_path):
+    path, hard = write_pipeline(tmp_path, {"a": {"output": "text"}}), resource.getrlimit(FILES)[1]
+    with two_processes(path, preexec_fn=lambda: resource.setrlimit(FILES, (256, hard))) as mesh:
+        assert resource.prlimit(mesh.process.pid, FILES)[0] > 256
         children = mesh.children()
         mesh.process.kill()
     assert len(children) == 3
     eventually(lambda: not any(is_alive(pid) for _, pid in children))
+
+
+def test_calls_go_on_in_every_process_while_their_replicas_drain(tmp_path):
+    names = ("hear", "answer", "say", "detect")
+    stages = {name: {"address": free_address()} for name in names}
+    path = write_version(tmp_path, 1, **stages)
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(background("stage", path, name, "--listen", stage["address"]))
+            for name, stage in stages.items()
+        ]
+        mesh = stack.enter_context(two_processes(path))
+        one, two = mesh.client(1), mesh.client(2)
+        eventually(lambda: all_ready(one, 4) and all_ready(two, 4))
+        with one.call() as first:
+            mesh.wait_for("stagemesh_live_sessions", 1)
+            time.sleep(0.5)  # For the others to have looked at the count.
+            for worker in workers:
+                worker.terminate()
+            kept = ["it still serves live calls"] * 4
+            eventually(lambda: [each.detail for each in replicas(two)] == kept, 5)
+            with two.call() as second:
+                mesh.process.terminate()
+                assert [take_turn(first), take_turn(second)] == [said_by(1)] * 2
+        assert [each.wait(20) for each in (mesh.process, *workers)] == [0] * 5
 
 
 def test_a_bad_count_is_refused():

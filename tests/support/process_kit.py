@@ -17,13 +17,13 @@ _ESTABLISHED, _LISTENING = "01", "0A"
 
 
 @contextlib.contextmanager
-def two_processes(*pipelines):
+def two_processes(*pipelines, **options):
     path = pipelines[0].with_name("log")
     flags = ("--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--processes=2")
     env = os.environ | {"PYTHONPATH": str(SUPPORT)}
     with (
         path.open("w") as log,
-        background("serve", *pipelines, *flags, stderr=log, env=env) as process,
+        background("serve", *pipelines, *flags, stderr=log, env=env, **options) as process,
         contextlib.ExitStack() as stack,
     ):
         yield Mesh(process, path, stack)

@@ -47,6 +47,7 @@ class Sessions:
                 yield session
         finally:
             count.add(-1)
+            served.membership.note_calls(count.total() > 0)
 
     @contextlib.contextmanager
     def _running(
@@ -72,7 +73,6 @@ class Sessions:
         finally:
             session.end()
             others.remove(session)
-            served.membership.note_calls(bool(others))
             recorder.sessions.dec()
             self._closed.notify()
 

@@ -86,6 +86,7 @@ class Front:
         names = [each.name for each in pipelines]
         board = _FrontBoard(settings["board"], names, settings["seats"], settings["seat"])
         board.listeners, board.hub = Listeners(self._hub), hub
+        self._board = board
         self._followers = [Follower(each, board) for each in self._memberships]
         folder = settings["voices"]
         voices = FolderVoices(Path(folder)) if folder else RemoteVoices(self._hub)
@@ -98,7 +99,7 @@ class Front:
         self._is_launched, self._all_drain = asyncio.Event(), asyncio.Event()
         self._hub.serve(self.follow, self.catch_up, self.note_launch, self.drain)
         self._hub.serve(self.report, self.end_largest, service.cancel_here)
-        BUDGET.on_ceiling = self._note_growth
+        BUDGET.on_ceiling = self.report
 
     async def run(self) -> None:
         try:
@@ -138,6 +139,8 @@ class Front:
             await asyncio.sleep(_TICK_SECONDS)
             self._doors.server.app[UPLOADS].evict_stalled()
             for membership in self._memberships:
+                sessions = self._board.count("sessions", membership.pipeline.name)
+                membership.note_calls(sessions.total() > 0)
                 for replica in membership.all():
                     replica.hang_up_if_done()
 
@@ -163,12 +166,9 @@ class Front:
         BUDGET.ceiling = min(BUDGET.held + step, BUDGET.most)
         self._hub.tell("take_report", *_report())
 
-    def _note_growth(self) -> None:
-        self.report()
-        self._hub.tell("check")
-
-    def end_largest(self) -> None:
-        if BUDGET.holds:
+    def end_largest(self, held_by_others: int) -> None:
+        """The hub asks again if this front is slow, and by then there may be room."""
+        if BUDGET.holds and BUDGET.held + held_by_others > BUDGET.most:
             BUDGET.end_largest()
         self.report()
 

@@ -10,7 +10,7 @@ from stagemesh_coordinator.multiprocess.seat import Seat, survey
 
 
 class HeldInAll:
-    """A front reports whenever it has grown by a step, and then has this `check` the sum."""
+    """A front reports whenever it has grown by a step, and each report has this `check` the sum."""
 
     def __init__(self, seats: Collection[Seat]) -> None:
         self._seats = seats
@@ -33,5 +33,5 @@ class HeldInAll:
                 pass
             seat = max(self._seats, key=lambda each: each.largest, default=None)
             if seat and seat.largest and self.total() > BUDGET.most:
-                await seat.ask_briefly("end_largest")
+                await seat.ask_briefly("end_largest", self.total() - seat.held)
                 self.check()

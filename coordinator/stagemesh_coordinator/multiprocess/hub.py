@@ -16,6 +16,7 @@ from grpc import StatusCode
 from stagemesh.errors import MeshError
 from stagemesh.limits import MIB
 from stagemesh.process.children import describe_exit
+from stagemesh.process.descriptors import raise_limit
 from stagemesh.process.heap import give_back_when_quiet
 from stagemesh.process.sockets import reserve
 from stagemesh.telemetry import metrics
@@ -58,6 +59,7 @@ class Hub:
         voices: str | None,
         processes: int,
     ) -> None:
+        raise_limit()  # It has a link to every replica.
         self._memberships = memberships
         self._pipelines = [each.pipeline for each in memberships]
         names = [each.name for each in self._pipelines]
@@ -158,10 +160,10 @@ class Hub:
         """Returns how it ended, once all that it had is free again."""
         self._publish()
         settings = self._settings | {"is_launched": self._is_launched}
-        seat = self._seats[number] = Seat(number, self._pipelines, settings)
+        seat = self._seats[number] = Seat(number, self._pipelines, settings, self._held.check)
         guests = Guests(self._keepers, seat.line, seat.blocking)
         self._stores.offer(seat.line, seat.blocking)
-        seat.line.serve(self.cancel, self.render_metrics, self.totals, self._held.check)
+        seat.line.serve(self.cancel, self.render_metrics, self.totals)
         seat.line.tell("follow", self._rosters)
         await first_of(asyncio.gather(seat.line.run(), seat.blocking.run()), seat.watch())
         status = self._seats.pop(number).child.reap()

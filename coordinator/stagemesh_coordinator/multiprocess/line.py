@@ -11,6 +11,7 @@ import pickle
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from queue import SimpleQueue
 from typing import Any
 
 from grpc import StatusCode
@@ -122,15 +123,24 @@ class BlockingLine:
     """
 
     def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._answers = connection, connection.makefile("rb")
-        self._turn = threading.Lock()
+        self._questions: SimpleQueue[tuple[bytes, SimpleQueue[bytes]]] = SimpleQueue()
+        threading.Thread(target=self._carry, args=[connection], daemon=True).start()
 
     def ask(self, name: str, *arguments: Any) -> Any:
-        parts = _framed([(1, name, arguments)])
-        with self._turn:
-            self._connection.sendall(b"".join(parts))
-            data = self._answers.read(int.from_bytes(self._answers.read(_LENGTH_BYTES)))
-        return _result(pickle.loads(data)[0][2])
+        answer: SimpleQueue[bytes] = SimpleQueue()
+        self._questions.put((b"".join(_framed([(1, name, arguments)])), answer))
+        return _result(pickle.loads(answer.get())[0][2])
+
+    def _carry(self, connection: socket.socket) -> None:
+        """Work on a `bulk` thread can be stopped anywhere, and would leave half an exchange."""
+        answers = connection.makefile("rb")
+        while True:
+            question, answer = self._questions.get()
+            try:
+                connection.sendall(question)
+                answer.put(answers.read(int.from_bytes(answers.read(_LENGTH_BYTES))))
+            except OSError:  # The hub has gone, and this process is about to.
+                answer.put(b"")
 
 
 def _framed(messages: list[Message]) -> tuple[bytes, bytes]:

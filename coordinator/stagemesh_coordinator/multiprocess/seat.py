@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from stagemesh.pipeline.spec import Pipeline
@@ -25,8 +25,13 @@ _REST_SECONDS = 0.5
 
 class Seat:
     def __init__(
-        self, number: int, pipelines: Sequence[Pipeline], settings: dict[str, Any]
+        self,
+        number: int,
+        pipelines: Sequence[Pipeline],
+        settings: dict[str, Any],
+        on_report: Callable[[], None],
     ) -> None:
+        self._on_report = on_report
         self.number, self.title = number, f"coordinator-{number}"
         # Whether it has got far enough to answer.
         self.has_started = False
@@ -50,12 +55,13 @@ class Seat:
         self.has_started, self.held, self.largest = True, held, largest
         for tally, each in zip(metrics.TALLIES, counted, strict=True):
             tally.take_over(each)
+        self._on_report()
 
-    async def ask_briefly(self, name: str) -> bool:
+    async def ask_briefly(self, name: str, *arguments: Any) -> bool:
         """Whether it has done that in time. Either way it will."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await self.line.ask(name)
+                await self.line.ask(name, *arguments)
                 return True
         return False
 

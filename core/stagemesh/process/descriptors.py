@@ -34,7 +34,7 @@ class Room:
     """
 
     def __init__(self, has_http: bool) -> None:
-        limit = _raise_limit()
+        limit = raise_limit()
         self.total = limit - min(limit // 4, _MAX_RESERVE)
         self.for_http = self.total // 3 if has_http else 0
         self.for_grpc = self.total - self.for_http
@@ -46,7 +46,7 @@ def least_useful(idle: Iterable[Connection], count: int) -> list[Connection]:
     return sorted(idle, key=lambda each: (each.is_trusted, each.used_at))[: max(count, 0)]
 
 
-def _raise_limit() -> int:
+def raise_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return _WANTED_LIMITS[0]

@@ -147,6 +147,7 @@ def test_frames_may_be_padded_split_and_unknown_as_a_proxy_makes_them():
     [
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak gRPC"),
         (frame(4, 0, 0) + frame(1, 0x05, 1, b"\x00\x05ab"), "cut short"),
+        (frame(4, 0, 0) + frame(0, 0, 1, b"<html>502 Bad Gateway"), "a proxy's error page"),
         (frame(4, 0, 0) + frame(3, 0, 1, (7).to_bytes(4)), "reset the stream"),
         (frame(4, 0, 0) + frame(7, 0, 0, bytes(8)), "shutting down"),
         (frame(4, 0, 0), "answered no ping"),

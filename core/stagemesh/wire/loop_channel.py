@@ -142,7 +142,9 @@ class LoopCall(Stream):
                 # We offer no compression, so that flag too makes it too large.
                 end = _PREFIX_BYTES + int.from_bytes(unread[:_PREFIX_BYTES])
                 if end > MAX_MESSAGE_BYTES:
-                    raise ValueError("a message is compressed or too large")
+                    self.cancel()
+                    self._details = "its answer is not a worker's, and may be a proxy's error page"
+                    return
                 if len(unread) < end:
                     return
                 message = bytes(unread[_PREFIX_BYTES:end])

@@ -21,6 +21,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
+from transformers.utils.logging import set_tqdm_hook
 
 from stagemesh.errors import invalid
 from stagemesh.params import Param
@@ -32,6 +33,9 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.ji
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _GENERATION, _SINGLE = "generation_config.json", "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
+
+# Its progress bars are for a terminal. In a log they would run into other records.
+set_tqdm_hook(lambda bar, args, options: bar(*args, **{"disable": None} | options))
 
 
 class Checkpoint:

@@ -159,14 +159,16 @@ async def measure(mesh, door, callers, seconds, note, spoken=False):
 
 async def rest(mesh, seconds=3.5):
     """Notes its `idle` cores, and gives those with the scrapes' share."""
-    await asyncio.sleep(1)
-    before = mesh.cpu_seconds()
-    await asyncio.sleep(seconds)
-    quiet = mesh.cpu_seconds()
-    mesh.idle = (quiet - before) / seconds
-    async with mesh.web.get("/metrics", raise_for_status=True) as response:
-        await response.read()
-    return mesh.idle + (mesh.cpu_seconds() - quiet) / SCRAPE_SECONDS
+    idle, scrapes = [], []
+    for _ in range(5):  # The first ones have work that a process does only once.
+        before = mesh.cpu_seconds()
+        await asyncio.sleep(seconds)
+        idle.append(((quiet := mesh.cpu_seconds()) - before) / seconds)
+        async with mesh.web.get("/metrics", raise_for_status=True) as response:
+            await response.read()
+        scrapes.append(mesh.cpu_seconds() - quiet)
+    mesh.idle = statistics.median(idle)
+    return mesh.idle + statistics.median(scrapes) / SCRAPE_SECONDS
 
 
 async def compare(meshes, door, callers, args, spoken=False):

@@ -30,7 +30,7 @@ from stagemesh_services.engines.torch.int8.graph import Graph
 logger = logging.getLogger(__name__)
 
 # Each block of weights, and of inputs, has a scale. Inputs have a few huge channels, and one of
-# those costs the rest of its block their precision.
+# those costs the rest of its block their precision: 128 is faster, but changes twice the tokens.
 _BLOCK = 32
 # Raise it when the same weights would give another file.
 _FORMAT = 1

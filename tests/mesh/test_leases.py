@@ -1,6 +1,7 @@
 """Tensors that a stage makes in an edge's shared memory, and what it then does to them."""
 
 import asyncio
+import io
 import os
 import signal
 from types import SimpleNamespace
@@ -182,5 +183,16 @@ def test_a_torch_dtype_gives_a_torch_tensor_in_the_block():
         assert leases.seal(out.conj()) is None and leases.seal(out.T) is None
         assert leases.seal(out) is not None and out.sum() == 1j * 1024**2
         assert request.empty(3, torch.bfloat16).dtype == torch.bfloat16
+
+    asyncio.run(main())
+
+
+def test_it_has_the_byte_order_that_was_asked_for():
+    async def main():
+        leases = Leases(Pool(), is_open=True)
+        request = StageRequest(SimpleNamespace(heard={}, inbox=None, outlet=leases))
+        out = request.empty(SIZE, ">i2")
+        io.BytesIO(b"\x00\x07" * SIZE).readinto(out)
+        assert out.min() == out.max() == 7
 
     asyncio.run(main())

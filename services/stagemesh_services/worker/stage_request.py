@@ -57,7 +57,8 @@ class StageRequest:
         as_torch = torch is not None and isinstance(dtype, torch.dtype)
         own = torch.empty(shape, dtype=dtype, device="cpu") if as_torch else np.empty(shape, dtype)
         tensors.write_header(own, header := Tensor())
-        block = self._task.outlet.lease(own.nbytes)
+        # The header has no byte order, so a block would come back in the host's.
+        block = self._task.outlet.lease(own.nbytes) if as_torch or own.dtype.isnative else None
         return own if block is None else tensors.from_bytes(header, block, as_torch)
 
     def kept(self, key: Hashable, make: Callable[[], Kept]) -> Kept:

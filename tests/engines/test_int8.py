@@ -152,6 +152,24 @@ def test_what_the_graph_would_get_wrong_is_refused(make, reason, kept):
     assert not list(kept.glob("*"))
 
 
+@pytest.mark.parametrize("prompt", [[5, 6, 8, 7], [5, 7, 8, 9]])
+def test_a_value_beyond_float16_fails_its_own_request_alone(prompt):
+    model = tiny.causal_model()
+    table, attention = model.model.embed_tokens.weight.data, model.model.layers[0].self_attn
+    table[:, 0] = table[7] = attention.v_proj.weight.data[0] = 0
+    table[7, 0], attention.v_proj.weight.data[0, 0] = 1, 2e4  # Only token 7 has such a value.
+
+    async def main():
+        answers = (answer(engine, each) for each in (prompt, PROMPT[:9]))
+        return await asyncio.gather(*answers, return_exceptions=True)
+
+    with closing(TorchEngine(model, int8=True)) as engine:
+        alone = together(engine, [PROMPT[:9]])
+        failure, *neighbours = asyncio.run(main())
+    assert "overflow float16" in str(failure)
+    assert neighbours == alone
+
+
 def test_the_file_is_made_once_for_the_same_weights_and_again_for_others(kept):
     first = logits_of(tiny.causal_model())
     [file] = kept.iterdir()

@@ -59,6 +59,8 @@ class TracedBatch:
         self._tracer, self._graph, self._windows = tracer, tracer.graph, windows
         self.layers: list[Layer] = []
         self.plans: dict[Form, Plan] = {}
+        # The size of the largest number that a step adds to each table.
+        self.peaks: list[str] = []
 
     @property
     def attention_calls(self) -> int:
@@ -96,7 +98,9 @@ class TracedBatch:
     def _store(self, new: Tensor, plan: Plan) -> tuple[Tensor, str, str]:
         graph = self._graph
         before = graph.input("float16", (None, new.shape[2]))
-        halved = graph.add("Cast", self._tracer.value(new), to=TYPES["float16"])
+        value = self._tracer.value(new)
+        self.peaks.append(graph.add("ReduceMax", graph.add("Abs", value)))
+        halved = graph.add("Cast", value, to=TYPES["float16"])
         after = graph.output(graph.add("ScatterND", before, plan.written, halved), "float16")
         return torch.empty(0, *new.shape[1:], dtype=torch.float16), before, after
 

@@ -25,6 +25,8 @@ from stagemesh_services.engines.torch.int8.tracing import Tracer, rows_to_trace
 from stagemesh_services.engines.torch.int8.weights import Weights
 from stagemesh_services.engines.torch.kv_cache import KVCache
 
+_LARGEST_KEPT = torch.finfo(torch.float16).max
+
 
 @contextmanager
 def converted(model: Any, windows: list[int | None], tokens: Tensor) -> Iterator[Tensor]:
@@ -80,6 +82,7 @@ class _Layers:
                 )[0]
         self._layers, self._plans = batch.layers, batch.plans
         self._hidden, self._width = graph.output(tracer.known[hidden]), hidden.shape[-1]
+        self._peak = graph.output(graph.add("Max", *batch.peaks))
         self._cache: KVCache | None = None
         self._groups: list[int] = []
 
@@ -105,9 +108,13 @@ class _Layers:
             inputs.update(zip(names, plan_for(packed_batch.paged[group], form), strict=True))
         for name, array in inputs.items():
             self._binding.bind_cpu_input(name, array)
-        hidden = torch.empty(1, embeds.shape[1], self._width)
+        hidden, peak = torch.empty(1, embeds.shape[1], self._width), torch.empty(1, 1, 1)
         self._binding.bind_output(self._hidden, *_place(hidden, np.float32))
+        self._binding.bind_output(self._peak, *_place(peak, np.float32))
         self._session.run_with_iobinding(self._binding)
+        # The logits may not show it, since rounding to 8 bits can make an infinity finite again.
+        if peak.item() > _LARGEST_KEPT:
+            raise FloatingPointError("its keys or values overflow float16; set a `dtype`")
         packed_batch.attention_calls = len(self._layers)
         return BaseModelOutputWithPast(last_hidden_state=hidden)
 

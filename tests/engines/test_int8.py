@@ -144,6 +144,8 @@ def hooked(change):
         (lambda: hooked(lambda out: out + 1e-3 * out[:, :1]), "rows"),
         (lambda: hooked(lambda out: out + 1e-3 * out.mean(1, True)), "rows"),
         (lambda: hooked(lambda out: out + 1e-3 * out.long()), "integers"),
+        (lambda: hooked(lambda out: out.add(out, alpha=0.01)), "unusual"),
+        (lambda: hooked(lambda out: out.div(1e-3, rounding_mode="floor") * 1e-3), "unusual"),
     ],
 )
 def test_what_the_graph_would_get_wrong_is_refused(make, reason, kept):

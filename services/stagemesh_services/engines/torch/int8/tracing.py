@@ -69,7 +69,7 @@ class Tracer(TorchDispatchMode):
             made = self.graph.add(_PLAIN[name], *map(self.value, args))
         elif name in _RESHAPES or (name == "select" and result.numel() == args[0].numel()):
             made = self.reshaped(self.value(args[0]), result.shape)
-        elif result.shape == args[0].shape and result.dtype in (args[0].dtype, torch.float32):
+        elif name in _LAYOUTS and _is_alike(result, args[0]):
             made = self.value(args[0])
         else:
             raise NotImplementedError(f"it uses {operator} in an unusual way")
@@ -164,6 +164,10 @@ class Tracer(TorchDispatchMode):
         shift = self.value(torch.zeros(shape) if bias is None else bias)
         how = {"axis": -len(shape), "epsilon": eps}
         return self.graph.add("LayerNormalization", self.value(given), scale, shift, **how)
+
+
+def _is_alike(result: Tensor, given: Tensor) -> bool:
+    return result.shape == given.shape and result.dtype in (given.dtype, torch.float32)
 
 
 def rows_to_trace(model: torch.nn.Module) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -22,6 +23,7 @@ from stagemesh_services.engines.interface import EMBEDDED, Sampling
 from stagemesh_services.engines.torch.attention import Piece
 from stagemesh_services.engines.torch.engine import TorchEngine
 from stagemesh_services.engines.torch.int8 import weights
+from stagemesh_services.engines.torch.kv_cache import KVCache
 from stagemesh_services.engines.torch.runner import NotInt8, Runner
 from stagemesh_services.kit import Checkpoint, LanguageModel
 from stagemesh_services.models.spark.torch_model import Spark2_5ForCausalLM
@@ -107,6 +109,19 @@ def test_neither_neighbours_nor_a_hit_change_a_bit(family, tmp_path):
     with closing(TorchEngine(model_of(family, tmp_path), prefill_tokens=23, int8=True)) as engine:
         assert together(engine, prompts) == alone
         assert together(engine, prompts) == alone
+
+
+def test_a_prompts_masks_do_not_grow_with_the_layers():
+    peaks = []
+    for layers in (1, 8):
+        settings = {"sliding_window": 400, "num_hidden_layers": layers, "initializer_range": 0.02}
+        runner = Runner(tiny.causal_model("mistral", **settings), int8=True)
+        runner.cache = KVCache(32, runner.cache)
+        tracemalloc.start()
+        runner.forward([Piece(PROMPT * 3, 0, list(range(32)))])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 def test_embeds_give_what_their_tokens_do(tmp_path):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from stagemesh_services.engines.torch.attention import IMPLEMENTATION, PackedBatch
-from stagemesh_services.engines.torch.int8.attention import TracedBatch, plan_for
+from stagemesh_services.engines.torch.int8.attention import Form, Plan, TracedBatch, plan_for
 from stagemesh_services.engines.torch.int8.graph import Graph
 from stagemesh_services.engines.torch.int8.reference import float32_logits, widen
 from stagemesh_services.engines.torch.int8.tracing import Tracer, rows_to_trace
@@ -103,9 +103,13 @@ class _Layers:
         if packed_batch.cache is not self._cache:
             self._bind(packed_batch.cache)
         inputs = {"embeds": embeds.numpy(), "positions": position_ids.float().numpy()}
+        # Masks are large, so the layers that use the same pages share them.
+        plans: dict[tuple[Form, int], Plan] = {}
         for form, names in self._plans.items():
             group = 0 if form.layer is None else self._groups[form.layer]
-            inputs.update(zip(names, plan_for(packed_batch.paged[group], form), strict=True))
+            if (key := (form._replace(layer=None), group)) not in plans:
+                plans[key] = plan_for(packed_batch.paged[group], form)
+            inputs.update(zip(names, plans[key], strict=True))
         for name, array in inputs.items():
             self._binding.bind_cpu_input(name, array)
         hidden, peak = torch.empty(1, embeds.shape[1], self._width), torch.empty(1, 1, 1)

@@ -241,6 +241,14 @@ def test_a_deploy_file_gets_its_topology_from_the_checkpoint(write, monkeypatch)
     assert all(edge.stream == (edge.source == "input") for edge in pipeline.edges)
 
 
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "smolvlm", "spark2_5"])
+def test_a_deploy_file_does_not_get_a_built_ins_8_bit_weights(write, kind):
+    model = write(json.dumps({"model_type": kind}), "weights/config.json").parent
+    assert "int8" in {stage.cpu_weights for stage in load_pipeline(model).stages.values()}
+    own = load_pipeline(write("stages:\n- {stage_id: 0, devices: cpu}"), model=model)
+    assert {stage.cpu_weights for stage in own.stages.values()} == {"float"}
+
+
 @pytest.mark.parametrize(
     ("settings", "devices"),
     [

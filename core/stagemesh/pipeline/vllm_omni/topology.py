@@ -42,6 +42,8 @@ def registered_topology(source: Source, pipeline: Path) -> tuple[Document, dict[
     document = read_file(pipeline)
     stages = build_pipeline(document, None).graph_stages
     names = [name for name in document.data["stages"] if name in stages]
+    for written in document.data["stages"].values():
+        written.pop("cpu_weights", None)  # The user's file has not asked for less precision.
     for id_, settings in source.stages.items():
         if id_ >= len(names):
             raise settings["stage_id"].error(

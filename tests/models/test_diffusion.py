@@ -1,9 +1,11 @@
 """The diffusion stages in one process, against diffusers' whole pipelines."""
 
 import asyncio
+import ctypes
 import gc
 import io
 import json
+import platform
 import shutil
 import threading
 import weakref
@@ -111,6 +113,19 @@ def test_a_clip_has_the_whole_pipelines_frames(name, params, monkeypatch):
     bright = np.stack([PIL.Image.fromarray(each).convert("L") for each in wanted]).astype(int)
     errors = [np.abs(bright - each).mean(axis=(1, 2)) for each in map(np.asarray, shown)]
     assert [each.argmin() for each in errors] == list(range(9))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
+def test_a_clips_bytes_do_not_depend_on_what_memory_held():
+    frames, files = np.stack(expected("wan", num_frames=5)) / 255, set()
+    mallopt, fill_new_memory = ctypes.CDLL(None).mallopt, -6  # M_PERTURB
+    try:
+        for byte in (1, 77, 200):
+            mallopt(fill_new_memory, byte)
+            files.add(results.result(frames, 0, 16).video.data)
+    finally:
+        mallopt(fill_new_memory, 0)
+    assert len(files) == 1
 
 
 @pytest.mark.gpu

@@ -15,6 +15,9 @@ from stagemesh_services.models.diffusion.stepping import Step
 
 # ITU-T H.273's number for BT.601, by which FFmpeg converts. Players guess another for large frames.
 _BT601 = 6
+# So that the same frames give the same bytes. Threads would otherwise follow the machine, and with
+# AVX-512, x264's rate control would depend on memory that it never set.
+_X264 = {"crf": "17", "threads": "4", "x264-params": "cpu-independent=1"}
 
 
 def progress(step: Step, index: int) -> dict[str, Any]:
@@ -41,8 +44,7 @@ def _mp4(frames: np.ndarray, fps: int) -> Video:
 
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
-        # The bytes depend on the number of threads, which would otherwise follow the machine.
-        stream = container.add_stream("libx264", fps, options={"crf": "17", "threads": "4"})
+        stream = container.add_stream("libx264", fps, options=_X264)
         stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt, stream.codec_context.colorspace = "yuv420p", _BT601
         for frame in frames:

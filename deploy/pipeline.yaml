@@ -9,6 +9,7 @@ stages:
   think:
     uses: chat
     model: HuggingFaceTB/SmolLM2-360M-Instruct
+    cpu_weights: int8
     output: text
     address: think:50052
   speak:

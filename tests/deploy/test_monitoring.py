@@ -137,7 +137,8 @@ def shown(watched, title, by="stage"):
         return (title in MAY_BE_ZERO or any(value > 0 for _, value in found)) and found
 
     found = eventually(values, 90)
-    for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
+    # Only a coordinator of several processes has `process`, which its own tests check.
+    for label in set(re.findall(r"{{(\w+)}}", target["legendFormat"])) - {"process"}:
         assert any(label in labels for labels, _ in found)
     return {labels.get(by): value for labels, value in found}
 
@@ -195,6 +196,8 @@ def test_the_docs_list_every_metric():
     page = (ROOT / "docs/reference/metrics.md").read_text()
     families = [*metrics.COORDINATOR.collect(), *metrics.WORKER.collect()]
     names = {family.name + "_total" * (family.type == "counter") for family in families}
+    [group] = yaml.safe_load((DEPLOY / "kubernetes/rules.yml").read_text())["groups"]
+    names |= {rule["record"] for rule in group["rules"]}
     assert set(re.findall(r"`(stagemesh_\w+)`", page)) == names
 
 

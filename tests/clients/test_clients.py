@@ -36,6 +36,8 @@ NO_TELEMETRY = {
 }
 # Pipecat names a level on each line. The others log only warnings and errors, and name none.
 COMPLAINT = r"(?i)\| (error|critical)|traceback|failed|returned an error"
+# A model's answer may have several lines, so only these begin a new text.
+LABEL = r"(?m)^(assistant|function_call|greeting|interrupted|parsed|streamed|tool|user): "
 ADA = "Person(name='Ada', age=36)"
 
 pytestmark = [
@@ -61,7 +63,7 @@ def mesh(tmp_path_factory):
 
 @pytest.fixture
 def run(mesh, tmp_path):
-    """Runs an example, and returns the labels of the lines that it printed, and their texts."""
+    """Runs an example, and returns the labels that it printed, and their texts."""
 
     def run(program, *arguments, address=None):
         address = address or address_of(mesh)
@@ -87,8 +89,9 @@ def run(mesh, tmp_path):
         assert not re.search(COMPLAINT, done.stderr)
         assert set(tried.read_text().split()) == {address}
         wait_until_idle(mesh)
-        lines = [line.partition(": ") for line in done.stdout.splitlines()]
-        return [label for label, _, _ in lines], [text for _, _, text in lines]
+        before, *parts = re.split(LABEL, done.stdout)
+        assert not before
+        return parts[::2], [text.removesuffix("\n") for text in parts[1::2]]
 
     return run
 
